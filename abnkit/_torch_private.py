@@ -1,7 +1,7 @@
 """Every use of PyTorch's private interface. tests/test_torch_private.py pins each one."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -52,9 +52,48 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def is_plain_memory(tensor: Tensor) -> bool:
-    """Whether its storage, sizes and strides alone give its values."""
-    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_neg())
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None unless it is ordinary memory. No `TorchFunctionMode` sees the question."""
+    with torch._C.DisableTorchFunction():
+        is_plain = torch._C._has_storage(tensor) and not tensor.is_nested
+        return tensor.untyped_storage() if is_plain and not is_wrapper(tensor) else None
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether `torch.func` or a vectorized Jacobian made it, to stand for other tensors."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Or a view of one, which is what FullyShardedDataParallel gives a module."""
+    return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+
+
+def function_modes() -> list[Any]:
+    """This thread's `TorchFunctionMode`s, outermost first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(index) for index in range(count)] if count else []
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def namespace_of(function: object) -> str | None:
+    """Of an op that is called as `torch.ops.namespace.name`."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0]
+    return function.namespace if isinstance(function, torch._ops.OpOverload) else None
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
 
 
 def version(tensor: Tensor) -> int:

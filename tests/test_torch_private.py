@@ -39,10 +39,53 @@ def test_backward_id_and_after_backward():
     assert seen[1::2] == ["end", "end"] and seen[0] != seen[2]
 
 
-def test_is_plain_memory():
-    x = torch.ones(2, 2)
-    assert private.is_plain_memory(x.T) and private.is_plain_memory(x.to("meta"))
-    assert not any(map(private.is_plain_memory, (x.to_sparse(), x.cfloat().conj().imag)))
+class Recording(torch.overrides.TorchFunctionMode):
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+def test_storage_of_and_wrappers():
+    x, seen = torch.ones(2, 2, requires_grad=True), []
+    with Recording() as mode:
+        assert private.storage_of(x) is not None and not mode.seen
+    assert private.storage_of(x.T) is x.untyped_storage() and not private.is_wrapper(x)
+    assert private.storage_of(x.to_sparse()) is None
+    torch.vmap(lambda row: seen.append(row) or row)(x)
+    (y := x * 2).register_hook(seen.append)
+    torch.autograd.grad(y, x, torch.ones(3, 2, 2), is_grads_batched=True)
+    assert [(private.is_wrapper(t), private.storage_of(t)) for t in seen] == [(True, None)] * 2
+
+
+def test_is_parameter():
+    weight = torch.nn.Parameter(torch.ones(4))
+    assert private.is_parameter(weight) and private.is_parameter(weight.split(2)[1].view(1, 2))
+    assert not private.is_parameter(weight * 2)
+
+
+def test_function_modes():
+    with Recording() as outer, Recording() as inner:
+        assert private.function_modes() == [outer, inner]
+        private.set_function_modes([inner])
+        torch.ones(1)
+        private.set_function_modes([outer, inner])
+    assert (outer.seen, inner.seen, private.function_modes()) == ([], [torch.ones], [])
+
+
+def test_namespace_of():
+    functions = torch.ops.aten.sin, torch.ops.abnkit.moments.default, torch.sin
+    assert [*map(private.namespace_of, functions)] == ["aten", "abnkit", None]
+
+
+def test_saved_tensor_hooks_allowed():
+    seen = [private.saved_tensor_hooks_allowed()]
+    torch.func.grad(lambda x: seen.append(private.saved_tensor_hooks_allowed()) or x)(
+        torch.ones(())
+    )
+    assert seen == [True, False]
 
 
 def test_in_custom_function():

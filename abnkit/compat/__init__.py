@@ -5,6 +5,8 @@ from abnkit.compat.checkpoints import to_signed
 from abnkit.compat.group import active_group, set_active_group
 from abnkit.compat.installing import install
 
+__version__ = "1.1.0"  # of the interface that this stands in for
+
 __all__ = [
     "ABN",
     "InPlaceABN",

@@ -1,5 +1,7 @@
 """`inplace_abn.functions`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,10 @@ from abnkit.functional.synced import Part, run_synced_layer
 from abnkit.ops import Running
 from abnkit.sync.groups import Group, GroupChoice
 
-__all__ = ["inplace_abn", "inplace_abn_sync"]
+__all__ = ["ACT_ELU", "ACT_LEAKY_RELU", "ACT_NONE", "ACT_RELU", "inplace_abn", "inplace_abn_sync"]
+
+# Older copies of the package have these.
+ACT_RELU, ACT_LEAKY_RELU, ACT_ELU, ACT_NONE = "relu", "leaky_relu", "elu", "none"
 
 
 def inplace_abn(
@@ -46,6 +51,27 @@ def inplace_abn_sync(
     settings = (training, momentum, eps, activation, activation_param)
     part = _part("inplace_abn_sync", x, weight, bias, running_mean, running_var, *settings)
     return run_synced_layer(part, GroupChoice(group), None) if training else run_layer(*part)
+
+
+class InPlaceABN:
+    """That package's autograd function, as far as its callers go."""
+
+    @staticmethod
+    def apply(*arguments: Any) -> Tensor:
+        """Those of `inplace_abn`, then optionally a group and its size."""
+        group, size = (*arguments[10:], None, None)[:2]
+        if group is None if size is None else size == 1:
+            return inplace_abn(*arguments[:10])
+        return inplace_abn_sync(*arguments[:10], group=group)  # type: ignore[misc]
+
+
+class InPlaceABNSync:
+    """The autograd function of older copies, which joins all ranks."""
+
+    @staticmethod
+    def apply(*arguments: Any) -> Tensor:
+        """Those of `inplace_abn`, then optionally `equal_batches`, which is not needed."""
+        return inplace_abn_sync(*arguments[:10])
 
 
 def activation_name(activation: str) -> str:

@@ -1,5 +1,6 @@
 """The autograd function behind every layer, and its form for several replicas at once."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,16 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abnkit.functional.calls import Call, Saved, budgets_of, run_forward
+from abnkit._torch_private import is_wrapper
+from abnkit.functional.calls import Call, Result, Saved, budgets_of, run_forward
 from abnkit.functional.keeping import Keep
 from abnkit.functional.naming import describe
 from abnkit.functional.options import Options
 from abnkit.functional.plain import differentiable_gradients
+from abnkit.functional.recipes import Output
 from abnkit.functional.recomputing import Scope
 from abnkit.functional.watching import modified_error
 from abnkit.ops import Running
+from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.processes import Exchange
+
+_Part = tuple[Tensor, Saved, Options]  # one device's gradient, and what its backward needs
 
 
 class ActivatedBatchNorm(torch.autograd.Function):
@@ -38,7 +44,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
         exchange: Exchange | None,
     ) -> Any:
         call = Call(x, residual, weight, bias, running, options, keep, overwrite, scope)
-        out, kept, saved = run_forward(call, moments)
+        out, kept, saved, _ = result = run_forward(call, moments)
         if overwrite:
             ctx.mark_dirty(x)
         ctx.options, ctx.inverts, ctx.exchange = options, keep is not None, exchange
@@ -47,7 +53,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
             # The compiler can only learn a data-dependent size from a result.
             ctx.mark_non_differentiable(kept)
             return out, kept
-        ctx.budgets = budgets_of([call])
+        ctx.budgets, ctx.outputs = budgets_of([call]), _outputs_of([result])
         return out
 
     @staticmethod
@@ -57,9 +63,9 @@ class ActivatedBatchNorm(torch.autograd.Function):
         if torch.compiler.is_compiling():
             gradients = Saved(*ctx.saved_tensors).gradients(grad, options, wanted)
             return (*gradients, None, None, None, None, None, None, None)
-        saved = _saved_parts(ctx, 1)[0]
+        [(grad, saved, options)] = parts = _parts(ctx, [grad])
         if ctx.exchange is not None:
-            gradients = _joined_backward([grad], [saved], [wanted], options, ctx.exchange)
+            gradients = _joined_backward(parts, [wanted], ctx.exchange)
         elif not torch.is_grad_enabled():
             gradients = saved.gradients(grad, options, wanted)
         elif ctx.inverts or saved.is_packed:
@@ -70,7 +76,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
                 "for this layer."
             )
         else:
-            gradients = differentiable_gradients(grad, saved[:4], saved.statistics, wanted, options)
+            gradients = differentiable_gradients(grad, saved[:4], saved.table, wanted, options)
         return (*gradients, None, None, None, None, None, None, None)
 
 
@@ -93,40 +99,37 @@ class ReplicatedBatchNorm(torch.autograd.Function):
         ctx.mark_dirty(*(call.x for call in calls if call.overwrite))
         ctx.options, ctx.exchange = calls[0].options, exchange
         ctx.inverts, ctx.budgets = calls[0].keep is not None, budgets_of(calls)
-        ctx.save_for_backward(*(tensor for _, _, saved in results for tensor in saved))
-        return tuple(out for out, _, _ in results)
+        ctx.outputs = _outputs_of(results)
+        ctx.save_for_backward(*(tensor for result in results for tensor in result.saved))
+        return tuple(result.out for result in results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = _saved_parts(ctx, len(grads))
         wanted = _split(ctx.needs_input_grad[3:], len(grads))
-        return None, None, None, *_joined_backward(grads, saved, wanted, ctx.options, ctx.exchange)
+        return None, None, None, *_joined_backward(_parts(ctx, grads), wanted, ctx.exchange)
 
 
 def _joined_backward(
-    grads: Sequence[Tensor],
-    saved: Sequence[Saved],
-    wanted: Sequence[tuple[bool, ...]],
-    options: Options,
-    exchange: Exchange | None,
+    parts: Sequence[_Part], wanted: Sequence[tuple[bool, ...]], exchange: Exchange | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of each part's x, residual, weight and bias. The last two stay its own."""
-    if torch.is_grad_enabled():
+    owner = parts[0][2].owner
+    if torch.is_grad_enabled() or is_wrapper(parts[0][0]):
         raise RuntimeError(
-            f"{describe(options.owner)} shares its statistics with other ranks or replicas, so it "
-            "has no double backward (create_graph=True, as in a gradient penalty). Use ABN for "
-            "this layer."
+            f"{describe(owner)} shares its statistics with other ranks or replicas, so it has no "
+            "double backward (create_graph=True, as in a gradient penalty) and no vectorized "
+            "Jacobian. Use ABN for this layer."
         )
     # Even a part that wants no gradient for its input adds to the gradients of the others.
-    local = [part.sums(grad, options) for grad, part in zip(grads, saved, strict=True)]
+    local = [saved.sums(grad, options) for grad, saved, options in parts]
     total = sum((sums.to(local[0].device) for sums in local[1:]), local[0])
     if exchange is not None:
-        with naming_failures(options.owner):
+        with naming_failures(owner):
             total = exchange.backward(total)
     return tuple(
         gradient
-        for grad, part, own, wants in zip(grads, saved, local, wanted, strict=True)
-        for gradient in part.gradients_from_sums(grad, options, wants, own, total)
+        for (grad, saved, options), own, wants in zip(parts, local, wanted, strict=True)
+        for gradient in saved.gradients_from_sums(grad, options, wants, own, total)
     )
 
 
@@ -143,7 +146,12 @@ def _split(items: tuple[Any, ...], parts: int) -> list[tuple[Any, ...]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _saved_parts(ctx: Any, parts: int) -> list[Saved]:
+def _outputs_of(results: Sequence[Result]) -> "list[weakref.ref[Output] | None]":
+    """Weakly, since a node's attributes outlive its backward."""
+    return [None if r.output is None else weakref.ref(r.output) for r in results]
+
+
+def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[_Part]:
     if any(watch.modified() for watch in getattr(ctx, "watches", ())):
         raise modified_error(ctx.options.owner, ctx.inverts)
     try:
@@ -154,4 +162,23 @@ def _saved_parts(ctx: Any, parts: int) -> list[Saved]:
         raise modified_error(ctx.options.owner, ctx.inverts) from error
     for budget in ctx.budgets:
         budget.step_ended = True
-    return [Saved(*part) for part in _split(tensors, parts)]
+    parts = zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)
+    return [_part(grad, Saved(*saved), ctx, output and output()) for grad, saved, output in parts]
+
+
+def _part(grad: Tensor, saved: Saved, ctx: Any, output: Output | None) -> _Part:
+    """A stock activation that saves its output takes its slope from what was written there."""
+    options: Options = ctx.options
+    out = output.exposed() if output and options.slope_from_output else None
+    if out is None:
+        return grad, saved, options
+
+    def slope(out: Tensor) -> Tensor:
+        name = ACTIVATIONS[options.activation].name
+        below = out + options.param if name == "elu" else options.param * (name == "leaky_relu")
+        return torch.where(out > 0, out.new_ones(()), below)
+
+    if ctx.inverts:  # then the kernel needs the activation, and applies the old slope
+        old = saved.source
+        return grad * torch.where(out == old, 1, slope(out) / slope(old)), saved, options
+    return grad * slope(out), saved, options._replace(activation=CODES["identity"], param=1.0)

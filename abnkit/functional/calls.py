@@ -1,19 +1,20 @@
 """One device's part of a layer's forward and backward, whichever tensor it saves."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abnkit import ops
+from abnkit._torch_private import is_wrapper
 from abnkit.functional.keeping import Budget, Keep
 from abnkit.functional.options import Options
+from abnkit.functional.recipes import Output
 from abnkit.functional.recomputing import Scope
-from abnkit.ops import Running
-from abnkit.ops.activations import ACTIVATIONS
+from abnkit.ops import Running, formulas, packing, reference
+from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.layout import dense, kept_like
-from abnkit.ops.packing import is_worth_packing
 
 Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
 
@@ -36,13 +37,16 @@ class Call(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What the backward ops take after `grad`."""
+    """What backward starts from. It reads the table, and never the parameters' values.
+
+    They are saved for their dtypes, for double backward, and for autograd to check.
+    """
 
     source: Tensor  # the input, the output, or the input's codes
     residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    statistics: Tensor
+    table: Tensor
     kept_or_ranges: Tensor | None = None
     slots_or_sides: Tensor | None = None
 
@@ -51,13 +55,12 @@ class Saved(NamedTuple):
         return self.source.dtype == torch.uint8
 
     def gradients(self, grad: Tensor, options: Options, wanted: Sequence[bool]) -> Gradients:
+        if not torch.compiler.is_compiling() and is_wrapper(grad):
+            return self._batched_gradients(grad, options, wanted)
         if self.is_packed:
             sums = self.sums(grad, options)
             return self.gradients_from_sums(grad, options, wanted, sums, sums)
-        gradients: Gradients = ops.kernels_for(self.source).backward(
-            grad, *self._operands(options), None, options.training, wanted
-        )
-        return gradients
+        return self._backward(grad, options, wanted, None, self._parameter_dtypes(wanted))
 
     def sums(self, grad: Tensor, options: Options) -> Tensor:
         kernels = ops.kernels_for(self.source)
@@ -69,62 +72,116 @@ class Saved(NamedTuple):
         self, grad: Tensor, options: Options, wanted: Sequence[bool], own: Tensor, total: Tensor
     ) -> Gradients:
         """The input's takes the `total` of all parts' sums, the parameters' this part's `own`."""
-        kernels, operands = ops.kernels_for(self.source), (grad, *self._operands(options))
         joined = total.to(self.source.device) if options.training else None
+        inputs = self._backward(grad, options, wanted, joined, (None, None))
+        return *inputs[:2], *self._parameter_gradients(own, wanted)
+
+    def _backward(
+        self,
+        grad: Tensor,
+        options: Options,
+        wanted: Sequence[bool],
+        sums: Tensor | None,
+        dtypes: Sequence[torch.dtype | None],
+    ) -> Gradients:
+        kernels, operands = ops.kernels_for(self.source), (grad, *self._operands(options), sums)
+        passes_on = wanted[1] and self.residual is None and _adds_last(options)
+        inputs = wanted[0], wanted[1] and not passes_on
         if self.is_packed:
-            inputs = kernels.packed_backward(*operands, joined, wanted[:2])
+            grad_x, grad_residual, *rest = kernels.packed_backward(*operands, inputs)
         else:
-            inputs = kernels.backward(
-                *operands, joined, options.training, (*wanted[:2], False, False)
+            grad_x, grad_residual, *rest = kernels.backward(
+                *operands, options.training, inputs, *dtypes
             )
-        parameters = zip((self.weight, self.bias), (own[2], own[1]), wanted[2:], strict=True)
-        return *inputs[:2], *(
-            sums.to(parameter.dtype, copy=True) if is_wanted and parameter is not None else None
-            for parameter, sums, is_wanted in parameters
+        return grad_x, grad if passes_on else grad_residual, *rest
+
+    def _batched_gradients(
+        self, grad: Tensor, options: Options, wanted: Sequence[bool]
+    ) -> Gradients:
+        """For a batch of gradients at once, as in a vectorized Jacobian, which no kernel takes."""
+        recover = packing.recover if self.is_packed else reference.recover
+        normalised, grad_y = recover(grad, *self._operands(options))
+        sums = formulas.gradient_sums(normalised, grad_y)
+        joined = sums if options.training else None
+        inputs = formulas.input_gradient(normalised, grad_y, self.table, joined), grad_y
+        return (
+            *(
+                g.to(grad.dtype) if wants else None
+                for g, wants in zip(inputs, wanted, strict=False)
+            ),
+            *self._parameter_gradients(sums, wanted),
         )
 
-    def _operands(self, options: Options) -> tuple[Tensor | float | None, ...]:
+    def _parameter_dtypes(self, wanted: Sequence[bool]) -> list[torch.dtype | None]:
+        pairs = zip((self.weight, self.bias), wanted[2:], strict=True)
+        return [tensor.dtype if wants and tensor is not None else None for tensor, wants in pairs]
+
+    def _parameter_gradients(self, sums: Tensor, wanted: Sequence[bool]) -> Gradients:
+        pairs = zip((sums[2], sums[1]), self._parameter_dtypes(wanted), strict=True)
+        return tuple(None if dtype is None else row.to(dtype, copy=True) for row, dtype in pairs)
+
+    def _operands(self, options: Options) -> tuple[Any, ...]:
         source, kept = dense(self.source), self.kept_or_ranges
         if kept is not None and not self.is_packed:
             kept = kept_like(kept, source)
-        return source, *self[1:5], kept, self.slots_or_sides, options.activation, options.param
+        activation = options.activation, options.param
+        return source, self.residual, self.table, kept, self.slots_or_sides, *activation
+
+
+class Result(NamedTuple):
+    out: Tensor
+    kept: Tensor | None
+    saved: Saved
+    output: Output | None = None  # what a scope knows of `out`
 
 
 def budgets_of(calls: Sequence[Call]) -> list[Budget]:
     return [call.keep.budget for call in calls if call.keep and call.keep.budget]
 
 
-def run_forward(call: Call, moments: Tensor | None) -> tuple[Tensor, Tensor | None, Saved]:
-    """The output, the kept channels, and what to save."""
+def run_forward(call: Call, moments: Tensor | None) -> Result:
     x, residual, weight, bias, running, options, keep, overwrite, scope = call
-    if scope is not None and scope.bits is not None and is_worth_packing(x):
+    if scope is not None and scope.bits and keep is None and packing.is_worth_packing(x):
         return _run_packing(call, scope, moments)
     limit, capacity, budget = (None, None, None) if keep is None else keep
-    out, statistics, kept, slots = ops.forward(
+    out, table, kept, slots = ops.forward(
         *(x, residual, weight, bias, moments, overwrite, running, options.training),
         *(options.momentum, options.eps, options.activation, options.param, limit, capacity),
     )
     if budget is not None:
         budget.record(slots)
     if keep is not None:
-        return out, kept, Saved(out, residual, weight, bias, statistics, kept, slots)
-    saved = Saved(x, residual, weight, bias, statistics)
-    if scope is not None:
-        rebuild, activation = ops.kernels_for(x).rebuild, (options.activation, options.param)
-        scope.announce(out, lambda *sources: rebuild(*sources, *activation), saved[:5], saved)
-    return out, kept, saved
+        output = None if scope is None else scope.announce_inverting(out, residual)
+        return Result(out, kept, Saved(out, residual, weight, bias, table, kept, slots), output)
+    if scope is None:
+        return Result(out, kept, Saved(x, residual, weight, bias, table))
+    saved = Saved(x, None if _adds_last(options) else residual, weight, bias, table)
+    rebuild, activation = ops.kernels_for(x).rebuild, (options.activation, options.param)
+    output = scope.announce(
+        out, lambda *sources: rebuild(*sources, *activation), (x, residual, table), saved
+    )
+    return Result(out, kept, saved, output)
 
 
-def _run_packing(call: Call, scope: Scope, moments: Tensor | None) -> tuple[Tensor, None, Saved]:
+def _adds_last(options: Options) -> bool:
+    """With no activation, the residual's gradient is the output's, whatever its values."""
+    return options.activation == CODES["identity"]
+
+
+def _run_packing(call: Call, scope: Scope, moments: Tensor | None) -> Result:
     x, residual, weight, bias, running, options = call[:6]
     kernels, activation, dtype = ops.kernels_for(x), (options.activation, options.param), x.dtype
-    statistics = ops.settle_statistics(
-        x, moments, running, options.training, options.momentum, options.eps, *activation
+    table = ops.make_table(
+        *(x, weight, bias, moments, running, options.training),
+        *(options.momentum, options.eps, *activation),
     )
-    out, codes, ranges, sides = kernels.pack(x, residual, weight, bias, statistics, *activation)
-    sources = Saved(codes, residual, weight, bias, statistics, ranges, sides)
-    saved = sources._replace(residual=None) if ACTIVATIONS[options.activation].straight else sources
-    scope.announce(
-        out, lambda *sources: kernels.unpack(*sources, *activation, dtype), sources[:6], saved
+    out, codes, ranges, sides = kernels.pack(x, residual, table, *activation)
+    needed = None if ACTIVATIONS[options.activation].straight else residual
+    saved = Saved(codes, needed, weight, bias, table, ranges, sides)
+    output = scope.announce(
+        out,
+        lambda *sources: kernels.unpack(*sources, *activation, dtype),
+        (codes, residual, table, ranges),
+        saved,
     )
-    return out, None, saved
+    return Result(out, None, saved, output)

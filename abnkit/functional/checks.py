@@ -1,7 +1,7 @@
 """Checks a call's tensors, before anything is written."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abnkit.functional.naming import describe
 from abnkit.functional.options import Options
@@ -20,7 +20,11 @@ def check_tensors(
 ) -> None:
     owner = options.owner
     _check_float(owner, "the input", x, x)
-    expected = getattr(owner, "num_features", None)
+    # Pruning may slice the tensors and leave `num_features`, which BatchNorm does not read.
+    sized = weight if running.mean is None else running.mean
+    expected = getattr(owner, "_fixed_channels", None)
+    if isinstance(sized, Tensor) and isinstance(owner, nn.Module):
+        expected = sized.numel()
     if x.dim() < 2 or x.size(1) == 0 or (expected is not None and x.size(1) != expected):
         raise ValueError(
             f"{describe(owner)}: expected an input of shape (N, {expected or 'C'}, ...), with the "

@@ -9,11 +9,13 @@ from torch import Tensor
 from abnkit.functional.autograd import ActivatedBatchNorm
 from abnkit.functional.calls import Call
 from abnkit.functional.checks import check_tensors, one_value_error
+from abnkit.functional.guards import unguarded
 from abnkit.functional.keeping import plan_keeping
 from abnkit.functional.options import Options
 from abnkit.functional.overwriting import may_overwrite
 from abnkit.functional.plain import plain_layer, plain_ops_needed
 from abnkit.functional.recomputing import active_scope, enclosing_hooks
+from abnkit.functional.storages import before_write
 from abnkit.functional.watching import Watch
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS
@@ -33,21 +35,22 @@ def run_layer(
     inplace: bool = False,
 ) -> Tensor:
     """With `invert`, saves the output if the activation allows. `inplace` also overwrites `x`."""
-    check_tensors(x, residual, weight, bias, running, options)
-    if options.training and x.numel() == x.size(1):
-        raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
-    if plain_ops_needed():
-        return plain_layer(x, residual, scale_of(weight, options), bias, running, options)
+    with unguarded():
+        check_tensors(x, residual, weight, bias, running, options)
+        if options.training and x.numel() == x.size(1):
+            raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
+        if plain_ops_needed():
+            return plain_layer(x, residual, scale_of(weight, options), bias, running, options)
 
-    differentiable = needs_gradient(x, residual, weight, bias)
-    call = plan_call(
-        dense(x), residual, weight, bias, running, options, invert, inplace, differentiable
-    )
-    out: Tensor = ActivatedBatchNorm.apply(*call, None, None)
-    if torch.compiler.is_compiling():
-        return out[0]
-    watch_saved([call], [out])
-    return out
+        differentiable = needs_gradient(x, residual, weight, bias)
+        call = plan_call(
+            dense(x), residual, weight, bias, running, options, invert, inplace, differentiable
+        )
+        out: Tensor = ActivatedBatchNorm.apply(*call, None, None)
+        if torch.compiler.is_compiling():
+            return out[0]
+        watch_saved([call], [out])
+        return out
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -71,7 +74,9 @@ def plan_call(
         keep = plan_keeping(x, residual, weight if running.mean is None else running.mean, options)
         invert = keep is not None
     overwrite = invert and inplace and may_overwrite(x, residual)
-    scope = active_scope() if differentiable and not invert and is_concrete(x) else None
+    if overwrite:
+        before_write(x)
+    scope = active_scope() if differentiable and is_concrete(x) else None
     weight = scale_of(weight, options)
     return Call(x, residual, weight, bias, running, options, keep, overwrite, scope)
 
@@ -84,7 +89,7 @@ def watch_saved(calls: Sequence[Call], outs: Sequence[Tensor]) -> None:
     node.watches = [  # type: ignore[attr-defined]
         Watch(tensor)
         for call, out in zip(calls, outs, strict=True)
-        if call.scope is None  # a recipe watches its own sources
+        if call.scope is None  # a scope watches what it is told of
         for tensor in (call.x if call.keep is None else out, call.residual)
         if tensor is not None and is_concrete(tensor)
     ]

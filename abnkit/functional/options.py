@@ -16,6 +16,7 @@ class Options(NamedTuple):
     activation: int
     param: float
     absolute: bool  # scale by |weight| + eps
+    slope_from_output: bool = False  # it stands for a stock activation that saves its output
 
     @property
     def invertible(self) -> bool:

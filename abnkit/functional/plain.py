@@ -25,9 +25,9 @@ def plain_layer(
     bias: Tensor | None,
     running: Running,
     options: Options,
-    statistics: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> Tensor:
-    """In eval, `statistics` from an earlier forward stand in for the running ones."""
+    """In eval, the `table` of an earlier forward stands in for the running statistics."""
     if options.training:
         moments = formulas.moments(x)
         mean, inv_std = formulas.batch_statistics(moments, options.eps)
@@ -35,20 +35,20 @@ def plain_layer(
             formulas.update_running(
                 moments, running.mean, running.var, *running[2:], options.momentum
             )
-    elif statistics is not None:
-        mean, inv_std = statistics
+    elif table is not None:
+        mean, inv_std = table[:2]
     else:
         assert running.mean is not None and running.var is not None
         dtype = torch.promote_types(running.var.dtype, x.dtype)
         mean, inv_std = running.mean.to(dtype), torch.rsqrt(running.var.to(dtype) + options.eps)
-    y = formulas.pre_activation(x, residual, weight, bias, mean, inv_std)
+    y = formulas.pre_activation(x, residual, mean, inv_std, weight, bias)
     return ACTIVATIONS[options.activation].value(y, options.param).to(x.dtype)
 
 
 def differentiable_gradients(
     grad: Tensor,
     inputs: tuple[Tensor | None, ...],
-    statistics: Tensor,
+    table: Tensor,
     wanted: tuple[bool, ...],
     options: Options,
 ) -> tuple[Tensor | None, ...]:
@@ -57,9 +57,17 @@ def differentiable_gradients(
     aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     x, residual, weight, bias = aliases
     assert x is not None
-    out = plain_layer(x, residual, weight, bias, Running(), options, statistics)
-    targets = [
-        a for a, is_wanted in zip(aliases, wanted, strict=True) if is_wanted and a is not None
-    ]
-    gradients = iter(torch.autograd.grad(out, targets, grad, create_graph=True))
-    return tuple(next(gradients) if is_wanted else None for is_wanted in wanted)
+    # The values are forward's, whatever has happened to the parameters since.
+    weight, bias = (
+        None if tensor is None else row + (tensor - tensor.detach())
+        for tensor, row in zip((weight, bias), table[2:], strict=True)
+    )
+    out = plain_layer(x, residual, weight, bias, Running(), options, table)
+    pairs = list(zip(aliases, wanted, strict=True))
+    targets = [alias for alias, is_wanted in pairs if is_wanted and alias is not None]
+    found = iter(torch.autograd.grad(out, targets, grad, create_graph=True) if targets else ())
+    # A residual is not saved where its gradient is the output's.
+    return tuple(
+        (grad if alias is None else next(found)) if is_wanted else None
+        for alias, is_wanted in pairs
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from abnkit import _torch_private as private
 from abnkit._torch_private import Hooks
@@ -21,17 +21,41 @@ class Saved(Protocol):
     def get(self) -> Tensor: ...
 
 
+class View:
+    """Where a tensor lies in its storage."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype, self.strides = tensor.dtype, tensor.stride()
+        self._shape, self._offset = tensor.shape, tensor.storage_offset()
+
+    def of(self, other: Tensor) -> Tensor:
+        return other.as_strided(self._shape, self.strides, self._offset)
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        with torch.inference_mode(False):
+            empty = torch.empty(0, dtype=self.dtype, device=storage.device)
+            return empty.set_(storage, self._offset, self._shape, self.strides)
+
+
 class Checked:
     """The tensor itself, with the check for later changes that hooks turn off in autograd."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor.detach()  # or an output would keep its own node alive
+        # An output would keep its own node alive. A leaf's `.data` may be swapped and put back.
+        self._tensor = tensor if tensor.grad_fn is None else tensor.detach()
         self._version = private.version(tensor)
 
     def get(self) -> Tensor:
         if private.version(self._tensor) != self._version:
             raise _modified_error(f"a {self._tensor.dtype} tensor of {self._tensor.numel()} values")
         return self._tensor
+
+    def preserve(self, storage: UntypedStorage) -> None:
+        """Takes a copy, since `storage`, which holds the tensor, may be about to change."""
+        if private.version(self._tensor) == self._version:
+            with torch.inference_mode(False):
+                self._tensor = self._tensor.detach().clone()
+            self._version = private.version(self._tensor)
 
 
 class Handed:
@@ -70,20 +94,19 @@ class Shared(_ForOneBackward):
     """A `Handed` that a recipe and its layer both read. A checkpoint gives it out only once."""
 
     def __init__(self, handed: Handed, tensor: Tensor) -> None:
-        self._handed, self._strides = handed, tensor.stride()
+        self._saved: Saved = handed
+        self._view = View(tensor)
         self._dense = tensor.dim() > 1 and is_dense(tensor)
         self._watch = Watch(tensor) if is_concrete(tensor) else None
 
     def get(self) -> Tensor:
         if self._watch is not None and self._watch.modified():
             raise _modified_error("a layer's input, residual or parameter")
-        tensor = self._recall()
+        tensor, strides = self._recall(), self._view.strides
         if tensor is None:
-            tensor = self._handed.get()
-            if self._dense and tensor.stride() != self._strides:  # offloading can lose the layout
-                tensor = tensor.new_empty_strided(tensor.shape, self._strides).copy_(
-                    tensor.detach()
-                )
+            tensor = self._saved.get()
+            if self._dense and tensor.stride() != strides:  # offloading can lose the layout
+                tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor.detach())
             self._hold(tensor)
             if tensor.is_cuda:
                 self._arrived = torch.cuda.current_stream(tensor.device).record_event()
@@ -92,6 +115,12 @@ class Shared(_ForOneBackward):
             stream.wait_event(self._arrived)
             tensor.record_stream(stream)
         return tensor
+
+    def preserve(self, storage: UntypedStorage) -> None:
+        """As `Checked.preserve`. The hooks may hold the very tensor, or make it again."""
+        if self._watch is not None and not self._watch.modified():
+            with torch.inference_mode(False):
+                self._saved, self._watch = Checked(self._view.on(storage).clone()), None
 
 
 class Recipe(_ForOneBackward):
@@ -130,28 +159,78 @@ class Recipe(_ForOneBackward):
         return private.backward_id(), stream
 
 
+class Span:
+    """A stretch of forward in which every write to an output is seen."""
+
+    is_open = True
+
+
+class Output:
+    """A layer's output. Its node owns this, so an output that is kept keeps nothing else."""
+
+    watch: Watch
+    view: View
+    recipe: Recipe | None = None  # for later readers, while there can be any
+
+    def __init__(self, outer: Hooks | None, span: Span | None) -> None:
+        self.outer, self.span = outer, span
+        self._exposed: Tensor | None = None
+
+    def describe(self, out: Tensor, recipe: Recipe | None) -> None:
+        self.watch, self.view, self.recipe = Watch(out), View(out), recipe
+        self._recipe = recipe and weakref.ref(recipe)
+        this = weakref.ref(self)
+
+        def drop_recipe(_: object) -> None:
+            # One that has found no reader may hold a residual that nothing else needs.
+            if output := this():
+                output.recipe = None
+
+        self._storage = weakref.ref(out.untyped_storage(), drop_recipe)
+
+    def expose(self, storage: UntypedStorage) -> None:
+        """Holds the output itself from now on, since it can be written with no trace."""
+        self.recipe, self._exposed = None, self.view.on(storage)
+
+    def exposed(self) -> Tensor | None:
+        """What stock operations would find in backward, if that may differ from a rebuild."""
+        return None if self._exposed is None or self.watch.modified() else self._exposed
+
+    def forget(self) -> None:
+        if self._recipe and (recipe := self._recipe()):
+            recipe.forget()
+
+
 class Rebuilt:
-    """A layer's output, or a view of it."""
+    """A layer's output, or a view of it, as the layer wrote it."""
 
     def __init__(self, recipe: Recipe, view: Tensor) -> None:
-        self.recipe = recipe
-        self._place = view.shape, view.stride(), view.storage_offset()
+        self.recipe, self.view = recipe, View(view)
         recipe.readers += 1
 
     def get(self, thinned: bool = False) -> Tensor:
-        return self.recipe.get(thinned).as_strided(*self._place)
+        return self.view.of(self.recipe.get(thinned))
+
+
+class Read:
+    """A `Rebuilt` that an operation saved which would otherwise hold the output itself."""
+
+    def __init__(self, rebuilt: Rebuilt, output: Output) -> None:
+        self._rebuilt, self._output = rebuilt, output
+
+    def get(self) -> Tensor:
+        exposed = self._output.exposed()
+        return self._rebuilt.get() if exposed is None else self._rebuilt.view.of(exposed)
 
 
 class Own:
-    """A recipe's source, saved by the layer itself, whose backward comes after every reader's."""
+    """A tensor that a layer saved itself. Its backward comes after that of every reader."""
 
-    def __init__(self, source: Saved, recipe: Recipe) -> None:
-        self._source, self._recipe = source, recipe
-        if isinstance(source, Rebuilt):
-            source.recipe.readers += 1
+    def __init__(self, source: Saved, output: Output) -> None:
+        self._source, self._output = source, output
 
     def get(self) -> Tensor:
-        self._recipe.forget()
+        self._output.forget()
         tensor = self._source.get()
         if isinstance(self._source, Shared):
             self._source.forget()
@@ -161,7 +240,7 @@ class Own:
 def _modified_error(what: str) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation ({what}). Under abnkit.recompute() these include the input, residual and "
-        "parameters of each layer whose output is rebuilt. Hint: "
+        f"operation ({what}). Under abnkit.recompute() these include the input and residual of "
+        "each layer whose output is rebuilt. Hint: "
         "torch.autograd.set_detect_anomaly(True) shows the operation that needed it."
     )

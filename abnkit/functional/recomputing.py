@@ -1,27 +1,30 @@
 """Saves a recipe in place of a layer's output, whoever asks autograd to save that output."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abnkit import _torch_private as private
 from abnkit._torch_private import Hooks
+from abnkit.functional import storages
 from abnkit.functional.plain import plain_ops_needed
 from abnkit.functional.recipes import (
     LONGEST_CHAIN,
     Checked,
     Handed,
+    Output,
     Own,
+    Read,
     Rebuilt,
     Recipe,
     Saved,
     Shared,
+    Span,
 )
-from abnkit.functional.watching import Watch
 from abnkit.ops.dispatch import is_concrete
 
 
@@ -54,8 +57,7 @@ class _Recompute(AbstractContextManager[None]):
     def __enter__(self) -> None:
         hooks: AbstractContextManager[Any] = nullcontext()
         if not plain_ops_needed():
-            scope = Scope(self._bits, enclosing_hooks())
-            hooks = torch.autograd.graph.saved_tensors_hooks(scope, _unpack)
+            hooks = Scope(self._bits, enclosing_hooks()).hooks()
         hooks.__enter__()
         self._entered.append(hooks)
 
@@ -63,26 +65,22 @@ class _Recompute(AbstractContextManager[None]):
         self._entered.pop().__exit__(*error)
 
 
-class _Output(NamedTuple):
-    recipe: "weakref.ref[Recipe]"  # its layer's node owns it, so a kept output keeps nothing else
-    watch: Watch
-    dtype: torch.dtype
-    outer: Hooks | None
-
-
-# By storage, so that a view of an output is found too.
-_outputs: "weakref.WeakKeyDictionary[torch.UntypedStorage, _Output]" = weakref.WeakKeyDictionary()
-
-
 class Scope:
     """The pack hook. Only the innermost hooks apply, so it hands what it keeps to `outer`."""
 
-    def __init__(self, bits: int | None, outer: Hooks | None) -> None:
-        self.bits, self.outer = bits, outer
-        self._announced: dict[int, Saved] = {}
+    def __init__(self, bits: int | None, outer: Hooks | None, span: Span | None = None) -> None:
+        self.bits, self.outer, self.span = bits, outer, span
+        self._announced: dict[int, Callable[[Tensor], Saved]] = {}
+
+    def hooks(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self, _unpack)
 
     def __call__(self, tensor: Tensor) -> Saved:
-        return self._announced.pop(id(tensor), None) or self._save(tensor, LONGEST_CHAIN)
+        if (announced := self._announced.pop(id(tensor), None)) is not None:
+            return announced(tensor)
+        if (output := self._rebuildable(tensor, LONGEST_CHAIN)) and output.recipe:
+            return Read(Rebuilt(output.recipe, tensor), output)
+        return Checked(tensor) if self.outer is None else Handed(tensor, self.outer)
 
     def announce(
         self,
@@ -90,38 +88,64 @@ class Scope:
         rebuild: Callable[..., Tensor],
         sources: Sequence[Tensor | None],
         saved: Sequence[Tensor | None],
-    ) -> None:
+    ) -> Output:
         """A layer is about to save `saved`, and `rebuild(*sources)` will give its output."""
-        shared = {id(t): self._share(t) for t in sources if t is not None}
+        shared = {id(t): self._source(t) for t in sources if t is not None}
         held = [None if tensor is None else shared[id(tensor)] for tensor in sources]
         # Beside 8-bit inputs the rebuilt outputs make the peak, so only every second one is held.
         recipe = Recipe(rebuild, held, thrifty=self.bits is not None)
+        output = Output(self.outer, self.span)
+        # By the time of a reader's backward, a parameter may have been stepped or resharded.
+        trusted = not any(t is not None and private.is_parameter(t) for t in sources)
+        output.describe(out, recipe if trusted else None)
+        storages.add_output(out, output)
         for tensor in saved:
             if (source := shared.pop(id(tensor), None)) is not None:
-                self._announced[id(tensor)] = Own(source, recipe)
-        _outputs[out.untyped_storage()] = _Output(
-            weakref.ref(recipe), Watch(out), out.dtype, self.outer
+                if isinstance(source, Rebuilt):
+                    source.recipe.readers += 1
+                self._announced[id(tensor)] = partial(_own, source, output)
+        return output
+
+    def announce_inverting(self, out: Tensor, residual: Tensor | None) -> Output:
+        """A layer is about to save these two. Autograd first counts the write to `out`."""
+        output = Output(self.outer, self.span)
+
+        def save_output(tensor: Tensor) -> Saved:
+            output.describe(tensor, None)
+            storages.add_output(tensor, output)
+            return Own(self._source(tensor), output)
+
+        self._announced[id(out)] = save_output
+        if residual is not None:
+            self._announced[id(residual)] = lambda tensor: Own(self._source(tensor), output)
+        return output
+
+    def _source(self, tensor: Tensor) -> Saved:
+        if (output := self._rebuildable(tensor, LONGEST_CHAIN - 1)) and output.recipe:
+            return Rebuilt(output.recipe, tensor)
+        source = (
+            Checked(tensor) if self.outer is None else Shared(Handed(tensor, self.outer), tensor)
         )
+        storages.add_source(tensor, source)
+        return source
 
-    def _share(self, tensor: Tensor) -> Saved:
-        saved = self._save(tensor, LONGEST_CHAIN - 1)
-        return Shared(saved, tensor) if isinstance(saved, Handed) else saved
-
-    def _save(self, tensor: Tensor, longest: int) -> Saved:
-        recipe = self._recipe_for(tensor)
-        if recipe is not None and recipe.chain <= longest:
-            return Rebuilt(recipe, tensor)
-        return Checked(tensor) if self.outer is None else Handed(tensor, self.outer)
-
-    def _recipe_for(self, tensor: Tensor) -> Recipe | None:
-        # A detached output may be read after the optimizer has changed the layer's weights.
-        if not (tensor.requires_grad and is_concrete(tensor) and private.is_plain_memory(tensor)):
+    def _rebuildable(self, tensor: Tensor, longest: int) -> Output | None:
+        # A detached output may be read after its layer's graph has been freed.
+        if not (tensor.requires_grad and is_concrete(tensor)):
             return None
-        output = _outputs.get(tensor.untyped_storage())
-        if output is None or output.dtype != tensor.dtype or output.watch.modified():
+        output = storages.output_at(tensor)
+        if output is None or output.recipe is None or output.recipe.chain > longest:
+            return None
+        if output.view.dtype != tensor.dtype or tensor.is_neg() or output.watch.modified():
+            return None
+        if output.span is not None and not output.span.is_open:
             return None
         # A checkpoint runs again on an input that has no recipe, and must save just as often.
-        return output.recipe() if output.outer == self.outer else None
+        return output if output.outer == self.outer else None
+
+
+def _own(source: Saved, output: Output, _: Tensor) -> Saved:
+    return Own(source, output)
 
 
 def _unpack(saved: Saved) -> Tensor:

@@ -12,6 +12,7 @@ from abnkit import _torch_private as private
 from abnkit import ops
 from abnkit.functional.autograd import ActivatedBatchNorm, ReplicatedBatchNorm, naming_failures
 from abnkit.functional.checks import check_tensors, one_value_error
+from abnkit.functional.guards import unguarded
 from abnkit.functional.layer import needs_gradient, plan_call, run_layer, watch_saved
 from abnkit.functional.naming import describe
 from abnkit.functional.options import Options
@@ -60,6 +61,11 @@ def run_synced_layer(part: Part, choice: GroupChoice, identity: Identity | None)
 
 @private.never_compiled
 def _run_in_company(part: Part, choice: GroupChoice, identity: Identity | None) -> Tensor:
+    with unguarded():
+        return _run_with_peers(part, choice, identity)
+
+
+def _run_with_peers(part: Part, choice: GroupChoice, identity: Identity | None) -> Tensor:
     owner, replica = part.options.owner, current_replica()
     if replica is None and (private.is_replica(owner) or private.in_data_parallel_thread()):
         raise RuntimeError(

@@ -104,7 +104,7 @@ class Recording(_AtBranches):
             self.branches.append((kinks, torch.stack([out != 0, out >= kinks[1]])))
         elif kinks:  # in 16 bits the output can round up to a kink that backward sees it below
             with torch.no_grad():
-                self.at_kinks(pre_activation(*saved[:4], *saved.statistics), kinks)
+                self.at_kinks(pre_activation(*saved[:2], *saved.table), kinks)
 
     def at_kinks(self, x: Tensor, kinks: Kinks) -> None:
         self.branches.append((kinks, _above(x.detach(), kinks)))

@@ -1,6 +1,6 @@
 """The ways to save activation memory, each applied to a model by name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -55,13 +55,13 @@ def _checkpoint_blocks(model: nn.Module) -> None:
         )
     for block in blocks:
         # A wrapper module would change the keys. Unlike a closure, a partial can be deep-copied.
-        block.forward = partial(_run_checkpointed, block)
+        block.forward = partial(_run_checkpointed, block.forward)
 
 
-def _run_checkpointed(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def _run_checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Lists are copied because a DenseNet appends to the one it passed before backward runs.
     args = tuple(list(arg) if type(arg) is list else arg for arg in args)
-    return checkpoint(partial(type(block).forward, block, **kwargs), *args, use_reentrant=False)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from abnkit.functional.layer import run_layer, warn_not_invertible
 from abnkit.functional.options import Options, checked_options
 from abnkit.nn import marks
-from abnkit.nn.state import NormState
+from abnkit.nn.state import NormState, write_back
 from abnkit.ops import Running
 
 
@@ -25,6 +25,7 @@ class ABN(NormState):
             `|weight| + eps`, as the `inplace_abn` package does. None is "signed", with a
             warning on loading negative weights that could be meant either way.
         dtype: of the weight and bias. Running statistics are at least float32.
+        bias: False leaves it out, and keeps the weight.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class ABN(NormState):
         scale: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = True,
     ) -> None:
-        super().__init__(num_features, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, affine, track_running_stats, device, dtype, bias)
         self.eps = eps
         self.momentum = momentum
         self.activation = activation
@@ -51,12 +53,33 @@ class ABN(NormState):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         running, training = self._running()
-        return self._run(x, residual, running, self._options(training))
+        return self._normalise(x, residual, running, self._options(training))
 
     def extra_repr(self) -> str:
         names = ["eps", "momentum", "affine", "track_running_stats", "activation"]
         names += [name for name in ("activation_param", "scale") if getattr(self, name) is not None]
-        return ", ".join([str(self.num_features), *(f"{n}={getattr(self, n)!r}" for n in names)])
+        settings = [f"{name}={getattr(self, name)!r}" for name in names]
+        settings += ["bias=False"] * (self.weight is not None and self.bias is None)
+        return ", ".join([str(self.num_features), *settings])
+
+    @property
+    def _fixed_channels(self) -> int:
+        """For the checks, where no tensor tells."""
+        return self.num_features
+
+    def _normalise(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        running: Running,
+        options: Options,
+        invert: bool = False,
+        inplace: bool = False,
+    ) -> Tensor:
+        used = self._for_kernel(running, options.training, options.momentum)
+        out = self._run(x, residual, used, options, invert, inplace)
+        write_back(running, used, options.training)
+        return out
 
     def _run(
         self,
@@ -122,6 +145,7 @@ class InPlaceABN(ABN):
         scale: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = True,
         inplace: bool = True,
     ) -> None:
         super().__init__(
@@ -130,6 +154,7 @@ class InPlaceABN(ABN):
             scale=scale,
             device=device,
             dtype=dtype,
+            bias=bias,
         )
         self.inplace = inplace
 
@@ -139,7 +164,7 @@ class InPlaceABN(ABN):
         if not (options.invertible or torch.compiler.is_compiling() or self._warned):
             self._warned = True
             warn_not_invertible(options)
-        return self._run(x, residual, running, options, invert=True, inplace=self.inplace)
+        return self._normalise(x, residual, running, options, invert=True, inplace=self.inplace)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.inplace else ", inplace=False")

@@ -7,12 +7,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from abnkit import _torch_private as private
 from abnkit.functional.checks import FLOAT_DTYPES
 from abnkit.functional.keeping import Budgets
+from abnkit.functional.plain import plain_ops_needed
 from abnkit.ops import Running
+from abnkit.ops.dispatch import Uncounted, is_concrete
 from abnkit.ops.formulas import wide_dtype
+from abnkit.sync.replicas import current_replica
 
-_STATISTICS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class NormState(nn.Module):
@@ -29,7 +34,9 @@ class NormState(nn.Module):
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
-    _skipped: Tensor | None
+    # Loaders, pruners and sharders know only the state dict, so this follows the statistics.
+    _skipped: Tensor | None = None
+    _uncounted = False  # whether the latest first pass left the statistics alone
     _keep_budgets: Budgets
 
     def __init__(
@@ -39,6 +46,7 @@ class NormState(nn.Module):
         track_running_stats: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        bias: bool = True,
     ) -> None:
         super().__init__()
         name = type(self).__name__
@@ -57,13 +65,12 @@ class NormState(nn.Module):
         def buffer(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
             return torch.empty(shape, device=device, dtype=dtype) if track_running_stats else None
 
-        for key in ("weight", "bias"):
+        for key, wanted in (("weight", affine), ("bias", affine and bias)):
             values = torch.empty(channels, device=device, dtype=dtype)
-            self.register_parameter(key, nn.Parameter(values) if affine else None)
-        for key in _STATISTICS:
+            self.register_parameter(key, nn.Parameter(values) if wanted else None)
+        for key in STATISTICS:
             self.register_buffer(key, buffer((channels,), wide_dtype(dtype)))
         self.register_buffer("num_batches_tracked", buffer((), torch.int64))
-        self.register_buffer("_skipped", buffer((channels + 1,), torch.int64), persistent=False)
         self.reset_parameters()
 
     @property
@@ -75,11 +82,11 @@ class NormState(nn.Module):
         return 0 if self._skipped is None or self._skipped.is_meta else int(self._skipped[-1])
 
     def reset_running_stats(self) -> None:
-        for buffer in (self.running_mean, self.num_batches_tracked, self._skipped):
-            if buffer is not None:
-                buffer.zero_()
-        if self.running_var is not None:
-            self.running_var.fill_(1)
+        if self.track_running_stats:
+            for buffer, value in zip(self._statistics(), (0, 1, 0), strict=False):
+                if buffer is not None:
+                    buffer.fill_(value)
+            self._reset_counters()
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
@@ -89,28 +96,77 @@ class NormState(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
+    def _statistics(self) -> Running:
+        """A subclass may have deleted them."""
+        return Running(
+            getattr(self, "running_mean", None),
+            getattr(self, "running_var", None),
+            getattr(self, "num_batches_tracked", None),
+        )
+
     def _running(self) -> tuple[Running, bool]:
         """The running statistics that this call sees, and whether it normalises by the batch."""
         if self.training and not self.track_running_stats:
             return Running(), True
-        running = Running(
-            self.running_mean, self.running_var, self.num_batches_tracked, self._skipped
-        )
+        running = self._statistics()
         return running, self.training or (running.mean is None and running.var is None)
+
+    def _for_kernel(self, running: Running, training: bool, momentum: float | None) -> Running:
+        """`running` in float32 or wider, with its counters. Pass the result to `write_back`."""
+        mean, var, batches, _ = running
+        eager = not (torch.compiler.is_compiling() or plain_ops_needed())
+        kind = Running
+        if training and eager:
+            # Some checkpoints turn tracking off for the first pass, and on for the second.
+            if private.in_backward():
+                kind = Uncounted if self._uncounted else Running
+            elif self._uncounted != (mean is None or momentum == 0):
+                self._uncounted = not self._uncounted
+        if not (isinstance(mean, Tensor) and isinstance(var, Tensor)):
+            return running
+        if mean.dtype in _HALVES and var.dtype in _HALVES:  # as FSDP's buffer_dtype leaves them
+            lasting = training and eager and not self._owns_forward
+            mean, var = _widened(mean, lasting), _widened(var, lasting)
+        return kind(mean, var, batches, self._counters_for(mean) if training else None)
+
+    def _counters_for(self, mean: Tensor) -> Tensor | None:
+        """None for a tracer, for a part of the statistics, and in replicas that do not last."""
+        if plain_ops_needed():
+            return None
+        if private.is_replica(self):
+            if (replica := current_replica()) is not None and replica.number > 0:
+                return None
+        elif is_concrete(mean) and not _counts(self._skipped, mean):
+            self._place_counters()
+        return self._skipped if _counts(self._skipped, mean) else None
+
+    def _place_counters(self) -> None:
+        mean, skipped = self._statistics().mean, self._skipped
+        with torch.inference_mode(False):
+            if mean is None:
+                self._skipped = None
+            elif skipped is None or skipped.is_meta or skipped.numel() != mean.numel() + 1:
+                self._skipped = torch.zeros(mean.numel() + 1, dtype=torch.int64, device=mean.device)
+            else:
+                self._skipped = skipped.to(mean.device)
+
+    def _reset_counters(self) -> None:
+        self._place_counters()
+        if self._skipped is not None:
+            self._skipped.zero_()  # in place, since a captured graph has its address
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self._buffers)
         super()._apply(fn, recurse)
-        for key in (*_STATISTICS, "num_batches_tracked", "_skipped"):
+        for key in () if self._owns_forward else (*STATISTICS, "num_batches_tracked"):
             old, new = before.get(key), self._buffers.get(key)
             if old is None or new is None:
                 continue
-            dtype = wide_dtype(new.dtype) if key in _STATISTICS else torch.int64
+            dtype = wide_dtype(new.dtype) if key in STATISTICS else torch.int64
             if new.dtype != dtype:
                 # From the old tensor, since the new one has been rounded already.
                 self._buffers[key] = old.to(new.device, dtype)
-            elif key == "_skipped" and old.is_meta:
-                new.zero_()  # to_empty leaves it undefined, and no state dict holds it
+        self._place_counters()
         return self
 
     def _load_from_state_dict(
@@ -118,17 +174,46 @@ class NormState(nn.Module):
     ) -> None:
         self._keep_budgets.clear()
         # `state_dict` is torch's own copy. With assign=True its tensors become our buffers.
-        for key in () if self._owns_forward else _STATISTICS:
+        for key in () if self._owns_forward else STATISTICS:
             value = state_dict.get(prefix + key)
             if isinstance(value, Tensor) and value.dtype != wide_dtype(value.dtype):
                 state_dict[prefix + key] = value.float()
-        count = self.num_batches_tracked
-        if count is not None and local_metadata.get("version", 1) < 2:
+        count = self._statistics().batches
+        if count is not None and (local_metadata.get("version") or 1) < 2:
             default = torch.tensor(0) if count.is_meta else count
             state_dict.setdefault(prefix + "num_batches_tracked", default)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
 
-        mean, count = self.running_mean, self.num_batches_tracked
-        if mean is not None and count is not None and prefix + "running_mean" in state_dict:
-            self.num_batches_tracked = count.to(mean.device, torch.int64)
-            self._skipped = mean.new_zeros(self.num_features + 1, dtype=torch.int64)
+        mean, _, count, _ = self._statistics()
+        if mean is not None and prefix + "running_mean" in state_dict:
+            if count is not None and not count.is_meta:  # it changes only after assign=True
+                self.num_batches_tracked = count.to(mean.device, torch.int64)
+            self._reset_counters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_skipped" in self._buffers:  # in a pickle of version 1
+            self._non_persistent_buffers_set.discard("_skipped")
+            vars(self)["_skipped"] = self._buffers.pop("_skipped")
+
+
+def write_back(given: Running, used: Running, training: bool) -> None:
+    """Where the kernel updated wider copies of the statistics."""
+    if training and used.mean is not given.mean:
+        for old, new in zip(given[:2], used[:2], strict=True):
+            assert old is not None and new is not None
+            old.copy_(new)
+
+
+def _widened(statistic: Tensor, lasting: bool) -> Tensor:
+    if not lasting or statistic.is_inference() or not is_concrete(statistic):
+        return statistic.float()
+    with torch.inference_mode(False):
+        statistic.data = statistic.float()
+    return statistic
+
+
+def _counts(skipped: Tensor | None, mean: Tensor) -> bool:
+    if skipped is None or skipped.device != mean.device or skipped.numel() != mean.numel() + 1:
+        return False
+    return torch.compiler.is_compiling() or is_concrete(skipped) == is_concrete(mean)

@@ -36,6 +36,7 @@ class ABNSync(ABN):
         scale: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = True,
     ) -> None:
         super().__init__(
             *(num_features, eps, momentum, affine, track_running_stats),
@@ -43,6 +44,7 @@ class ABNSync(ABN):
             scale=scale,
             device=device,
             dtype=dtype,
+            bias=bias,
         )
         self.group = group
         self._identity = Identity()
@@ -92,6 +94,7 @@ class InPlaceABNSync(ABNSync, InPlaceABN):
         scale: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        bias: bool = True,
         inplace: bool = True,
     ) -> None:
         super().__init__(
@@ -100,5 +103,6 @@ class InPlaceABNSync(ABNSync, InPlaceABN):
             scale=scale,
             device=device,
             dtype=dtype,
+            bias=bias,
         )
         self.inplace = inplace

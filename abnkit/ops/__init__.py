@@ -1,5 +1,5 @@
 """The only door to the kernels. schemas.py defines the ops."""
 
-from abnkit.ops.dispatch import Running, forward, kernels_for, settle_statistics
+from abnkit.ops.dispatch import Running, forward, kernels_for, make_table
 
-__all__ = ["Running", "forward", "kernels_for", "settle_statistics"]
+__all__ = ["Running", "forward", "kernels_for", "make_table"]

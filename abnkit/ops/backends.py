@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from abnkit._torch_private import storage_of
 from abnkit.jit import gpus, loader
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, best_instruction_set, cpu_spec, cuda_spec
@@ -62,7 +63,22 @@ def native_backend(name: str, spec: BuildSpec, reason: str) -> Backend:
 
 
 def reference_backend(reason: str) -> Backend:
-    return Backend("reference", reason, Kernels.of_module(reference))
+    return Backend(
+        "reference", reason, Kernels(*map(_checking_memory, Kernels.of_module(reference)))
+    )
+
+
+def _checking_memory(op: Callable[..., Any]) -> Callable[..., Any]:
+    """As `check_allocated` in kernels/binding. Some of PyTorch's ops crash on freed storage."""
+
+    def checked(*arguments: Any) -> Any:
+        for tensor in arguments:
+            storage = storage_of(tensor) if isinstance(tensor, torch.Tensor) else None
+            if storage is not None and tensor.numel() > 0 and storage.nbytes() == 0:
+                raise RuntimeError("abnkit: the memory of an operand has been freed")
+        return op(*arguments)
+
+    return checked
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -21,6 +21,10 @@ class Running(NamedTuple):
     skipped: Tensor | None = None
 
 
+class Uncounted(Running):
+    """Of a layer whose first pass did not track the batch, so that a recomputation has to."""
+
+
 def is_concrete(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor in eager mode, and not a tracer's or a subclass's."""
     return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
@@ -44,33 +48,39 @@ def forward(
     training: bool,
     *settings: Any,
 ) -> tuple[Tensor, ...]:
-    """Returns out, statistics, kept and slots. Only a concrete `x` can be overwritten."""
+    """Returns out, table, kept and slots. Only a concrete `x` can be overwritten."""
     operands = (x, residual, weight, bias, moments)
     if is_concrete(x):
         running = _counted_once(running, training)
         out = x if overwrite else torch.empty_like(x)
         return out, *kernels_for(x).forward(*operands, out, *running, training, *settings)
-    out, statistics, kept, slots, *updated = torch.ops.abnkit.pure_forward(
+    out, table, kept, slots, *updated = torch.ops.abnkit.pure_forward(
         *operands, *running, training, *settings
     )
     for old, new in zip(running, updated, strict=True):
         if old is not None and training:
             old.copy_(new)
-    return out, statistics, kept, slots
+    return out, table, kept, slots
 
 
-def settle_statistics(
-    x: Tensor, moments: Tensor | None, running: Running, training: bool, *settings: Any
+def make_table(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    moments: Tensor | None,
+    running: Running,
+    training: bool,
+    *settings: Any,
 ) -> Tensor:
     """`forward` with no output, for a concrete `x`."""
     state = (*_counted_once(running, training), training, *settings, None, None)
-    statistics: Tensor = kernels_for(x).forward(x, None, None, None, moments, None, *state)[0]
-    return statistics
+    table: Tensor = kernels_for(x).forward(x, None, weight, bias, moments, None, *state)[0]
+    return table
 
 
 def _counted_once(running: Running, training: bool) -> Running:
     """While a checkpoint recomputes, the running statistics have seen this batch already."""
-    return Running() if training and in_backward() else running
+    return Running() if training and in_backward() and type(running) is Running else running
 
 
 def _pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -21,7 +21,7 @@ def forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     if kept_channels is None:
         kept_channels = data_dependent_size(x)
     return (
-        x.new_empty((2, x.size(1)), dtype=torch.float64),
+        x.new_empty((4, x.size(1)), dtype=torch.float64),
         x.new_empty((outer, kept_channels, inner)),
         x.new_empty(x.size(1), dtype=torch.int32),
     )
@@ -38,18 +38,16 @@ def backward_sums(grad: Tensor, saved: Tensor, *_: Any) -> Tensor:
 
 
 def backward(
-    grad: Tensor,
-    saved: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    *arguments: Any,
+    grad: Tensor, saved: Tensor, residual: Tensor | None, *arguments: Any
 ) -> tuple[Tensor | None, ...]:
-    wanted = arguments[-1]
-    models = (saved, None if residual is None else saved, weight, bias)
-    return tuple(
-        torch.empty_like(model) if is_wanted and model is not None else None
-        for model, is_wanted in zip(models, wanted, strict=True)
+    wanted, *dtypes = arguments[-3:]
+    return (
+        torch.empty_like(saved) if wanted[0] else None,
+        torch.empty_like(saved) if wanted[1] and residual is not None else None,
+        *(
+            None if dtype is None else saved.new_empty(saved.size(1), dtype=dtype)
+            for dtype in dtypes
+        ),
     )
 
 

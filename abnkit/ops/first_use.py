@@ -53,12 +53,13 @@ def _step(kernels: Any, x: Tensor, residual: Tensor, grad: Tensor) -> Iterator[T
     operands, running = (residual, weight, bias), (mean, var, None, None)
     saved = kernels.forward(x, *operands, None, out, *running, True, 1, 1e-5, *activation, 8, None)
     yield from (out, var)
-    yield from kernels.backward(grad, out, *operands, *saved, *activation, None, True, [True] * 4)
-    yield kernels.rebuild(x, *operands, saved[0], *activation)
+    wanted = [True] * 2, weight.dtype, bias.dtype
+    yield from kernels.backward(grad, out, residual, *saved, *activation, None, True, *wanted)
+    yield kernels.rebuild(x, residual, saved[0], *activation)
     if x.dtype == torch.float64:
         return
-    out, codes, ranges, sides = kernels.pack(x, *operands, saved[0], *activation)
-    packed = (codes, *operands, saved[0], ranges)
+    out, codes, ranges, sides = kernels.pack(x, residual, saved[0], *activation)
+    packed = (codes, residual, saved[0], ranges)
     sums = kernels.packed_sums(grad, *packed, sides, *activation)
     yield from (out, kernels.unpack(*packed, *activation, x.dtype), sums[1:])
     yield from kernels.packed_backward(grad, *packed, sides, *activation, sums, [True] * 2)

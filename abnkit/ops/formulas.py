@@ -40,10 +40,10 @@ def batch_statistics(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def pre_activation(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
     mean: Tensor,
     inv_std: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """weight * (x - mean) * inv_std + bias + residual, in the wide dtype."""
     wide = x.to(wide_dtype(x.dtype))
@@ -64,7 +64,7 @@ def gradient_sums(normalised: Tensor, grad_y: Tensor) -> Tensor:
 
 
 def input_gradient(
-    normalised: Tensor, grad_y: Tensor, weight: Tensor | None, inv_std: Tensor, sums: Tensor | None
+    normalised: Tensor, grad_y: Tensor, table: Tensor, sums: Tensor | None
 ) -> Tensor:
     """Without `sums` the statistics are constants, as in eval."""
     direct = grad_y
@@ -72,7 +72,7 @@ def input_gradient(
         count, bias_sum, weight_sum = sums
         direct = direct - per_channel(bias_sum / count, grad_y)
         direct = direct - normalised * per_channel(weight_sum / count, grad_y)
-    return direct * per_channel(inv_std if weight is None else inv_std * weight, grad_y)
+    return direct * per_channel(table[1] * table[2], grad_y)
 
 
 def update_running(

@@ -78,15 +78,13 @@ def is_worth_packing(x: Tensor) -> bool:
 def pack(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     activation: int,
     param: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     blocks, act = Blocks.of(x), ACTIVATIONS[activation]
-    y = formulas.pre_activation(x, residual, weight, bias, *statistics)
-    centred = x.float() - per_channel(statistics[0], y)
+    y = formulas.pre_activation(x, residual, *table)
+    centred = x.float() - per_channel(table[0], y)
 
     # The last position stands in for those that a last block lacks.
     places = torch.arange(blocks.per_image * BLOCK, device=x.device).clamp(max=blocks.positions - 1)
@@ -109,29 +107,25 @@ def pack(
 def unpack(
     codes: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     ranges: Tensor,
     activation: int,
     param: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    _, y = _decode(codes, residual, weight, bias, statistics, ranges, dtype)
+    _, y = _decode(codes, residual, table, ranges, dtype)
     return torch.empty_like(codes, dtype=dtype).copy_(ACTIVATIONS[activation].value(y, param))
 
 
 def packed_sums(grad: Tensor, codes: Tensor, *saved: Tensor | float | None) -> Tensor:
-    return formulas.gradient_sums(*_recover(grad, codes, *saved))  # type: ignore[arg-type]
+    return formulas.gradient_sums(*recover(grad, codes, *saved))  # type: ignore[arg-type]
 
 
 def packed_backward(
     grad: Tensor,
     codes: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     ranges: Tensor,
     sides: Tensor,
     activation: int,
@@ -139,10 +133,8 @@ def packed_backward(
     sums: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    normalised, grad_y = _recover(
-        grad, codes, residual, weight, bias, statistics, ranges, sides, activation, param
-    )
-    grad_x = formulas.input_gradient(normalised, grad_y, weight, statistics[1], sums)
+    normalised, grad_y = recover(grad, codes, residual, table, ranges, sides, activation, param)
+    grad_x = formulas.input_gradient(normalised, grad_y, table, sums)
     return tuple(
         torch.empty_like(codes, dtype=grad.dtype).copy_(value) if is_wanted else None
         for value, is_wanted in zip((grad_x, grad_y), wanted, strict=True)
@@ -156,30 +148,26 @@ def _bit_values(like: Tensor) -> Tensor:
 def _decode(
     codes: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     ranges: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The normalised input, and the pre-activation."""
     low, step = (Blocks.of(codes).spread(part.contiguous(), codes) for part in ranges.unbind(1))
-    centred, (mean, inv_std) = low + codes * step, statistics
+    centred, (mean, *rest) = low + codes * step, table
     remainder = mean - mean.float()
     addend = None if residual is None else residual.to(dtype)
     return (
-        formulas.pre_activation(centred, None, None, None, remainder, inv_std),
-        formulas.pre_activation(centred, addend, weight, bias, remainder, inv_std),
+        formulas.pre_activation(centred, None, remainder, rest[0]),
+        formulas.pre_activation(centred, addend, remainder, *rest),
     )
 
 
-def _recover(
+def recover(
     grad: Tensor,
     codes: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     ranges: Tensor,
     sides: Tensor,
     activation: int,
@@ -187,7 +175,7 @@ def _recover(
 ) -> tuple[Tensor, Tensor]:
     """The normalised input, and the gradient before the activation."""
     blocks, act = Blocks.of(codes), ACTIVATIONS[activation]
-    normalised, y = _decode(codes, residual, weight, bias, statistics, ranges, grad.dtype)
+    normalised, y = _decode(codes, residual, table, ranges, grad.dtype)
     if act.kink is None:
         return normalised, act.backward(grad.float(), y, param)
     off = torch.empty_like(codes, dtype=torch.bool)

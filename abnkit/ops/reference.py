@@ -58,12 +58,15 @@ def forward(
     else:
         assert running_mean is not None and running_var is not None
         mean, inv_std = running_mean.double(), torch.rsqrt(running_var.double() + eps)
-    y = formulas.pre_activation(x, residual, weight, bias, mean, inv_std)
+    weight = torch.ones_like(mean) if weight is None else weight.double()
+    bias = torch.zeros_like(mean) if bias is None else bias.double()
+    table = torch.stack([mean, inv_std, weight, bias])
+    y = formulas.pre_activation(x, residual, *table)
 
     slots = x.new_full((x.size(1),), INVERTED, dtype=torch.int32)
     order = slots.new_zeros(0 if keep_limit is None else capacity or 0)
     if keep_limit is not None and moments is not None and x.numel() > 0:
-        signal = _deviation(moments, mean) * inv_std * (1 if weight is None else weight.abs())
+        signal = _deviation(moments, mean) * inv_std * weight.abs()
         gain = _inversion_noise(signal, y, residual, bias, x.dtype, activation, param) / signal
         if training:
             gain = gain.masked_fill(moments[0] < FEWEST_TO_INVERT, torch.inf)
@@ -71,19 +74,17 @@ def forward(
     kept = as_three_dims(x).index_select(1, order)
     if out is not None:
         out.copy_(ACTIVATIONS[activation].value(y, param))
-    return torch.stack([mean, inv_std]), kept, slots
+    return table, kept, slots
 
 
 def rebuild(
     x: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     activation: int,
     param: float,
 ) -> Tensor:
-    y = formulas.pre_activation(x, residual, weight, bias, *statistics)
+    y = formulas.pre_activation(x, residual, *table)
     return torch.empty_like(x).copy_(ACTIVATIONS[activation].value(y, param))
 
 
@@ -109,7 +110,7 @@ def _inversion_noise(
     signal: Tensor,
     y: Tensor,
     residual: Tensor | None,
-    bias: Tensor | None,
+    bias: Tensor,
     dtype: torch.dtype,
     activation: int,
     param: float,
@@ -119,7 +120,7 @@ def _inversion_noise(
     def mean_square(values: Tensor) -> Tensor:
         return channel_sum(values.to(y.dtype).square()) / (y.numel() // y.size(1))
 
-    added = torch.zeros_like(signal) if bias is None else bias.abs().double()
+    added = bias.abs()
     if residual is not None:
         added = added + mean_square(residual).sqrt()
     square = signal**2 + added**2
@@ -129,13 +130,11 @@ def _inversion_noise(
     return square.sqrt() + torch.finfo(dtype).smallest_normal / slope
 
 
-def _recover(
+def recover(
     grad: Tensor,
     saved: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     kept: Tensor | None,
     slots: Tensor | None,
     activation: int,
@@ -143,11 +142,11 @@ def _recover(
 ) -> tuple[Tensor, Tensor]:
     """The normalised input, and the gradient before the activation."""
     act = ACTIVATIONS[activation]
-    mean, inv_std = statistics
+    mean, inv_std, weight, bias = table
 
     def from_input(x: Tensor) -> tuple[Tensor, Tensor]:
-        normalised = formulas.pre_activation(x, None, None, None, mean, inv_std)
-        return normalised, formulas.pre_activation(x, residual, weight, bias, mean, inv_std)
+        normalised = formulas.pre_activation(x, None, mean, inv_std)
+        return normalised, formulas.pre_activation(x, residual, *table)
 
     if kept is None or slots is None:
         normalised, y = from_input(saved)
@@ -155,10 +154,7 @@ def _recover(
         assert act.inverse is not None
         y = act.inverse(saved.to(formulas.wide_dtype(saved.dtype)), param)
         normalised = y if residual is None else y - residual.to(saved.dtype)
-        if bias is not None:
-            normalised = normalised - per_channel(bias, y)
-        if weight is not None:
-            normalised = normalised / per_channel(weight, y)
+        normalised = (normalised - per_channel(bias, y)) / per_channel(weight, y)
         normalised = normalised.masked_fill(per_channel(slots, y) == LOST, 0)
         if kept.size(1) > 0:
             x = torch.empty_like(saved)
@@ -174,16 +170,14 @@ def backward_sums(
     grad: Tensor,
     saved: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     kept: Tensor | None,
     slots: Tensor | None,
     activation: int,
     param: float,
 ) -> Tensor:
     return formulas.gradient_sums(
-        *_recover(grad, saved, residual, weight, bias, statistics, kept, slots, activation, param)
+        *recover(grad, saved, residual, table, kept, slots, activation, param)
     )
 
 
@@ -191,9 +185,7 @@ def backward(
     grad: Tensor,
     saved: Tensor,
     residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    statistics: Tensor,
+    table: Tensor,
     kept: Tensor | None,
     slots: Tensor | None,
     activation: int,
@@ -201,20 +193,20 @@ def backward(
     sums: Tensor | None,
     training: bool,
     wanted: Sequence[bool],
+    weight_dtype: torch.dtype | None,
+    bias_dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
-    normalised, grad_y = _recover(
-        grad, saved, residual, weight, bias, statistics, kept, slots, activation, param
-    )
+    normalised, grad_y = recover(grad, saved, residual, table, kept, slots, activation, param)
     local = formulas.gradient_sums(normalised, grad_y)
     grad_x = grad_residual = grad_weight = grad_bias = None
     if wanted[0]:
         joined = (local if sums is None else sums) if training else None
-        direct = formulas.input_gradient(normalised, grad_y, weight, statistics[1], joined)
+        direct = formulas.input_gradient(normalised, grad_y, table, joined)
         grad_x = torch.empty_like(saved).copy_(direct)
     if wanted[1] and residual is not None:
         grad_residual = torch.empty_like(saved).copy_(grad_y)
-    if wanted[2] and weight is not None:
-        grad_weight = local[2].to(weight.dtype, copy=True)
-    if wanted[3] and bias is not None:
-        grad_bias = local[1].to(bias.dtype, copy=True)
+    if weight_dtype is not None:
+        grad_weight = local[2].to(weight_dtype, copy=True)
+    if bias_dtype is not None:
+        grad_bias = local[1].to(bias_dtype, copy=True)
     return grad_x, grad_residual, grad_weight, grad_bias

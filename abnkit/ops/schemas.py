@@ -6,13 +6,14 @@
 moments(x)
     Float64 (3, C): count, mean, and the sum of squared deviations.
 
-forward(...) -> statistics, kept, slots
+forward(...) -> table, kept, slots
     Writes `act(bn(x) + residual)` to `out`, which may be `x`, or None for the statistics alone.
     In training it normalises by `moments`, or by the batch's own if none are given, and updates
     the running statistics: `momentum=None` is the cumulative average, `batches` is
     `num_batches_tracked`, and `skipped`, int64 (C + 1), counts the non-finite batches left out by
     each channel and then by any.
-    `statistics` is float64 (2, C): the mean and inv_std that were used.
+    `table` is float64 (4, C): the mean, inv_std, weight and bias that were used. The other ops
+    read it and never the parameters, which may have been changed or freed since.
     With a `keep_limit`, backward will start from `out`, so the input of each channel whose
     inversion would magnify rounding errors by more than that is returned in `kept`,
     (outer, K, inner). `slots`, int32 (C), gives each channel's place there, or INVERTED.
@@ -26,13 +27,14 @@ backward_sums(...)
     and `slots` are given, and the input if not.
 
 backward(...) -> grad_x, grad_residual, grad_weight, grad_bias
-    Those that are `wanted`. `sums` stands in for the batch's own sums in grad_x.
+    The first two if `wanted`, and the others if given a dtype. `sums` stands in for the batch's
+    own sums in grad_x.
 
 A batch on one device needs only forward and backward. A batch spread over ranks adds up
 `moments` and `backward_sums` first.
 
 rebuild(...) -> out
-    The output of the forward that gave `statistics`, bit for bit.
+    The output of the forward that gave `table`, bit for bit.
 
 For an input that is kept in 8 bits, in the format of packing.py. Float64 is not packed.
 
@@ -56,7 +58,7 @@ _SETTINGS = (
     "bool training, float? momentum, float eps, int activation, float param, float? keep_limit, "
     "int? capacity"
 )
-_OPERANDS = "Tensor? residual, Tensor? weight, Tensor? bias, Tensor statistics"
+_OPERANDS = "Tensor? residual, Tensor table"
 _ACTIVATION = "int activation, float param"
 _SAVED = f"Tensor grad, Tensor saved, {_OPERANDS}, Tensor? kept, Tensor? slots, {_ACTIVATION}"
 _PACKED = f"Tensor grad, Tensor codes, {_OPERANDS}, Tensor ranges, Tensor sides, {_ACTIVATION}"
@@ -70,8 +72,8 @@ SCHEMAS = {
     ),
     "backward_sums": f"({_SAVED}) -> Tensor",
     "backward": (
-        f"({_SAVED}, Tensor? sums, bool training, bool[4] wanted)"
-        " -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+        f"({_SAVED}, Tensor? sums, bool training, bool[2] wanted, ScalarType? weight_dtype, "
+        "ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
     ),
     "rebuild": f"(Tensor x, {_OPERANDS}, {_ACTIVATION}) -> Tensor",
     "pack": f"(Tensor x, {_OPERANDS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor, Tensor)",

@@ -56,3 +56,8 @@ def callers_autocast(op: Any) -> Iterator[None]:
             if not op.has_kernel_for_dispatch_key(key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def flattened_parameters(flat: Any) -> list[torch.Tensor]:
+    """The model's own parameters in one of FSDP's flat ones, if it has `use_orig_params`."""
+    return list(flat._params or ())

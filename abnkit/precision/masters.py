@@ -40,6 +40,11 @@ class MasterWeights:
             pair.parameter.copy_(pair.master)
             pair.version = version(pair.parameter)
 
+    def owners(self, parameters: list[Tensor]) -> list[Tensor]:
+        """The model's parameters for the optimizer's."""
+        owners = {pair.master: pair.parameter for pair in self._pairs}
+        return [owners.get(parameter, parameter) for parameter in parameters]
+
     def clear_gradients(self) -> None:
         for pair in self._pairs:
             pair.parameter.grad = None

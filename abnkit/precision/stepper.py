@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from abnkit.precision.masters import MasterWeights
+from abnkit.precision.shards import Shards
 
 # Without a floor, a run of non-finite batches halves the scale to 0, which it never leaves.
 _SMALLEST_SCALE = 2.0**-14
@@ -47,6 +48,7 @@ class Stepper:
         self._cudnn = cudnn
         self._device_type = self._parameters()[0].device.type
         self._masters = MasterWeights(optimizer, enabled=master_weights)
+        self._shards = Shards(self._masters.owners(self._parameters()))
         self._scaler = torch.amp.GradScaler(
             self._device_type,
             init_scale=float(loss_scale or 1),
@@ -74,9 +76,13 @@ class Stepper:
         """
         self._masters.take_gradients()
         scale = self.loss_scale
-        if max_norm is not None:
+        if self._shards and self._scaler.is_enabled():
+            with self._shards.sharing_overflows(self.optimizer):
+                self._scaler.unscale_(self.optimizer)
+        elif max_norm is not None:
             self._scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self._parameters(), max_norm)
+        if max_norm is not None:
+            self._clip(max_norm)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         stepped = self.loss_scale >= scale
@@ -111,6 +117,15 @@ class Stepper:
         self._masters.load(state["masters"])
         self._scaler.load_state_dict(state["scaler"])
         self.skipped_steps = state["skipped_steps"]
+
+    def _clip(self, max_norm: float) -> None:
+        parameters = self._parameters()
+        if not self._shards:
+            torch.nn.utils.clip_grad_norm_(parameters, max_norm)
+            return
+        norm = self._shards.total_norm(parameters, self._masters.owners(parameters))
+        for parameter in parameters:  # one by one, since sharded and whole ones do not mix
+            torch.nn.utils.clip_grads_with_norm_(parameter, max_norm, norm)
 
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]

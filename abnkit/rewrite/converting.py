@@ -1,6 +1,7 @@
 """`convert`."""
 
 import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -11,11 +12,19 @@ from torch import fx, nn
 
 from abnkit.functional.recomputing import check_bits
 from abnkit.nn import ABN, ABNSync
-from abnkit.rewrite import entries
 from abnkit.rewrite._private import BatchNorm, buffers_of
-from abnkit.rewrite.classes import Class, extended, original_class, set_class
+from abnkit.rewrite.bindings import installed_on
+from abnkit.rewrite.classes import (
+    extended,
+    original_class,
+    set_class,
+    why_class_stays,
+    why_forward_stays,
+)
+from abnkit.rewrite.entries import Entry, Settings, as_sync_layer, convert_norm, why_left_alone
 from abnkit.rewrite.norms import GuardedNorm
 from abnkit.rewrite.routing import routed
+from abnkit.rewrite.stock import NormAddActivate
 from abnkit.sync.pairing import Identity
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -46,10 +55,11 @@ def convert(
     check_bits(bits)
     if sync:
         _check_all_can_sync(model)
-    plan = {module: new for module in model.modules() if (new := _new_class(module, sync))}
     with all_or_nothing(model):
-        for module, new in plan.items():
-            _change(module, new, entries.Settings(strategy, bits), sync)
+        for module in model.modules():
+            _convert_one(module, Settings(strategy, bits), sync)
+        if not any(isinstance(module, GuardedNorm | ABN) for module in model.modules()):
+            warnings.warn(_nothing_to_save(model), stacklevel=2)
     return model
 
 
@@ -58,39 +68,13 @@ def check_model(caller: str, model: object) -> None:
         raise TypeError(f"abnkit.{caller} takes a torch.nn.Module, got {type(model).__name__}")
 
 
-def why_left_alone(norm: nn.Module) -> str | None:
-    """Why a BatchNorm cannot become a `GuardedNorm`, if it cannot."""
-    if isinstance(norm, GuardedNorm):
-        return None
-    if why := _why_class_stays(norm):
-        return why
-    try:
-        extended(type(norm), entries.as_norm)
-    except TypeError as error:
-        return f"its class cannot be extended: {error}"
-    return None
-
-
 def why_not_followed(caller: nn.Module) -> str | None:
     """Why the calls in a module's forward cannot be fused, if they cannot."""
-    if why := _why_class_stays(caller):
+    if why := why_forward_stays(caller):
         return why
     forward = inspect.unwrap(original_class(caller).forward)
     copy = routed(forward) if isinstance(forward, FunctionType) else "it is not a Python function"
     return copy if isinstance(copy, str) else None
-
-
-def _why_class_stays(module: nn.Module) -> str | None:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "it is scripted"
-    if "forward" in vars(module):
-        return "its forward has been replaced on the instance"
-    # These two change a module's class themselves.
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
-        return "it is lazy: run the model once, then convert it"
-    if nn.utils.parametrize.is_parametrized(module):
-        return "it is parametrized"
-    return "it is quantized" if type(module).__module__.startswith("torch.ao.") else None
 
 
 def is_batch_norm(module: nn.Module) -> bool:
@@ -119,51 +103,45 @@ def _python_modules(model: nn.Module) -> list[nn.Module]:
 
 def _check_all_can_sync(model: nn.Module) -> None:
     for name, norm in model.named_modules():
-        if not is_batch_norm(norm):
-            continue
-        why = why_left_alone(norm)
-        if why is None and entries.owns_forward(original_class(norm)):
-            why = why_not_followed(norm)
+        why = why_left_alone(norm) if is_batch_norm(norm) else None
+        if isinstance(norm, NormAddActivate):
+            why = "revert has made it of stock operations"
+        elif isinstance(norm, ABN) and not isinstance(norm, ABNSync):
+            why = why_class_stays(norm)
         if why is not None:
             raise ValueError(f"abnkit.convert cannot synchronise {name or 'the model'}, as {why}")
 
 
-def _new_class(module: nn.Module, sync: bool) -> Class | None:
-    base = original_class(module)
+def _nothing_to_save(model: nn.Module) -> str:
+    cause, cure = "it has no BatchNorm", "torch.utils.checkpoint saves memory in any model"
+    for name, norm in model.named_modules():
+        if is_batch_norm(norm):
+            cause = f"all its norms are left alone, {name or 'the first'} as {why_left_alone(norm)}"
+            cure = "abnkit.summary(model) gives each one's reason"
+            break
+    return f"abnkit.convert has nothing to save in this model: {cause}. {cure}."
+
+
+def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
     if isinstance(module, ABN):
-        needs_sync = sync and not isinstance(module, ABNSync)
-        return extended(base, entries.as_sync_layer) if needs_sync else None
-    if is_batch_norm(module):
-        if why_left_alone(module) is not None:
-            return None
-        if base is nn.SyncBatchNorm and entries.trains_on_cpus():
-            return extended(base, entries.as_cpu_sync_norm)
-        return type(module) if isinstance(module, GuardedNorm) else extended(base, entries.as_norm)
-    if not _calls_norms(module):
-        return None
-    try:
-        return type(module) if "_abnkit" in vars(module) else extended(base, entries.as_caller)
-    except TypeError:
-        return None  # a class that refuses subclasses: its children are converted on their own
+        if sync and not isinstance(module, ABNSync):
+            set_class(module, extended(type(module), as_sync_layer))
+            vars(module)["_identity"] = Identity()
+            module.group = None  # type: ignore[assignment]
+    elif is_batch_norm(module):
+        if why_left_alone(module) is None:
+            convert_norm(module, settings, sync)
+    elif _calls_norms(module):
+        vars(module)["_abnkit"] = settings
+        if installed_on(module) is None:
+            Entry.install(module)
 
 
 def _calls_norms(module: nn.Module) -> bool:
     """Wrappers such as DistributedDataParallel and lists have nothing of their own to fuse."""
-    if isinstance(module, nn.DataParallel) or _why_class_stays(module) is not None:
+    if isinstance(module, nn.DataParallel) or why_forward_stays(module) is not None:
         return False
-    forward = type(module).forward
-    is_torchs = str(getattr(forward, "__module__", "")).startswith("torch.")
+    is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
     if is_torchs and not isinstance(module, nn.Sequential | fx.GraphModule):
         return False
     return any(isinstance(part, BatchNorm | ABN) for part in module.modules())
-
-
-def _change(module: Any, new: Class, settings: entries.Settings, sync: bool) -> None:
-    was_sync = issubclass(original_class(module), nn.SyncBatchNorm)
-    set_class(module, new)
-    if isinstance(module, ABNSync):
-        module.group, module._identity = None, Identity()
-        return
-    vars(module)["_abnkit"] = settings
-    if isinstance(module, GuardedNorm):
-        module._configure(inverts=settings.strategy == "inplace", sync=sync or was_sync)

@@ -8,108 +8,88 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from abnkit.ops import Running
-from abnkit.rewrite import known
-from abnkit.rewrite._private import is_observed
-from abnkit.rewrite.norms import IDENTITY, GuardedNorm, Site, is_ordinary
+from abnkit._torch_private import is_parameter
+from abnkit.functional.guards import active_guard, tensors_among, unguarded
+from abnkit.functional.storages import before_foreign_code, output_at
+from abnkit.rewrite import harmless, known
+from abnkit.rewrite._private import BatchNorm, is_observed
+from abnkit.rewrite.bindings import BoundForward
+from abnkit.rewrite.norms import HOOKED, IDENTITY, GuardedNorm, Site, functional_site, is_ordinary
 from abnkit.rewrite.routing import EVALUATOR, routed
+from abnkit.rewrite.sync_guard import SyncGuard
+from abnkit.rewrite.waiting import Deferred, WaitingNorms
 
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
+_NORM_FORWARDS = (GuardedNorm.forward, BatchNorm.forward, nn.SyncBatchNorm.forward)
 
-# The `forward` of each converted class, and that class.
+# The `forward` of each converted norm's class that has its own, and that class.
 ENTRIES: dict[object, Any] = {}
 
 
-class Deferred:
-    """A result that one expression or variable holds, and that no other code has seen.
-
-    With a `site` it is still to be computed. A `fresh` tensor may be overwritten.
-    """
-
-    __slots__ = ("fresh", "site", "tensor")
-
-    def __init__(self, site: Site | None, tensor: Any = None) -> None:
-        self.site, self.tensor, self.fresh = site, tensor, site is None
-
-
-class Evaluator:
-    """One outermost call's state. Waiting norms run before anything that could affect them.
-
-    Only the last group of methods touches tensors, and a survey replaces those.
-    """
+class Evaluator(WaitingNorms):
+    """One outermost call's state. Only the last group of methods touches tensors."""
 
     RETURNED = "it is returned to a hook, or to code that is not followed"
 
     def __init__(self, module: Any) -> None:
-        self.waiting: list[Deferred] = []
+        super().__init__()
         self.module = module  # whose code is running
-        self.settings = module._abnkit
-
-    def __enter__(self) -> None:
-        """Stands inside each of the model's `with` blocks."""
-
-    def __exit__(self, error: type | None, *_: object) -> None:
-        if error is None:
-            self.settle("a with block ends first")
+        self.settings = getattr(module, "_abnkit", None)
 
     def run(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._invoke(forward, forward, args, kwargs, follow=True)
+        result = self._enter(self.module, forward, args, kwargs)
         self.settle(self.RETURNED)
         return self.value(result)
 
-    def value(
-        self, item: Any, why: str = "its output has another reader", last_reader: bool = False
-    ) -> Any:
-        if type(item) is not Deferred:
-            return item
-        if item.site is not None:
-            # A hook on one rank must not change the order of the exchanges.
-            while item.site.syncs and self.waiting[0] is not item:
-                self.value(self.waiting[0], "a later norm, which synchronises, is needed")
-            site, item.site = item.site, None
-            self.waiting.remove(item)
-            item.tensor = self.compute(site, why, last_reader)
-        item.fresh = False
-        return item.tensor
-
-    def settle(self, why: str) -> None:
-        while self.waiting:
-            self.value(self.waiting[0], why)
-
-    def settled(self, item: Any) -> Any:
-        self.settle("a statement that may modify a tensor runs first")
-        return item
-
-    def up_to_date(self, owner: Any) -> Any:
-        """Stands before a read of `owner`'s running statistics."""
-        if any(item.site and item.site.norm is owner for item in self.waiting):
-            self.settle("its statistics are read first")
-        return owner
-
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(target, nn.Module):
-            return self._invoke(target, target, args, kwargs)
+            return self._handed_back(self._call_forward(target, target, args, kwargs))
+        if isinstance(target, nn.SyncBatchNorm) and not isinstance(target, GuardedNorm):
+            self.meet_stock_sync_norm(target)
         if is_observed(target):
-            self.settle(f"a hook or a wrapper on {type(target).__name__} would see it")
+            self.settle(HOOKED.format(type(target).__name__))
             return self.enter_observed(target, [*map(self.value, args)], kwargs)
-        return self.call_unobserved(target, args, kwargs)
+        return self._handed_back(self.call_unobserved(target, args, kwargs))
+
+    def _handed_back(self, result: Any) -> Any:
+        """After a swallowed error, a variable may be read that had been handed on for good."""
+        why = "it is in a with block that may swallow an error"
+        return self.value(result, why) if self.may_resume else result
 
     def call_unobserved(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward: Any = target.forward
-        if type(forward) is not MethodType or forward.__func__ not in ENTRIES:
+        return self._call_forward(target, target.forward, args, kwargs)
+
+    def _call_forward(
+        self, target: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if isinstance(forward, BoundForward):
+            owner: Any = forward.owner(target)
+            original = forward.original(owner)
+        elif type(forward) is MethodType and _is_entry(forward.__func__):
+            owner = forward.__self__
+            original = super(ENTRIES[forward.__func__], owner).forward  # type: ignore[misc]
+        else:
             return self._invoke(target, forward, args, kwargs)
-        if target._abnkit not in (None, self.settings):
+        if getattr(owner, "_abnkit", None) not in (None, self.settings):
             return self._opaque(target, args, kwargs, "{} was converted with other settings")
-        original = super(ENTRIES[forward.__func__], forward.__self__).forward  # type: ignore[misc]
-        return self._invoke(target, original, args, kwargs, follow=True)
+        return self._enter(owner, original, args, kwargs)
+
+    def _enter(
+        self, module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not isinstance(module, GuardedNorm) or not module._synchronises():
+            return self._invoke(forward, forward, args, kwargs, follow=True)
+        with SyncGuard(module, _stand_in(args[0]) if args else None):
+            return self._invoke(forward, forward, args, kwargs, follow=True)
 
     def method(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`owner.name(...)`, for the names that could be a tensor's activation or addition."""
-        if isinstance(self.module, GuardedNorm) and owner is self.module.num_batches_tracked:
-            return getattr(owner, name)(*map(self.value, args), **kwargs)  # counts its own batch
-        if _site_of(owner) is not None or type(owner) is Tensor:
+        if isinstance(self.module, GuardedNorm) and owner is self.module._statistics().batches:
+            if all(map(self.is_data, (owner, *args, kwargs))):  # it counts its own batch
+                return self.execute(getattr(owner, name), [*args], kwargs)
+        elif _site_of(owner) is not None or type(owner) is Tensor:
             return self.call(getattr(Tensor, name), owner, *args, **kwargs)
-        return self.call(getattr(self.value(owner), name), *args, **kwargs)
+        return self.call(getattr(self.reading(self.value(owner), name), name), *args, **kwargs)
 
     def add(self, left: Any, right: Any, inplace: bool) -> Any:
         if self._fused_add(left, right):
@@ -119,9 +99,9 @@ class Evaluator:
             return right
         why = "the addition broadcasts, changes dtype or layout, or writes to a shared tensor"
         left, right = self.value(left, why), self.value(right, why)
-        if inplace and not isinstance(left, int | float):
-            self.settle("an in-place addition runs first")
-        return operator.iadd(left, right) if inplace else left + right
+        if inplace and type(left) not in (int, float):
+            return operator.iadd(self.foreign(left), self.operand(right))
+        return self.operand(left) + self.operand(right)
 
     def _fused_add(self, item: Any, other: Any, second: bool = False) -> bool:
         site = _site_of(item)
@@ -131,7 +111,10 @@ class Evaluator:
             return False  # it has to run before the other, which can take the addition instead
         if not self.addable(site.x, _stand_in(other), same_layout=second):
             return False
-        site.residual = self.value(other, "it is a residual", last_reader=True)
+        residual = self.value(other, "it is a residual", last_reader=True)
+        if item.site is None:  # it was needed for the residual
+            return False
+        site.residual = residual
         return True
 
     def _invoke(
@@ -146,43 +129,58 @@ class Evaluator:
         function, owner = bound, None
         if type(bound) is MethodType and isinstance(bound.__self__, nn.Module):
             function, owner = bound.__func__, bound.__self__
-        if type(function) not in _FUNCTIONS:
-            if type(function) is type and function in known.HARMLESS:
-                return target(*map(self.value, args), **kwargs)
+        if type(function) not in _FUNCTIONS and type(function) is not type:
             return self._opaque(target, args, kwargs)
-        if function in known.READERS:
+        if function in _NORM_FORWARDS:
+            norm, *inputs = [*([] if owner is None else [owner]), *args, *kwargs.values()] or [None]
+            if isinstance(norm, GuardedNorm) and len(inputs) == 1 and kwargs.keys() <= {"input"}:
+                return self._norm(norm, inputs[0])
+        if known.is_reader(function, owner):
             values = [self.value(argument, "no activation follows", True) for argument in args]
-            out = self.execute(target, values, kwargs)
+            out = self._harmless(target, values, kwargs)
             return Deferred(None, out) if type(owner) in known.PRODUCERS else out
-        if function is GuardedNorm.forward and len(args) == 1 and not kwargs:
-            return self._norm(owner, args[0])
-        if owner is None:
-            if (result := self._known_function(function, args, kwargs)) is not NotImplemented:
-                return result
-            # A decorator passes the module on to the forward that it wraps.
-            follow = any(_site_of(argument) or argument is self.module for argument in args)
-        else:
-            follow = follow or bool(self.waiting) or getattr(type(owner), "_abnkit", 0) is None
-        if not (follow and _is_followable(function)):
-            return self._opaque(target, args, kwargs)
-        copy = routed(function)
-        if isinstance(copy, str):
+        if (result := self._known_function(bound, function, args, kwargs)) is not NotImplemented:
+            return result
+        if _is_followable(function) and (follow or self._is_worth_following(owner, args)):
+            copy = routed(function)
+            if not isinstance(copy, str):
+                return self.follow(copy, owner, args, kwargs)
             return self._opaque(bound, args, kwargs, "{} cannot be followed: " + copy)
-        return self.follow(copy, owner, args, kwargs)
+        return self._opaque(target, args, kwargs)
+
+    def _is_worth_following(self, owner: Any, args: tuple[Any, ...]) -> bool:
+        if owner is None:
+            # A decorator passes the module on to the forward that it wraps.
+            if any(_site_of(argument) or argument is self.module for argument in args):
+                return True
+        elif self.waiting or isinstance(owner, nn.Sequential) or hasattr(owner, "_abnkit"):
+            return True
+        return any(output_at(tensor) for tensor in tensors_among(*map(_stand_in, args)))
 
     def follow(
         self, copy: FunctionType, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        others = [w for w in self.waiting if not any(w is a for a in args)] if self.waiting else ()
         args = args if owner is None else (owner, *args)
         named = copy.__code__.co_argcount
         if len(args) > named:
             args = (*args[:named], *map(self.value, args[named:]))
-        kwargs[EVALUATOR] = self
-        caller, self.module = self.module, self.module if owner is None else owner
+        caller = self.module, self.may_resume
+        self.module, self.may_resume = self.module if owner is None else owner, False
         try:
-            return copy(*args, **kwargs)
+            result = copy(*args, **kwargs, **{EVALUATOR: self})
         finally:
-            self.module = caller
+            self.module, self.may_resume = caller
+        # The caller may have checked an operand already, when these were not yet waiting.
+        for item in self.waiting and [w for w in self.waiting if w is not result]:
+            if item not in others:
+                self.value(item, "nothing reads its output")
+        return result
+
+    def _harmless(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self.waiting and ("out" in kwargs or not self.is_data((args, kwargs))):
+            return self._opaque(target, tuple(args), kwargs)
+        return self.execute(target, args, kwargs)
 
     def _opaque(
         self,
@@ -192,25 +190,36 @@ class Evaluator:
         why: str = "{} comes next, and has no fused form",
     ) -> Any:
         if self.waiting:
-            name = getattr(target, "__name__", None) or type(target).__name__
-            self.settle(why.replace("{}", str(name)))
-        return self.execute(target, [*map(self.value, args)], kwargs)
+            is_named = isinstance(target, (*_FUNCTIONS, MethodType, type))
+            self.settle(why.replace("{}", (target if is_named else type(target)).__name__))
+        return self.execute_foreign(target, [*map(self.value, args)], kwargs)
 
-    def _known_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function in known.HARMLESS or known.is_pure_method(function):
-            return function(*map(self.value, args), **kwargs)
-        if function in known.ADDS and len(args) == 2 and not kwargs:
+    def _known_function(
+        self, bound: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if known.is_pure(function):
+            values = [*map(self.value, args)]
+            self.operand(getattr(function, "__self__", None) if known.is_method(function) else None)
+            return self._harmless(function, values, kwargs)
+        if function in known.LISTERS or known.is_listing_method(bound):
+            values = [*map(self.value, args)]
+            if all(map(self.is_container, values)) and self.is_data(kwargs):
+                return self.listing(bound(*values, **kwargs))
+        elif function in known.INSPECTORS and not kwargs:
+            values = [*map(self.value, args)]
+            if _only_looks(function, values):
+                return function(*values)
+        elif function in known.ADDS and len(args) == 2 and not kwargs:
             if any(map(_site_of, args)):
                 return self.add(args[0], args[1], function in known.ADDS_IN_PLACE)
-        elif function is F.batch_norm and isinstance(self.module, GuardedNorm) and args:
+        elif function is F.batch_norm and isinstance(self.module, GuardedNorm):
             return self._functional_norm(*args[:1], *map(self.value, args[1:]), **kwargs)
-        elif args and (site := _site_of(args[0])) is not None:
-            rest = [*map(self.value, args[1:])]
+        elif args and (site := _site_of(args[0])) is not None and self.is_data((args[1:], kwargs)):
             try:
-                if function in known.DROPOUTS and known.drops_nothing(*rest, **kwargs):
+                if function in known.DROPOUTS and known.drops_nothing(*args[1:], **kwargs):
                     return args[0]
                 if function in known.ACTIVATIONS and site.activation is IDENTITY:
-                    site.activation = known.ACTIVATIONS[function](*rest, **kwargs) or IDENTITY
+                    site.activation = known.ACTIVATIONS[function](*args[1:], **kwargs) or IDENTITY
                     return NotImplemented if site.activation is IDENTITY else args[0]
             except TypeError:
                 pass  # torch will take these arguments, or say what is wrong with them
@@ -222,67 +231,61 @@ class Evaluator:
         self.check_input(norm, x)
         return self._defer(norm._site(x), fresh)
 
-    def _functional_norm(
-        self,
-        input: Any,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Any:
-        """`F.batch_norm` in the forward of a subclass of BatchNorm, on its own statistics."""
-        norm, fresh = self.module, type(input) is Deferred and input.fresh
-        x = self.value(input, "another norm follows")
-        own = running_mean is norm.running_mean and running_var is norm.running_var
-        none = running_mean is None and running_var is None and training
-        if not ((own or none) and self.has_channels(x, norm.num_features)):
-            return NotImplemented
-        counters = None if running_mean is None else norm._counters_for(running_mean)
-        running = Running(running_mean, running_var, None, counters)
-        return self._defer(Site(norm, x, weight, bias, running, training, momentum, eps), fresh)
+    def _functional_norm(self, input: Any, *args: Any, **kwargs: Any) -> Any:
+        """`F.batch_norm` in the forward of a subclass of BatchNorm."""
+        fresh = type(input) is Deferred and input.fresh
+        site = functional_site(
+            self.module, self.value(input, "another norm follows"), *args, **kwargs
+        )
+        return self._defer(site, fresh) if self.is_own_call(site) else NotImplemented
 
     def _defer(self, site: Site, owns_input: bool) -> Any:
-        mean = site.running.mean
-        if mean is not None and any(mean is w.site.running.mean for w in self.waiting if w.site):
-            self.settle("the same norm runs again first")
+        if self.waiting and not self.is_data((site.x, site.weight, site.bias, *site.running)):
+            self.settle("a norm that shares its statistics runs next")
         if not self.can_fuse(site.x):
-            return site.run("its input is not an ordinary tensor")
+            return self.compute(site, "its input is not an ordinary tensor", False)
         site.owns_input = owns_input
         self.waiting.append(item := Deferred(site))
         return item
 
-    def compute(self, site: Site, why: str, stays_unmodified: bool) -> Any:
-        return site.run(why, stays_unmodified)
-
     def execute(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return target(*args, **kwargs)
 
-    def enter_observed(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def execute_foreign(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not known.counts_its_writes(target):
+            for tensor in tensors_among(args, kwargs):
+                before_foreign_code(tensor)
         return target(*args, **kwargs)
+
+    def enter_observed(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return self.execute_foreign(target, args, kwargs)
+
+    def meet_stock_sync_norm(self, norm: nn.Module) -> None:
+        """`convert_sync_batchnorm` has put it in the place of a converted norm."""
 
     def check_input(self, norm: Any, x: Any) -> None:
         norm._check_input_dim(x)
 
     def addable(self, x: Any, other: Any, same_layout: bool) -> bool:
         """A sum has its first operand's layout, and a fused one has that of `x`."""
-        if not is_ordinary(other) or (x.shape, x.dtype, x.device) != (
-            other.shape,
-            other.dtype,
-            other.device,
-        ):
+        # The fused layer saves its residual, so it has to learn of every write to it.
+        guard = active_guard()
+        if torch.is_grad_enabled() and (guard is None or not guard.applies()):
             return False
-        if other.is_inference() and torch.is_grad_enabled():
-            return False  # autograd cannot save it
-        return not same_layout or x.stride() == other.stride()
+        with unguarded():
+            if not is_ordinary(other) or is_parameter(other) or not self.is_no_statistic(other):
+                return False
+            if (x.shape, x.dtype, x.device) != (other.shape, other.dtype, other.device):
+                return False
+            if other.is_inference() and torch.is_grad_enabled():
+                return False  # autograd cannot save it
+            return not same_layout or x.stride() == other.stride()
 
     def can_fuse(self, x: object) -> bool:
         return is_ordinary(x)
 
-    def has_channels(self, x: Any, channels: int) -> bool:
-        return isinstance(x, Tensor) and x.dim() > 1 and x.size(1) == channels
+    def is_own_call(self, site: Site) -> bool:
+        return site.is_plain()
 
 
 def _site_of(item: object) -> Site | None:
@@ -300,10 +303,23 @@ def _stand_in(item: Any) -> Any:
     return item.tensor if item.site is None else item.site.x
 
 
+def _is_entry(function: object) -> bool:
+    return type(function) is FunctionType and function in ENTRIES
+
+
+def _only_looks(inspector: Any, values: list[Any]) -> bool:
+    if inspector is super or len(values) < 2:
+        return inspector is not type or len(values) == 1
+    if inspector is isinstance:
+        kinds = values[1] if type(values[1]) is tuple else values[1:]
+        return all(type(kind) in (type, type(Tensor)) for kind in kinds)
+    owner, name = values[:2]
+    is_absent = harmless.is_absent(owner, name) and (inspector is hasattr or len(values) == 3)
+    return inspector is not type and (is_absent or harmless.is_plain_attribute(owner, name))
+
+
 def _is_followable(function: Any) -> bool:
     if type(function) is not FunctionType or function in ENTRIES:
         return False
     file = function.__globals__.get("__name__", "")
-    # abnkit's own layers have nothing to fuse. The lab's models do.
-    is_ours = file.startswith("abnkit.") and not file.startswith("abnkit.lab.")
-    return file in known.FOLLOWED_FILES or not (is_ours or file.startswith("torch."))
+    return file in known.FOLLOWED_FILES or not known.is_library(file)

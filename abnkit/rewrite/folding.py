@@ -2,7 +2,6 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,13 +9,13 @@ from torch import Tensor, nn
 
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
-from abnkit.rewrite import known, usage
-from abnkit.rewrite._private import children_of, is_observed
-from abnkit.rewrite.converting import Module, check_model, convert
+from abnkit.rewrite._private import BatchNorm
+from abnkit.rewrite.classes import original_class, set_class, why_class_stays
+from abnkit.rewrite.converting import Module, check_model
 from abnkit.rewrite.narrowing import merged_fit
 from abnkit.rewrite.reverting import has_abnkits_forward, revert
 from abnkit.rewrite.stock import AddActivate, activation_module
-from abnkit.rewrite.surveying import Survey
+from abnkit.rewrite.usage import Usage
 
 _RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 
@@ -24,48 +23,30 @@ _RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 def fold(model: Module) -> Module:
     """A copy in eval mode, made of stock modules, with norms merged into the convolutions.
 
-    A norm is merged where it is the only reader of a convolution, and reads nothing else. The
-    others stay. `model` may be converted or not, and is not changed.
+    A norm is merged where the model's code shows that it is the only reader of a convolution, and
+    reads nothing else. The others stay. `model` may be converted or not, and is not changed.
     """
     check_model("fold", model)
-    folded = convert(copy.deepcopy(model)).eval()
-    survey, places = Survey(folded), usage.places_in(folded)
-    for conv, norm in _pairs(survey):
-        rest = _remainder(norm, norm in survey.with_residual)
-        if rest is None or not (_fits(conv, norm) and _on_every_path(conv, norm, survey, places)):
-            continue
-        if merged := _merged(conv, norm):
+    folded = copy.deepcopy(model).eval()
+    usage = Usage(folded)
+    for conv, norm in usage.pairs():
+        rest = _remainder(norm, usage.takes_a_residual(norm)) if _fits(conv, norm) else None
+        if rest is not None and (merged := _merged(conv, norm)):
             conv.weight, conv.bias = merged
-            for parent, name in places[norm]:
-                children_of(parent)[name] = rest
+            # The object stays, since a plain list or another parent may hold it too.
+            set_class(norm, type(rest))
+            vars(norm).clear()
+            vars(norm).update(vars(rest))
     return revert(folded).eval()
 
 
-def _pairs(survey: Survey) -> Iterator[tuple[Any, Any]]:
-    for norm, sources in survey.sources.items():
-        conv = sources[0]
-        exclusive = conv is not None and sources == [conv] * survey.calls[conv]
-        if exclusive and survey.exposed.isdisjoint((conv, norm)) and not is_observed(norm):
-            yield conv, norm
-
-
 def _fits(conv: Any, norm: Any) -> bool:
-    if type(conv) not in known.CONVOLUTIONS + known.TRANSPOSED or norm.running_mean is None:
+    mean, var = (getattr(norm, key, None) for key in ("running_mean", "running_var"))
+    # A model's own `train` may keep a norm in training.
+    if mean is None or var is None or norm.training or why_class_stays(norm) is not None:
         return False
     ranks = {rank for kind, rank in _RANKS.items() if isinstance(norm, kind)}
-    return conv.out_channels == len(norm.running_mean) and ranks <= {len(conv.kernel_size)}
-
-
-def _on_every_path(conv: nn.Module, norm: nn.Module, survey: Survey, places: usage.Places) -> bool:
-    """The survey saw one path through the code, with default arguments."""
-    if len(places[conv]) == len(places[norm]) == 1:
-        (parent, first), (other, second) = places[conv][0], places[norm][0]
-        if parent is other and not usage.is_container(parent):
-            return usage.always_called_together(parent, first, second, places)
-        in_sequence = parent is other and usage.is_sequential(parent)
-        if in_sequence and usage.only_called_whole(parent, places):
-            return True
-    return survey.unsure.isdisjoint(usage.ancestors(conv, places) | usage.ancestors(norm, places))
+    return conv.out_channels == len(mean) and ranks <= {len(conv.kernel_size)}
 
 
 def _remainder(norm: Any, with_residual: bool) -> nn.Module | None:
@@ -74,7 +55,7 @@ def _remainder(norm: Any, with_residual: bool) -> nn.Module | None:
         activation = activation_module(norm._options(False))
         rest = AddActivate(activation) if with_residual else activation
         return rest if has_abnkits_forward(norm) else None
-    if not norm._owns_forward:
+    if original_class(norm).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
         return nn.Identity()
     origin = f"{norm.forward.__module__}.{norm.forward.__qualname__}"
     if origin == "timm.layers.norm_act.BatchNormAct2d.forward":

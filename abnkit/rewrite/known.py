@@ -2,7 +2,10 @@
 
 import math
 import operator
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -67,20 +70,87 @@ _POOLS = [
 PRODUCERS: set[Any] = {*CONVOLUTIONS, *TRANSPOSED, nn.Linear}
 
 # These modify nothing, and return no view of their input.
-READERS: set[Any] = {
-    *(layer.forward for layer in (*PRODUCERS, *_POOLS, nn.Upsample, nn.ZeroPad2d)),
-    *(F.conv1d, F.conv2d, F.conv3d, F.linear, F.avg_pool2d, F.max_pool2d, F.interpolate, F.pad),
+_READING_LAYERS = {
+    layer: layer.forward for layer in (*PRODUCERS, *_POOLS, nn.Upsample, nn.ZeroPad2d)
+}
+_READERS = {
+    F.conv1d,
+    F.conv2d,
+    F.conv3d,
+    F.linear,
+    F.avg_pool2d,
+    F.max_pool2d,
+    F.interpolate,
+    F.pad,
 }
 
-# These modify nothing.
-HARMLESS: set[Any] = {torch.cat, len, isinstance, hasattr, getattr, range, enumerate, zip}
-HARMLESS |= {torch._assert, torch.jit.is_scripting, torch.jit.is_tracing}  # type: ignore[attr-defined]
+
+def is_reader(function: Any, owner: nn.Module | None) -> bool:
+    """A subclass does not count: it may override what `forward` calls."""
+    return function in _READERS if owner is None else _READING_LAYERS.get(type(owner)) is function
 
 
-def is_pure_method(function: Any) -> bool:
-    """Such as `x.size` or `x.mean`. The name of one that writes ends in an underscore."""
-    is_tensors = type(getattr(function, "__self__", None)) is Tensor
-    return is_tensors and not function.__name__.endswith("_")
+# These only compute with their arguments, unless given `out`.
+_PURE: set[Any] = {torch.cat, range, abs, min, max, int, float, bool}
+_PURE |= {torch._assert, torch.jit.is_scripting, torch.jit.is_tracing}  # type: ignore[attr-defined]
+_PURE_METHODS = {
+    *("size", "dim", "numel", "stride", "is_contiguous", "contiguous", "view", "view_as"),
+    *("reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "expand", "expand_as"),
+    *("narrow", "chunk", "split", "detach", "clone", "to", "type_as", "float", "mean", "sum"),
+    *("abs", "sigmoid", "tanh", "mul"),
+}
+
+# These only look at what a container holds.
+LISTERS: set[Any] = {len, enumerate, zip, reversed, list, tuple}
+_LISTING_METHODS: set[Any] = {nn.Module.children, nn.Module.named_children}
+_LISTING_METHODS |= {nn.ModuleDict.keys, nn.ModuleDict.values, nn.ModuleDict.items}
+INSPECTORS: set[Any] = {isinstance, hasattr, getattr, type, super}
+
+# These let an error out of their block.
+MANAGERS = {torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.inference_mode}
+MANAGERS |= {torch.autocast, torch.cuda.amp.autocast, nullcontext}
+MANAGERS |= {
+    torch.profiler.record_function,
+    torch.device,
+    torch.cuda.device,
+    torch.cuda.StreamContext,
+}
+
+
+def is_pure(function: Any) -> bool:
+    return function in _PURE or (is_method(function) and function.__name__ in _PURE_METHODS)
+
+
+def is_method(function: Any) -> bool:
+    return type(getattr(function, "__self__", None)) is Tensor
+
+
+def is_listing_method(bound: Any) -> bool:
+    if type(getattr(bound, "__self__", None)) in (dict, OrderedDict):
+        return bound.__name__ in ("keys", "values", "items")
+    return getattr(bound, "__func__", None) in _LISTING_METHODS
+
+
+def is_library(file: str) -> bool:
+    """abnkit's own layers have nothing to fuse. The lab's models do."""
+    return file.partition(".")[0] in ("torch", "abnkit") and not file.startswith("abnkit.lab.")
+
+
+def counts_its_writes(target: Any) -> bool:
+    """Whether every write that it makes to a tensor goes through PyTorch's own operations."""
+    if isinstance(target, nn.Module):
+        if isinstance(target, torch.jit.ScriptModule):
+            return False
+        if hasattr(target, "_abnkit"):
+            return True  # its own evaluator will see
+        target = target.forward
+    owner = getattr(target, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return False
+    if type(target) is MethodDescriptorType or isinstance(owner, Tensor | list | dict | set):
+        return True
+    file = str(getattr(target, "__module__", None))
+    return is_library(file) or file in ("builtins", "_operator", "math")
 
 
 # Of torch's own Python code, only these files only pass a tensor on.

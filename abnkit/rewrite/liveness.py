@@ -30,10 +30,7 @@ def assigned_name(statement: ast.stmt) -> str | None:
 
 
 def is_followed(statement: ast.stmt) -> bool:
-    """Whether control leaves it only as its syntax shows, which `try` and `suppress` break."""
-    if isinstance(statement, ast.With):
-        managers = " ".join(ast.unparse(item.context_expr) for item in statement.items)
-        return "suppress" not in managers and "raises" not in managers
+    """Whether control leaves it only as its syntax shows. The evaluator checks a `with` itself."""
     return not isinstance(statement, ast.Try | ast.TryStar | ast.Match)
 
 
@@ -60,7 +57,7 @@ class Liveness:
             while not (grown := self._block(node.body, head, head | live)) <= head:
                 head |= grown
             return head
-        if isinstance(node, ast.With) and is_followed(node):
+        if isinstance(node, ast.With):
             return self._block(node.body, live, at_jump).union(*map(reads, node.items))
         if isinstance(node, ast.Return | ast.Raise):
             live = Names()

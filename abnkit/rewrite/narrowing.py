@@ -10,7 +10,7 @@ _TOLERANCE = 0.01  # above bfloat16's rounding, so only a lack of range exceeds 
 
 def statistics_fit(norm: Any) -> bool:
     """In the dtype of its weight."""
-    mean, var, weight = norm.running_mean, norm.running_var, norm.weight
+    (mean, var, *_), weight = norm._statistics(), norm.weight
     if weight is None or mean is None or var is None or not _is_narrow(weight):
         return True
     rounded = var.to(weight.dtype).to(var.dtype)

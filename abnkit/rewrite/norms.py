@@ -1,32 +1,34 @@
 """The BatchNorm of a converted model, and one call of it that has not run yet."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from abnkit._torch_private import is_replica
 from abnkit.functional.checks import FLOAT_DTYPES
+from abnkit.functional.guards import unguarded
 from abnkit.functional.keeping import Budgets
 from abnkit.functional.layer import run_layer
 from abnkit.functional.options import checked_options
 from abnkit.functional.plain import plain_ops_needed
 from abnkit.functional.synced import Part, run_synced_layer
-from abnkit.nn.state import NormState
+from abnkit.nn.state import STATISTICS, NormState, write_back
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import wide_dtype
-from abnkit.rewrite._private import BatchNorm, buffers_of
+from abnkit.ops.layout import is_dense
+from abnkit.rewrite._private import BatchNorm, buffers_of, suggested_format
 from abnkit.rewrite.known import Activation
+from abnkit.rewrite.saving_check import note_call
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
-from abnkit.sync.replicas import current_replica
 
 IDENTITY = Activation("identity")
 CALLED_FROM_OUTSIDE = "it has a hook, or code that is not followed calls it"
-STATISTICS = ("running_mean", "running_var")
+HOOKED = "a hook or a wrapper on {} would see it"
+_CUT_OFF = (CALLED_FROM_OUTSIDE, HOOKED.partition("{")[0])
+_STATE = "_inverts _identity _skipped _uncounted _record _group_choice _keep_budgets"
 
 
 class Outcome(NamedTuple):
@@ -42,6 +44,7 @@ class Record:
     """A norm's latest outcome. Replicas share it."""
 
     outcome: Outcome | None = None
+    has_warned = False
 
 
 class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
@@ -52,7 +55,6 @@ class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
 
     _inverts = False
     _identity: Identity | None = None  # only a norm that synchronises has one
-    _skipped = None  # not a buffer, so that `buffers()` still pairs up with the original's
     _record: Record
     _group_choice: GroupChoice
 
@@ -82,47 +84,15 @@ class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
 
     def _release(self) -> None:
         """Leaves the state of a stock BatchNorm."""
-        for key in (
-            "_inverts",
-            "_identity",
-            "_skipped",
-            "_record",
-            "_group_choice",
-            "_keep_budgets",
-        ):
+        for key in _STATE.split():
             vars(self).pop(key, None)
 
-    def _place_counters(self) -> None:
-        mean, skipped = self.running_mean, self._skipped
-        if mean is None:
-            self._skipped = None
-        elif skipped is None or skipped.is_meta or len(skipped) != len(mean) + 1:
-            with torch.inference_mode(False):
-                self._skipped = mean.new_zeros(len(mean) + 1, dtype=torch.int64)
-        else:
-            self._skipped = skipped.to(mean.device)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        base: Any = super(NormState, self) if self._owns_forward else super()
-        base._apply(fn, recurse)
-        self._place_counters()
-        return self
+    def _synchronises(self) -> bool:
+        return self._identity is not None and self.training
 
     def _site(self, x: Tensor) -> "Site":
         running, training = self._running()
-        if running.mean is not None and running.var is not None:
-            running = Running(*running[:3], self._counters_for(running.mean))
         return Site(self, x, self.weight, self.bias, running, training, self.momentum, self.eps)
-
-    def _counters_for(self, mean: Tensor) -> Tensor | None:
-        """None after pruning or a move by hand, and in replicas whose statistics do not last."""
-        skipped = self._skipped
-        if type(skipped) is not Tensor or not isinstance(mean, Tensor):
-            return None
-        if skipped.device != mean.device or skipped.size(0) != mean.size(0) + 1:
-            return None
-        replica = current_replica() if is_replica(self) else None
-        return skipped if replica is None or replica.number == 0 else None
 
     def _group(self) -> GroupChoice:
         group = getattr(self, "process_group", self._group_choice.group)
@@ -158,7 +128,7 @@ class Site:
 
     @property
     def syncs(self) -> bool:
-        return self.norm._identity is not None and self.norm.training and self.training
+        return self.training and self.norm._synchronises()
 
     def outcome(self, stopped_by: str, stays_unmodified: bool) -> Outcome:
         """Inverting saves the output, so it needs to know that nothing will write to it."""
@@ -168,40 +138,43 @@ class Site:
         inverts = self.norm._inverts and invertible and (inplace or stays_unmodified)
         return Outcome(name, self.residual is not None, inverts, stopped_by)
 
+    def is_plain(self) -> bool:
+        """Whether it normalises the norm's channels, or some of them, and not a reshaped batch."""
+        x, (mean, var) = self.x, self.running[:2]
+        if not isinstance(x, Tensor) or x.dim() < 2 or (mean is None) != (var is None):
+            return False
+        if mean is None:
+            return self.training and x.size(1) == self.norm.num_features
+        return x.size(1) <= self.norm.num_features
+
     def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
-        norm, x, running = self.norm, self.x, self.running
-        outcome, compiling = (
-            self.outcome(stopped_by, stays_unmodified),
-            torch.compiler.is_compiling(),
-        )
-        if not compiling:
-            norm._record.outcome = outcome
-        syncs = self.syncs
-        if not (syncs or compiling or is_ordinary(x)) and self._suits_stock():
+        outcome = self.outcome(stopped_by, stays_unmodified)
+        if not torch.compiler.is_compiling():
+            self.norm._record.outcome = outcome
+            is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
+            note_call(self.norm._record, is_cut_off)
+        with unguarded():
+            return self._run(outcome.inverts)
+
+    def _run(self, inverts: bool) -> Tensor:
+        norm, syncs, compiling = self.norm, self.syncs, torch.compiler.is_compiling()
+        if not (syncs or compiling or is_ordinary(self.x)) and self._suits_stock():
             return self._stock()
-        if x.dim() not in (4, 5):
-            x = x.contiguous()  # as stock's output is, which a later view may rely on
-        narrow = running.mean is not None and running.mean.dtype != wide_dtype(running.mean.dtype)
-        if narrow and running.mean is not None and running.var is not None:
-            running = Running(running.mean.float(), running.var.float(), *running[2:])
+        if not compiling and self.eps <= 0:
+            _let_stock_refuse(self.eps, self.training)
+        running = norm._for_kernel(self.running, self.training, self.momentum)
         if running.mean is None and running.batches is not None and norm.training:
             running.batches.add_(1)  # stock counts even when its statistics were set to None
-        name, param, _ = self.activation
+        name, param, inplace = self.activation
         options = checked_options(norm, self.training, self.momentum, self.eps, name, param, None)
+        if name == "relu" or inplace:
+            options = options._replace(slope_from_output=True)
+        x = _in_stocks_layout(self.x)
         part = Part(
-            x,
-            self.residual,
-            self.weight,
-            self.bias,
-            running,
-            options,
-            outcome.inverts,
-            self.owns_input,
+            x, self.residual, self.weight, self.bias, running, options, inverts, self.owns_input
         )
         out = run_synced_layer(part, norm._group(), norm._identity) if syncs else run_layer(*part)
-        if narrow and self.training:
-            for old, new in zip(self.running[:2], running[:2], strict=True):
-                old.copy_(new)  # type: ignore[union-attr, arg-type]
+        write_back(self.running, running, self.training)
         return out
 
     def _suits_stock(self) -> bool:
@@ -218,6 +191,49 @@ class Site:
         return F.batch_norm(
             self.x, mean, var, self.weight, self.bias, self.training, momentum or 0.0, self.eps
         )
+
+
+def functional_site(
+    norm: Any,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Site:
+    """For a call of `F.batch_norm` in the norm's own forward."""
+    running = Running(running_mean, running_var)
+    return Site(norm, input, weight, bias, running, training, momentum, eps)
+
+
+def _let_stock_refuse(eps: float, training: bool) -> None:
+    """Which values it takes depends on its version."""
+    ones = torch.ones(2, 1, device="cpu")
+    F.batch_norm(
+        ones, torch.zeros_like(ones[0]), torch.ones_like(ones[0]), None, None, training, 0.1, eps
+    )
+
+
+def _in_stocks_layout(x: Tensor) -> Tensor:
+    """Our output has the layout of our input, and a later view may rely on that of stock's."""
+    if x.dim() not in (4, 5):
+        return x.contiguous()
+    if torch.compiler.is_compiling():
+        return x
+    if not is_dense(x):
+        x = x.contiguous(memory_format=suggested_format(x))
+    if 1 not in x.shape or not x.is_cpu:
+        return x
+    # A dimension of one may have any stride, from which the next op would guess another layout.
+    if x.is_contiguous():
+        usual = x.view(-1).view(x.shape)
+    else:
+        last = x.movedim(1, -1)
+        usual = last.view(-1).view(last.shape).movedim(-1, 1)
+    return x if usual.stride() == x.stride() else usual
 
 
 def is_ordinary(x: object) -> bool:

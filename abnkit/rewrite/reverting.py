@@ -4,25 +4,27 @@ import warnings
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
+from abnkit.nn.state import STATISTICS, NormState
 from abnkit.rewrite import known
 from abnkit.rewrite._private import buffers_of, children_of, is_observed
+from abnkit.rewrite.bindings import uninstall
 from abnkit.rewrite.classes import original_class, set_class
 from abnkit.rewrite.converting import Module, check_model
 from abnkit.rewrite.narrowing import statistics_fit
-from abnkit.rewrite.norms import STATISTICS, GuardedNorm
+from abnkit.rewrite.norms import GuardedNorm
 from abnkit.rewrite.stock import NormAddActivate, activation_module
-from abnkit.rewrite.usage import Places, only_called_whole, places_in
+from abnkit.rewrite.usage import Usage
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _NORM_AFTER = {
     **dict(zip(known.CONVOLUTIONS + known.TRANSPOSED, _NORMS * 2, strict=True)),
     nn.Linear: nn.BatchNorm1d,
 }
-_LAYER_STATE = ("_keep_budgets", "_group_choice", "_identity", "_warned")
+_LAYER_STATE = ("_keep_budgets", "_group_choice", "_identity", "_warned", "_skipped", "_uncounted")
 _LAYER_SETTINGS = ("activation", "activation_param", "scale", "inplace")
 
 
@@ -42,7 +44,7 @@ def revert(model: Module) -> Module:
                 "its own forward. Replace it with torch.nn modules first"
             )
     for name, module in model.named_modules():
-        if "_abnkit" in vars(module) and original_class(module) is type(module):
+        if isinstance(module, GuardedNorm) and original_class(module) is type(module):
             raise TypeError(
                 f"abnkit.revert cannot restore {name or 'the model'}, which became a "
                 f"{type(module).__name__} after convert. Undo that first"
@@ -50,9 +52,10 @@ def revert(model: Module) -> Module:
     _widen_what_does_not_fit(model)
     for module in model.modules():
         _unconvert(module)
-    places = places_in(model)
-    for layer in layers.values():
-        _replace_layer(layer, places)
+    if layers:
+        usage = Usage(model)
+        for layer in layers.values():
+            _replace_layer(layer, usage)
     return model
 
 
@@ -79,20 +82,17 @@ def _widen_what_does_not_fit(model: nn.Module) -> None:
 
 
 def _guards_statistics(module: nn.Module) -> bool:
-    return isinstance(module, ABN) or (isinstance(module, GuardedNorm) and not module._owns_forward)
+    return isinstance(module, NormState) and not module._owns_forward
 
 
 def _unconvert(module: nn.Module) -> None:
-    if original_class(module) is type(module) or isinstance(module, ABN):
-        return
-    if _guards_statistics(module):
-        _match_statistics_to_weight(module)
     if isinstance(module, GuardedNorm):
+        if _guards_statistics(module):
+            _match_statistics_to_weight(module)
         module._release()
-    vars(module).pop("_abnkit", None)
-    set_class(module, original_class(module))
-    if isinstance(module, fx.GraphModule):
-        module.recompile()  # any edit of its graph wrote the new forward to the converted class
+        set_class(module, original_class(module))
+    if vars(module).pop("_abnkit", None) is not None:
+        uninstall(module)
 
 
 def _match_statistics_to_weight(norm: Any) -> None:
@@ -102,30 +102,29 @@ def _match_statistics_to_weight(norm: Any) -> None:
             buffers_of(norm)[key] = statistic.to(norm.weight.dtype)
 
 
-def _replace_layer(layer: Any, places: Places) -> None:
+def _replace_layer(layer: Any, usage: Usage) -> None:
     options = layer._options(True)
     activation = activation_module(options).train(layer.training)
     if options.absolute and layer.weight is not None:
         with torch.no_grad():
             layer.weight.copy_(scale_of(layer.weight, options))
-    norm = _stock_norm_for(layer, places)
+    norm = _stock_norm_for(layer, usage)
     for key in _LAYER_STATE + _LAYER_SETTINGS:
         vars(layer).pop(key, None)
-    del layer._skipped
     _match_statistics_to_weight(layer)
     set_class(layer, norm or NormAddActivate)
     if norm is None:
         layer.act = activation
     elif type(activation) is not nn.Identity:
-        _insert_after(*places[layer][0], activation)
+        _insert_after(*usage.parents[layer][0], activation)
 
 
-def _stock_norm_for(layer: nn.Module, places: Places) -> type | None:
+def _stock_norm_for(layer: nn.Module, usage: Usage) -> type | None:
     """Only a Sequential is known to pass no residual, and can take one more module."""
-    if len(places[layer]) != 1 or is_observed(layer):
+    if len(usage.parents[layer]) != 1 or is_observed(layer):
         return None
-    parent, name = places[layer][0]
-    if type(parent) is not nn.Sequential or not only_called_whole(parent, places):
+    parent, name = usage.parents[layer][0]
+    if type(parent) is not nn.Sequential or not usage.is_only_called(parent):
         return None
     index = list(children_of(parent)).index(name)
     return _NORM_AFTER.get(type(parent[index - 1])) if index else None

@@ -1,12 +1,14 @@
-"""Makes a copy of a function whose calls and additions go through an `Evaluator`.
+"""Makes a copy of a function in which whatever could run other code goes through an `Evaluator`.
 
-    out = self.bn(out)      becomes     out = e.call(self.bn, out)
+    out = self.bn(out)      becomes     out = e.call(e.reading(self, "bn").bn, out)
     out += skip                         out = e.add(out, skip, True)
-    return out, self.act(out)           return e.value(out), e.value(e.call(self.act, e.value(out)))
+    return out * scale                  return e.operand(e.value(out)) * e.operand(scale)
 
 The evaluator may return a `Deferred` in place of a tensor. The copy keeps one only in a local
 variable, and hands it on only at that variable's last read. Every other use takes its value, so
 no other code ever sees one.
+
+Syntax that is not named here is not routed: it runs as it is, once no norm is waiting.
 """
 
 import ast
@@ -17,7 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any, cast
 
 from abnkit.rewrite.liveness import Liveness, Names, assigned_name, is_followed, reads
-from abnkit.rewrite.sources import UnreadableError, recompiled
+from abnkit.rewrite.sources import UnreadableError, mangled, recompiled
 
 EVALUATOR = "__abnkit__"  # the copy's extra keyword argument
 
@@ -26,7 +28,6 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _FRAME_READERS = {"locals", "vars", "globals", "dir", "eval", "exec", "breakpoint"}
 _FRAME_GETTERS = {"_getframe", "currentframe"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 _ADDS = {"add", "add_"}
 _TENSOR_METHODS = {"relu", "relu_", *_ADDS}
 
@@ -56,24 +57,27 @@ def _routed_code(function: FunctionType) -> CodeType | str:
     if function.__code__.co_flags & _SUSPENDS:
         return "it is a generator or a coroutine"
     try:
-        return recompiled(function, lambda definition: _Router(definition).rewrite())
+        return recompiled(function, lambda tree: _Router(tree, function.__code__).rewrite())
     except UnreadableError as error:
         return str(error)
     except (SyntaxError, ValueError, RecursionError) as error:
         return f"its copy does not compile ({error})"
 
 
+def _evaluators(name: str, like: Any) -> ast.expr:
+    return ast.copy_location(ast.Attribute(ast.Name(EVALUATOR, ast.Load()), name, ast.Load()), like)
+
+
 def _ask(method: str, like: Any, *arguments: ast.expr) -> ast.Call:
-    target = ast.Attribute(ast.Name(EVALUATOR, ast.Load()), method, ast.Load())
-    return ast.copy_location(ast.Call(ast.copy_location(target, like), [*arguments], []), like)
-
-
-def _settle(like: ast.stmt) -> ast.stmt:
-    return ast.copy_location(ast.Expr(_ask("settled", like, ast.Constant(None))), like)
+    return ast.copy_location(ast.Call(_evaluators(method, like), [*arguments], []), like)
 
 
 def _bind(name: str, value: ast.expr) -> ast.stmt:
     return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), value)
+
+
+def _load(name: str, like: Any) -> ast.Name:
+    return ast.copy_location(ast.Name(name, ast.Load()), like)
 
 
 def _pinned(definition: ast.FunctionDef) -> set[str]:
@@ -88,8 +92,8 @@ def _pinned(definition: ast.FunctionDef) -> set[str]:
 
 
 class _Router:
-    def __init__(self, definition: ast.FunctionDef) -> None:
-        self.definition = definition
+    def __init__(self, definition: ast.FunctionDef, code: CodeType) -> None:
+        self.definition, self.code = definition, code
         self.parameters = [a.arg for a in definition.args.posonlyargs + definition.args.args]
         bound = (assigned_name(n) for n in ast.walk(definition) if isinstance(n, ast.stmt))
         self.holders = {*self.parameters, *bound} - {None, *_pinned(definition)}
@@ -103,7 +107,9 @@ class _Router:
         if readers := (_FRAME_READERS & reads(definition).keys()) | (_FRAME_GETTERS & attributes):
             raise UnreadableError(f"it uses {min(readers)}()")
         pinned = [name for name in self.parameters if name not in self.holders]
-        prologue = [_bind(n, _ask("value", first, ast.Name(n, ast.Load()))) for n in pinned]
+        prologue = [_bind(n, _ask("value", first, _load(n, first))) for n in pinned]
+        if any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(definition)):
+            prologue.append(ast.Expr(_ask("assigns_outside", first)))
         definition.body = prologue + self.block(definition.body)
         definition.args.kwonlyargs.append(ast.arg(EVALUATOR))
         definition.args.kw_defaults.append(None)
@@ -113,90 +119,167 @@ class _Router:
 
     def statement(self, node: ast.stmt) -> list[ast.stmt]:
         self.live, self.reads = Names(), Counter()
-        if isinstance(node, _DEFINITIONS) or not is_followed(node):
-            return [_settle(node), self.unrouted(node)]
+        if isinstance(node, ast.Pass | ast.Break | ast.Continue | ast.Global | ast.Nonlocal):
+            return [node]
         if isinstance(node, ast.If | ast.For | ast.While | ast.With):
             return [self.compound(node)]
-        self.live, self.reads = self.liveness.after[node], reads(node)
+        if is_followed(node):
+            self.live, self.reads = self.liveness.after[node], reads(node)
         if (name := assigned_name(node)) is not None:
             return self.binding(name, node)
-        if isinstance(node, ast.Return | ast.Expr) and node.value is not None:
-            node.value = self.deferred(node.value)
-        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
-            value, node.value = self.real(node.value), ast.Constant(None)
-            self.unrouted(node)
-            stores = any(isinstance(part, ast.Attribute | ast.Subscript) for part in ast.walk(node))
-            node.value = _ask("settled", value, value) if stores else value
-        elif isinstance(node, ast.Delete) and any(reads(target) for target in node.targets):
-            return [_settle(node), self.unrouted(node)]
+        if isinstance(node, ast.Return | ast.Expr):
+            node.value = node.value and self.deferred(node.value)
+        elif isinstance(node, ast.Assert):
+            node.test, node.msg = self.test(node.test), node.msg and self.real(node.msg)
+        elif isinstance(node, ast.Assign):
+            node.value = self.assigned(self.real(node.value), node.targets)
+            node.targets = [*map(self.target, node.targets)]
+        elif isinstance(node, ast.AugAssign | ast.AnnAssign) and node.value is not None:
+            node.value = _ask("foreign", node.value, self.real(node.value))
+            node.target = self.target(node.target, "updated")
+        elif isinstance(node, ast.Raise):
+            node.exc = node.exc and _ask("foreign", node, self.real(node.exc))
+            node.cause = node.cause and self.real(node.cause)
         else:
-            self.real_parts(node)
+            body = _TakeValues(self.holders).visit(ast.Module([node], [])).body
+            return [ast.copy_location(ast.If(_ask("runs_unrouted", node), body, []), node)]
         return [node]
 
     def compound(self, node: ast.If | ast.For | ast.While | ast.With) -> ast.stmt:
         if isinstance(node, ast.With):
             for item in node.items:
-                self.unrouted(item)
-                item.context_expr = _ask("settled", item.context_expr, item.context_expr)
+                manager = item.context_expr
+                item.context_expr = _ask("manager", manager, self.real(manager))
+                item.optional_vars = item.optional_vars and self.target(item.optional_vars)
             # What the block began has to run under its grad mode and autocast.
-            node.body = [
-                ast.With([ast.withitem(ast.Name(EVALUATOR, ast.Load()))], self.block(node.body))
-            ]
+            inside = ast.withitem(_ask("block", node, ast.Constant(len(node.items))))
+            node.body = [ast.With([inside], self.block(node.body))]
             return node
         if isinstance(node, ast.For):
-            node.iter, node.target = self.real(node.iter), self.unrouted(node.target)
+            depth = ast.Constant(_depth(node.target))
+            node.iter = _ask("loop", node.iter, self.real(node.iter), depth)
+            node.target = self.target(node.target)
         else:
-            node.test = self.real(node.test)
+            node.test = self.test(node.test)
         node.body, node.orelse = self.block(node.body), self.block(node.orelse)
         return node
 
     def binding(self, name: str, node: Any) -> list[ast.stmt]:
         if isinstance(node, ast.AugAssign):
-            old = ast.copy_location(ast.Name(name, ast.Load()), node.target)
+            old = _load(name, node.target)
             if not isinstance(node.op, ast.Add):
-                node.value = _ask("settled", node.value, self.real(node.value))
-                return [_bind(name, self.real(old)), node]
+                node.value = _ask("foreign", node.value, self.real(node.value))
+                return [_bind(name, _ask("foreign", node, self.real(old))), node]
             value = _ask("add", node, *self.addends([old, node.value]), ast.Constant(True))
             return [_bind(name, value if name in self.holders else _ask("value", node, value))]
         node.value = self.deferred(node.value) if name in self.holders else self.real(node.value)
         return [node]
+
+    def assigned(self, value: ast.expr, targets: list[ast.expr]) -> ast.expr:
+        depth = max(map(_depth, targets))
+        return _ask("unpacked", value, value, ast.Constant(depth)) if depth else value
+
+    def target(self, node: Any, check: str = "foreign") -> Any:
+        if isinstance(node, ast.Tuple | ast.List):
+            node.elts = [*map(self.target, node.elts)]
+        elif isinstance(node, ast.Starred):
+            node.value = self.target(node.value)
+        elif isinstance(node, ast.Attribute | ast.Subscript):
+            node.value = _ask(check, node.value, self.real(node.value))
+            if isinstance(node, ast.Subscript):
+                node.slice = self.index(node.slice)
+        return node
 
     def deferred(self, node: ast.expr) -> ast.expr:
         """An expression whose result may be a `Deferred`."""
         if isinstance(node, ast.Name) and self.reads[node.id] == 1 and node.id not in self.live:
             return node
         if isinstance(node, ast.IfExp):
-            node.test = self.real(node.test)
+            node.test = self.test(node.test)
             node.body, node.orelse = self.deferred(node.body), self.deferred(node.orelse)
             return node
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-            return _ask("add", node, *self.addends([node.left, node.right]), ast.Constant(False))
-        if isinstance(node, ast.Call) and not _is_super(node):
+        if _is_sum(node):
+            addends = self.addends([cast(Any, node).left, cast(Any, node).right])
+            return _ask("add", node, *addends, ast.Constant(False))
+        if isinstance(node, ast.Call) and not _is_bare_super(node):
             return self.call(node)
-        return self.real(node)
+        return cast(ast.expr, self.real(node))
 
-    def real(self, node: ast.expr) -> ast.expr:
+    def real(self, node: Any) -> Any:
         """An expression with the value that it had before."""
         if isinstance(node, ast.Name):
-            return cast(ast.expr, self.unrouted(node))
-        if isinstance(node, _SCOPES):
-            return ast.BoolOp(ast.Or(), [_ask("settled", node, ast.Constant(None)), node])
-        is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
-        if is_sum or (isinstance(node, ast.Call) and not _is_super(node)):
+            return _ask("value", node, node) if node.id in self.holders else node
+        if isinstance(node, ast.Constant) or _is_bare_super(node):
+            return node
+        if _is_sum(node) or isinstance(node, ast.Call):
             return _ask("value", node, self.deferred(node))
-        self.real_parts(node)
-        if isinstance(node, ast.Attribute) and node.attr in _STATISTICS:
-            node.value = _ask("up_to_date", node, node.value)
+        if isinstance(node, ast.Attribute):
+            name = ast.Constant(mangled(node.attr, self.code))
+            node.value = self.checked("reading", node.value, name)
+        elif isinstance(node, ast.Subscript):
+            node.value, node.slice = self.checked("container", node.value), self.index(node.slice)
+        elif isinstance(node, ast.Starred):
+            node.value = self.checked("container", node.value)
+        elif isinstance(node, ast.BinOp):
+            node.left, node.right = self.operand(node.left), self.operand(node.right)
+        elif isinstance(node, ast.UnaryOp):
+            negates = isinstance(node.op, ast.Not)
+            node.operand = self.test(node.operand) if negates else self.operand(node.operand)
+        elif isinstance(node, ast.Compare):
+            route = self.real if _is_identity_test(node) else self.operand
+            node.left, node.comparators = route(node.left), [*map(route, node.comparators)]
+        elif isinstance(node, ast.BoolOp):
+            node.values = [*map(self.test, node.values[:-1]), self.real(node.values[-1])]
+        elif isinstance(node, ast.IfExp):
+            node.test = self.test(node.test)
+            node.body, node.orelse = self.real(node.body), self.real(node.orelse)
+        elif isinstance(node, ast.Tuple | ast.List):
+            node.elts = [*map(self.real, node.elts)]
+        elif isinstance(node, ast.Dict):
+            node.values = [
+                self.checked("container", value) if key is None else self.real(value)
+                for key, value in zip(node.keys, node.values, strict=True)
+            ]
+            node.keys = [key and self.operand(key) for key in node.keys]
+        elif isinstance(node, ast.NamedExpr):
+            node.value = self.real(node.value)
+        else:
+            unrouted = _TakeValues(self.holders).visit(node)
+            choice = ast.IfExp(_ask("runs_unrouted", node), unrouted, _ask("unknown", node))
+            return ast.copy_location(choice, node)
         return node
 
-    def real_parts(self, node: ast.AST) -> None:
-        for field, part in ast.iter_fields(node):
-            if isinstance(part, ast.expr) and field != "annotation":
-                setattr(node, field, self.real(part))
-            elif isinstance(part, list):
-                part[:] = [self.real(p) if isinstance(p, ast.expr) else p for p in part]
-        for keyword in getattr(node, "keywords", ()):
-            keyword.value = self.real(keyword.value)
+    def checked(self, check: str, node: ast.expr, *arguments: ast.expr) -> ast.expr:
+        """The value of `node`, once the evaluator has seen what is about to be done with it."""
+        if isinstance(node, ast.Constant):
+            return node
+        asking = _ask(check, node, self.real(node), *arguments)
+        if not isinstance(node, ast.Name):
+            return asking
+        # Mostly no norm is waiting, and then this saves a call.
+        plain = self.real(_load(node.id, node))
+        return ast.copy_location(ast.IfExp(_evaluators("careful", node), asking, plain), node)
+
+    def operand(self, node: ast.expr) -> ast.expr:
+        return self.checked("operand", node)
+
+    def test(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.BoolOp):  # each value is tested once, as in the original
+            node.values = [*map(self.test, node.values)]
+            return node
+        return self.real(node) if _is_identity_test(node) else self.checked("container", node)
+
+    def index(self, node: Any) -> Any:
+        if isinstance(node, ast.Slice):
+            for field, part in ast.iter_fields(node):
+                setattr(node, field, part and self.operand(part))
+        elif isinstance(node, ast.Tuple):
+            node.elts = [*map(self.index, node.elts)]
+        elif isinstance(node, ast.Starred):
+            node.value = self.operand(node.value)
+        else:
+            node = self.operand(node)
+        return node
 
     def call(self, node: ast.Call) -> ast.expr:
         target, arguments = node.func, node.args
@@ -206,7 +289,10 @@ class _Router:
             new = _ask("method", node, ast.Constant(name), *hand_on([target.value, *arguments]))
         else:
             new = _ask("call", node, self.real(target), *hand_on(arguments))
-        new.keywords = [ast.keyword(k.arg, self.real(k.value)) for k in node.keywords]
+        new.keywords = [
+            ast.keyword(k.arg, self.real(k.value) if k.arg else self.checked("container", k.value))
+            for k in node.keywords
+        ]
         return new
 
     def addends(self, nodes: list[ast.expr]) -> list[ast.expr]:
@@ -216,12 +302,10 @@ class _Router:
         ]
         return [*map(self.deferred if self.live.isdisjoint(local) else self.real, nodes)]
 
-    def unrouted(self, node: Any) -> Any:
-        """`node` with its calls as they were, on real values."""
-        return _TakeValues(self.holders).visit(node)
-
 
 class _TakeValues(ast.NodeTransformer):
+    """Leaves code as it is, on real values."""
+
     def __init__(self, holders: set[str | None]) -> None:
         self.holders = holders
 
@@ -232,10 +316,27 @@ class _TakeValues(ast.NodeTransformer):
             return _ask("value", node, node) if isinstance(node.ctx, ast.Load) else node
         self.generic_visit(node)
         if isinstance(node, ast.AugAssign) and (name := assigned_name(node)) in self.holders:
-            return [_bind(str(name), _ask("value", node, ast.Name(str(name), ast.Load()))), node]
+            return [_bind(str(name), _ask("value", node, _load(str(name), node))), node]
         return node
 
 
-def _is_super(node: ast.Call) -> bool:
+def _depth(target: ast.expr) -> int:
+    """How many levels of a value an assignment to `target` unpacks."""
+    if isinstance(target, ast.Starred):
+        return _depth(target.value)
+    is_unpacking = isinstance(target, ast.Tuple | ast.List)
+    return 1 + max(map(_depth, cast(Any, target).elts), default=0) if is_unpacking else 0
+
+
+def _is_sum(node: ast.expr) -> bool:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
+
+
+def _is_identity_test(node: ast.expr) -> bool:
+    return isinstance(node, ast.Compare) and all(type(o) in (ast.Is, ast.IsNot) for o in node.ops)
+
+
+def _is_bare_super(node: ast.expr) -> bool:
     """`super()` reads the frame that calls it."""
-    return isinstance(node.func, ast.Name) and node.func.id == "super"
+    is_super = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
+    return is_super and not cast(ast.Call, node).args

@@ -24,14 +24,36 @@ class UnreadableError(Exception):
     """Says why a function cannot be rewritten."""
 
 
-def recompiled(function: FunctionType, edit: Callable[[ast.FunctionDef], None]) -> CodeType:
-    """`function`'s code after `edit`, with its file name, line numbers and free variables."""
-    code, source = function.__code__, _source_of(function)
+def definition_of(function: FunctionType) -> ast.FunctionDef | None:
+    """The syntax tree of what runs, which must not be edited."""
+    return _cached_definition(function.__code__, id(function.__code__), _source_of(function))
+
+
+@lru_cache(maxsize=1024)
+def _cached_definition(code: CodeType, _: int, source: str) -> ast.FunctionDef | None:
+    return _found(code, source)[1]
+
+
+def mangled(attribute: str, code: CodeType) -> str:
+    """The name that `code` really looks up: in a class, `__x` stands for `_Class__x`."""
+    if not attribute.startswith("__") or attribute in code.co_names:
+        return attribute
+    return next((name for name in code.co_names if name.endswith(attribute)), attribute)
+
+
+def _found(code: CodeType, source: str) -> tuple[ast.stmt, ast.FunctionDef | None]:
     # The whole top-level statement, for the sake of closures, super() and private names.
     statement = copy.deepcopy(_statement_at(code.co_firstlineno, source))
     if (definition := _matching_definition(statement, code)) is None:
         statement = guessed_source(code)
         definition = _matching_definition(statement, code)
+    return statement, definition
+
+
+def recompiled(function: FunctionType, edit: Callable[[ast.FunctionDef], None]) -> CodeType:
+    """`function`'s code after `edit`, with its file name, line numbers and free variables."""
+    code, source = function.__code__, _source_of(function)
+    statement, definition = _found(code, source)
     if definition is None:
         raise UnreadableError(f"its source is not {'what runs' if source else 'available'}")
     edit(definition)

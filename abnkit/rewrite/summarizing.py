@@ -8,9 +8,10 @@ from torch import nn
 
 from abnkit.nn import ABN, ABNSync, InPlaceABN
 from abnkit.reports import Report, Row
-from abnkit.rewrite.converting import check_model, is_batch_norm, why_left_alone, why_not_followed
+from abnkit.rewrite.converting import check_model, is_batch_norm, why_not_followed
+from abnkit.rewrite.entries import why_left_alone
 from abnkit.rewrite.norms import CALLED_FROM_OUTSIDE, GuardedNorm, Outcome
-from abnkit.rewrite.surveying import Survey
+from abnkit.rewrite.surveying import expected_outcomes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,7 +69,7 @@ def summary(model: nn.Module) -> ConversionSummary:
     check_model("summary", model)
     norms = {n: m for n, m in model.named_modules() if is_batch_norm(m) or isinstance(m, ABN)}
     unseen = any(isinstance(m, GuardedNorm) and m._record.outcome is None for m in norms.values())
-    expected = Survey(model).outcomes if unseen else {}
+    expected = expected_outcomes(model) if unseen else {}
     sites = (_site(name, norm, expected.get(norm)) for name, norm in norms.items())
     return ConversionSummary(tuple(_with_callers_fault(site, model) for site in sites))
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from abnkit.sync.errors import ExchangeError
+from abnkit.sync.uneven_inputs import joined_among
 
 # None is the default group. The integer is what `new_group` gives the ranks that it leaves out.
 Group: TypeAlias = "dist.ProcessGroup | int | None"
@@ -70,7 +71,7 @@ class GroupChoice:
                 "not outlive its processes. Make the group again and call "
                 "abnkit.set_active_group(model, group), or pass None for all ranks"
             )
-        return group if group is not None and group.size() > 1 else None
+        return group if group is not None and group.size() - len(joined_among(group)) > 1 else None
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

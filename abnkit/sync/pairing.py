@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
+from abnkit.sync.uneven_inputs import extend_join_hook
+
 _MODULUS = 1 << 18  # keeps the sum of squares exact in float64, up to 131,072 ranks
 
 
@@ -17,6 +19,7 @@ class Identity:
     made: ClassVar[int] = 0
 
     def __init__(self) -> None:
+        extend_join_hook()
         Identity.made += 1
         self.serial = Identity.made
 

@@ -1,14 +1,18 @@
 """The two all-reduces of one call of a layer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from abnkit.sync.channels import channel_for
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.moments import from_sums_, merge, to_sums_
 from abnkit.sync.pairing import History, Identity, Label
+from abnkit.sync.uneven_inputs import joined_among
 
 # Gloo aborts the process if the ranks' tensors differ in size. Padded to the sums of this many
 # channels, unlike layers get as far as comparing their labels.
@@ -23,9 +27,10 @@ class Exchange:
     def __init__(
         self, group: "dist.ProcessGroup", identity: Identity | None, device: torch.device
     ) -> None:
-        self._group = group
         self._identity = identity
         self._checked = f"{device.type}:gloo" in dist.get_backend_config(group)
+        with _explaining("forward"):
+            self._group = group = channel_for(group, device, joined_among(group))
         if group not in _histories:
             _histories[group] = History()
         self._history = _histories[group]
@@ -79,14 +84,23 @@ class Exchange:
         return bool(flags)
 
     def _all_reduce(self, message: Tensor, label: Label) -> None:
-        try:
-            dist.all_reduce(message, group=self._group)
-        except RuntimeError as error:
-            raise ExchangeError(
-                f"on rank {dist.get_rank()} could not finish its {_direction(label)} exchange. "
-                "Another rank may have died, or skipped this layer or step; to run a model on "
-                f"one rank only, call .eval() first. The process group said: {error}"
-            ) from error
+        with _explaining(_direction(label)):
+            # By position: with `group=` a failure is logged, which needs a registered group.
+            dist.all_reduce(message, dist.ReduceOp.SUM, self._group)
+
+
+@contextmanager
+def _explaining(direction: str) -> Iterator[None]:
+    try:
+        yield
+    except ExchangeError:
+        raise
+    except RuntimeError as error:
+        raise ExchangeError(
+            f"on rank {dist.get_rank()} could not finish its {direction} exchange. "
+            "Another rank may have died, or skipped this layer or step; to run a model on "
+            f"one rank only, call .eval() first. The process group said: {error}"
+        ) from error
 
 
 def _direction(label: Label) -> str:

@@ -38,8 +38,7 @@ struct Ops {
       std::optional<int64_t> capacity) {
     const Guard guard(x.device());
     const bool invert = keep_limit.has_value();
-    const Layer layer =
-        describe_layer(x, x.scalar_type(), weight, bias, training, activation, param, invert);
+    const Layer layer = describe_layer(x, x.scalar_type(), training, activation, param, invert);
     const int64_t channels = layer.shape.channels;
     const Tensor out = maybe_out.value_or(Tensor());
     if (out.defined()) check_matches(out, x, "out");
@@ -50,7 +49,7 @@ struct Ops {
     TORCH_CHECK(capacity.value_or(0) >= 0 && capacity.value_or(0) <= channels,
                 "abnkit: capacity must lie between 0 and the number of channels");
 
-    Tensor statistics = x.new_empty({2, channels}, at::kDouble);
+    Tensor table = x.new_empty({kTableRows, channels}, at::kDouble);
     Tensor slots = x.new_empty({channels}, at::kInt);
     const Tensor addend =
         conformed(residual, x, out.defined() && !out.is_alias_of(x) ? out : Tensor(), "residual");
@@ -58,6 +57,8 @@ struct Ops {
                           x.const_data_ptr(),
                           const_data_of(addend),
                           data_of(out),
+                          channel_array(weight, x, "weight"),
+                          channel_array(bias, x, "bias"),
                           channel_array(running_mean, x, "running_mean"),
                           channel_array(running_var, x, "running_var"),
                           flat<int64_t>(batches, 1, x, "batches"),
@@ -67,25 +68,23 @@ struct Ops {
                           eps,
                           invert,
                           keep_limit.value_or(0),
-                          statistics.data_ptr<double>(),
+                          table.data_ptr<double>(),
                           slots.data_ptr<int32_t>(),
                           false};
-    return {statistics, Backend::forward(problem, x, capacity), slots};
+    return {table, Backend::forward(problem, x, capacity), slots};
   }
 
-  static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
-                        const MaybeTensor& bias, const Tensor& statistics, int64_t activation,
-                        double param) {
+  static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const Tensor& table,
+                        int64_t activation, double param) {
     const Guard guard(x.device());
     Forward problem{};
-    problem.layer =
-        describe_layer(x, x.scalar_type(), weight, bias, false, activation, param, false);
+    problem.layer = describe_layer(x, x.scalar_type(), false, activation, param, false);
     const Tensor out = empty_like(x), slots = x.new_empty({x.size(1)}, at::kInt);
     const Tensor addend = conformed(residual, x, out, "residual");
     problem.x = x.const_data_ptr();
     problem.residual = const_data_of(addend);
     problem.out = out.data_ptr();
-    problem.statistics = flat<double>(statistics, 2 * x.size(1), x, "statistics");
+    problem.table = table_of(table, x);
     problem.slots = slots.data_ptr<int32_t>();
     problem.rebuilds = true;
     Backend::forward(problem, x, std::nullopt);
@@ -93,12 +92,10 @@ struct Ops {
   }
 
   static Tensor backward_sums(const Tensor& grad, const Tensor& saved, const MaybeTensor& residual,
-                              const MaybeTensor& weight, const MaybeTensor& bias,
-                              const Tensor& statistics, const MaybeTensor& kept,
+                              const Tensor& table, const MaybeTensor& kept,
                               const MaybeTensor& slots, int64_t activation, double param) {
     const Guard guard(saved.device());
-    Backward problem =
-        describe_backward(saved, weight, bias, statistics, kept, slots, true, activation, param);
+    Backward problem = describe_backward(saved, table, kept, slots, true, activation, param);
     const Tensor grad_in = conformed(grad, saved, {}, "grad");
     const Tensor addend = conformed(residual, saved, {}, "residual");
     Tensor sums = saved.new_empty({3, saved.size(1)}, at::kDouble);
@@ -110,19 +107,18 @@ struct Ops {
   }
 
   static std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
-      const Tensor& grad, const Tensor& saved, const MaybeTensor& residual,
-      const MaybeTensor& weight, const MaybeTensor& bias, const Tensor& statistics,
+      const Tensor& grad, const Tensor& saved, const MaybeTensor& residual, const Tensor& table,
       const MaybeTensor& kept, const MaybeTensor& slots, int64_t activation, double param,
-      const MaybeTensor& sums, bool training, std::array<bool, 4> wanted) {
+      const MaybeTensor& sums, bool training, std::array<bool, 2> wanted,
+      std::optional<at::ScalarType> weight_dtype, std::optional<at::ScalarType> bias_dtype) {
     const Guard guard(saved.device());
-    Backward problem = describe_backward(saved, weight, bias, statistics, kept, slots, training,
-                                         activation, param);
-    const auto like = [](const MaybeTensor& parameter, bool is_wanted) {
-      return is_wanted && present(parameter) ? parameter->new_empty(parameter->sizes()) : Tensor();
+    Backward problem = describe_backward(saved, table, kept, slots, training, activation, param);
+    const auto per_channel = [&](std::optional<at::ScalarType> dtype) {
+      return dtype ? saved.new_empty({saved.size(1)}, *dtype) : Tensor();
     };
     const Tensor grad_x = wanted[0] ? empty_like(saved) : Tensor();
     const Tensor grad_residual = wanted[1] && present(residual) ? empty_like(saved) : Tensor();
-    const Tensor grad_weight = like(weight, wanted[2]), grad_bias = like(bias, wanted[3]);
+    const Tensor grad_weight = per_channel(weight_dtype), grad_bias = per_channel(bias_dtype);
 
     // An operand in another layout is staged in a gradient that is about to be written anyway.
     const Tensor grad_in = conformed(grad, saved, wanted[0] ? grad_x : grad_residual, "grad");
@@ -160,23 +156,23 @@ struct Ops {
     return (room.defined() ? room : empty_like(like)).copy_(*tensor);
   }
 
-  static Backward describe_backward(const Tensor& saved, const MaybeTensor& weight,
-                                    const MaybeTensor& bias, const Tensor& statistics,
+  static Backward describe_backward(const Tensor& saved, const Tensor& table,
                                     const MaybeTensor& kept, const MaybeTensor& slots,
                                     bool training, int64_t activation, double param) {
     TORCH_CHECK(present(kept) == present(slots), "abnkit: kept and slots go together");
     Backward problem{};
-    problem.layer = describe_layer(saved, saved.scalar_type(), weight, bias, training, activation,
-                                   param, present(kept));
+    problem.layer =
+        describe_layer(saved, saved.scalar_type(), training, activation, param, present(kept));
     const Shape shape = problem.layer.shape;
     problem.saved = saved.const_data_ptr();
-    problem.statistics = flat<double>(statistics, 2 * shape.channels, saved, "statistics");
+    problem.table = table_of(table, saved);
     problem.slots = flat<int32_t>(slots, shape.channels, saved, "slots");
     if (!present(kept)) return problem;
     TORCH_CHECK(kept->dim() == 3 && kept->size(0) == shape.outer && kept->size(2) == shape.inner &&
                     kept->is_contiguous() && kept->options().type_equal(saved.options()) &&
                     kept->device() == saved.device(),
                 "abnkit: kept does not belong to this saved output");
+    check_allocated(*kept, "kept");
     problem.kept = kept->const_data_ptr();
     problem.kept_channels = kept->size(1);
     return problem;

@@ -14,11 +14,11 @@ namespace abnkit::binding {
 template <class Backend>
 class PackedOps {
  public:
-  static std::tuple<Tensor, Tensor, Tensor, Tensor> pack(
-      const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
-      const MaybeTensor& bias, const Tensor& statistics, int64_t activation, double param) {
-    Call call(PackedPass::Pack, x, x.scalar_type(), residual, weight, bias, statistics, activation,
-              param);
+  static std::tuple<Tensor, Tensor, Tensor, Tensor> pack(const Tensor& x,
+                                                         const MaybeTensor& residual,
+                                                         const Tensor& table, int64_t activation,
+                                                         double param) {
+    Call call(PackedPass::Pack, x, x.scalar_type(), residual, table, activation, param);
     const Blocks& blocks = call.problem.blocks;
     const int64_t side_bytes = has_kink(Activation(activation)) ? blocks.side_bytes() : 0;
     const Tensor codes = Backend::empty_like(x, at::kByte), out = call.fresh();
@@ -30,11 +30,10 @@ class PackedOps {
     return {out, codes, ranges, sides};
   }
 
-  static Tensor unpack(const Tensor& codes, const MaybeTensor& residual, const MaybeTensor& weight,
-                       const MaybeTensor& bias, const Tensor& statistics, const Tensor& ranges,
-                       int64_t activation, double param, at::ScalarType dtype) {
-    Call call(PackedPass::Unpack, codes, dtype, residual, weight, bias, statistics, activation,
-              param);
+  static Tensor unpack(const Tensor& codes, const MaybeTensor& residual, const Tensor& table,
+                       const Tensor& ranges, int64_t activation, double param,
+                       at::ScalarType dtype) {
+    Call call(PackedPass::Unpack, codes, dtype, residual, table, activation, param);
     const Tensor out = call.fresh();
     call.problem.out = out.data_ptr();
     call.run(codes, ranges, {});
@@ -42,11 +41,9 @@ class PackedOps {
   }
 
   static Tensor packed_sums(const Tensor& grad, const Tensor& codes, const MaybeTensor& residual,
-                            const MaybeTensor& weight, const MaybeTensor& bias,
-                            const Tensor& statistics, const Tensor& ranges, const Tensor& sides,
+                            const Tensor& table, const Tensor& ranges, const Tensor& sides,
                             int64_t activation, double param) {
-    Call call(PackedPass::Sums, codes, grad.scalar_type(), residual, weight, bias, statistics,
-              activation, param);
+    Call call(PackedPass::Sums, codes, grad.scalar_type(), residual, table, activation, param);
     const Blocks& blocks = call.problem.blocks;
     const Tensor grad_in = call.conformed(grad, "grad");
     const Tensor partials = codes.new_empty({blocks.count(), 2, blocks.channels}, at::kFloat);
@@ -60,12 +57,10 @@ class PackedOps {
   }
 
   static std::tuple<MaybeTensor, MaybeTensor> packed_backward(
-      const Tensor& grad, const Tensor& codes, const MaybeTensor& residual,
-      const MaybeTensor& weight, const MaybeTensor& bias, const Tensor& statistics,
+      const Tensor& grad, const Tensor& codes, const MaybeTensor& residual, const Tensor& table,
       const Tensor& ranges, const Tensor& sides, int64_t activation, double param,
       const MaybeTensor& sums, std::array<bool, 2> wanted) {
-    Call call(PackedPass::Apply, codes, grad.scalar_type(), residual, weight, bias, statistics,
-              activation, param);
+    Call call(PackedPass::Apply, codes, grad.scalar_type(), residual, table, activation, param);
     const Tensor grad_in = call.conformed(grad, "grad");
     const Tensor grad_x = wanted[0] ? call.fresh() : Tensor();
     const Tensor grad_residual = wanted[1] ? call.fresh() : Tensor();
@@ -94,17 +89,16 @@ class PackedOps {
     Packing problem{};
 
     Call(PackedPass pass, const Tensor& like, at::ScalarType dtype, const MaybeTensor& residual,
-         const MaybeTensor& weight, const MaybeTensor& bias, const Tensor& statistics,
-         int64_t activation, double param)
+         const Tensor& table, int64_t activation, double param)
         : guard(like.device()), like(like), dtype(dtype) {
       TORCH_CHECK(dtype != at::kDouble, "abnkit: float64 is not packed");
       problem.pass = pass;
-      problem.layer = describe_layer(like, dtype, weight, bias, true, activation, param, false);
+      problem.layer = describe_layer(like, dtype, true, activation, param, false);
       const Shape& shape = problem.layer.shape;
       // With one position an image, as in (N, C), the rows are the positions of a single image.
       const int64_t images = shape.count() > like.size(0) ? like.size(0) : 1;
       problem.blocks = {images, shape.channels, shape.count() / images, shape.inner > 1};
-      problem.statistics = flat<double>(statistics, 2 * shape.channels, like, "statistics");
+      problem.table = table_of(table, like);
       if (present(residual)) addend = conformed(*residual, "residual");
       problem.residual = const_data_of(addend);
     }
@@ -119,8 +113,8 @@ class PackedOps {
 
     void run(const Tensor& codes, const Tensor& ranges, const MaybeTensor& sides) {
       const Blocks& blocks = problem.blocks;
-      const Tensor table = like.new_empty({kTableRows, blocks.channels}, at::kFloat);
-      problem.table = table.data_ptr<float>();
+      const Tensor scratch = like.new_empty({kCoefficientRows, blocks.channels}, at::kFloat);
+      problem.coefficients = scratch.data_ptr<float>();
       problem.codes = codes.data_ptr<uint8_t>();
       problem.ranges = flat<float>(ranges, 2 * blocks.count() * blocks.channels, like, "ranges");
       if (has_kink(problem.layer.activation)) {

@@ -102,6 +102,7 @@ struct ScatterOps {
                     tensor.dtype() == like.dtype() && tensor.device() == like.device(),
                 "abnkit: ", name, " must be a contiguous (", rows, ", ", like.size(1), ") of ",
                 like.dtype(), " on ", like.device());
+    check_allocated(tensor, name);
   }
 };
 

@@ -15,6 +15,17 @@ using MaybeTensor = std::optional<Tensor>;
 
 inline bool present(const MaybeTensor& tensor) { return tensor && tensor->defined(); }
 
+// A sharding tool frees a tensor's storage and leaves its sizes. Its null pointer must not reach a
+// kernel, which would take it for an absent operand.
+inline void check_allocated(const Tensor& tensor, const char* name) {
+  if (tensor.numel() == 0) return;
+  int64_t last = tensor.storage_offset();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
+    last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  TORCH_CHECK(tensor.storage().nbytes() >= size_t(last + 1) * tensor.itemsize(),
+              "abnkit: the memory of ", name, " has been freed");
+}
+
 inline void* data_of(const Tensor& tensor) {
   return tensor.defined() ? tensor.data_ptr() : nullptr;
 }
@@ -53,6 +64,7 @@ inline bool is_interleaved(const Tensor& x) {
 inline Shape shape_of(const Tensor& x) {
   TORCH_CHECK(x.dim() >= 2 && x.size(1) > 0, "abnkit: expected (N, C, ...), got ", x.sizes());
   const int64_t channels = x.size(1), count = x.numel() / channels;
+  check_allocated(x, "the input");
   if (count == 0) return {0, channels, 1};
   if (x.is_contiguous()) return {x.size(0), channels, count / x.size(0)};
   TORCH_CHECK(is_interleaved(x), "abnkit: the tensor is neither planar nor interleaved");
@@ -62,6 +74,7 @@ inline Shape shape_of(const Tensor& x) {
 inline void check_matches(const Tensor& tensor, const Tensor& like, const char* name) {
   TORCH_CHECK(tensor.sizes() == like.sizes() && tensor.device() == like.device(), "abnkit: ", name,
               " must be ", like.sizes(), " on ", like.device());
+  check_allocated(tensor, name);
 }
 
 inline bool strided_like(const Tensor& tensor, const Tensor& like) {
@@ -79,6 +92,7 @@ inline ChannelArray channel_array(const MaybeTensor& tensor, const Tensor& x, co
   if (!present(tensor)) return {nullptr, 0, DType::Float32};
   TORCH_CHECK(tensor->dim() == 1 && tensor->size(0) == x.size(1) && tensor->device() == x.device(),
               "abnkit: ", name, " must hold ", x.size(1), " values on ", x.device());
+  check_allocated(*tensor, name);
   return {tensor->data_ptr(), tensor->stride(0), dtype_of(*tensor)};
 }
 
@@ -88,25 +102,23 @@ T* flat(const MaybeTensor& tensor, int64_t numel, const Tensor& x, const char* n
   if (!present(tensor)) return nullptr;
   TORCH_CHECK(tensor->is_contiguous() && tensor->numel() == numel && tensor->device() == x.device(),
               "abnkit: ", name, " must hold ", numel, " contiguous values on ", x.device());
+  check_allocated(*tensor, name);
   return tensor->data_ptr<T>();
 }
 
-inline Layer describe_layer(const Tensor& x, at::ScalarType dtype, const MaybeTensor& weight,
-                            const MaybeTensor& bias, bool training, int64_t activation,
-                            double param, bool inverts) {
+inline double* table_of(const Tensor& table, const Tensor& x) {
+  return flat<double>(table, kTableRows * x.size(1), x, "table");
+}
+
+inline Layer describe_layer(const Tensor& x, at::ScalarType dtype, bool training,
+                            int64_t activation, double param, bool inverts) {
   TORCH_CHECK(activation >= 0 && activation < int64_t(Activation::End),
               "abnkit: unknown activation ", activation);
   const auto kind = Activation(activation);
   if (kind == Activation::Identity) param = 1;
   TORCH_CHECK(!inverts || (kind <= Activation::Elu && param > 0),
               "abnkit: this activation has no inverse");
-  return {shape_of(x),
-          dtype_of(dtype),
-          channel_array(weight, x, "weight"),
-          channel_array(bias, x, "bias"),
-          training,
-          kind,
-          param};
+  return {shape_of(x), dtype_of(dtype), training, kind, param};
 }
 
 }  // namespace abnkit::binding

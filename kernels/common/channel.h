@@ -33,6 +33,18 @@ struct Channel {
   double mean, inv_std, weight, bias;
 };
 
+// A table holds those four as rows.
+ABN_INLINE Channel load_channel(const double* table, int64_t channels, int64_t c) {
+  return {table[c], table[channels + c], table[2 * channels + c], table[3 * channels + c]};
+}
+
+ABN_INLINE void store_channel(double* table, int64_t channels, int64_t c, const Channel& channel) {
+  table[c] = channel.mean;
+  table[channels + c] = channel.inv_std;
+  table[2 * channels + c] = channel.weight;
+  table[3 * channels + c] = channel.bias;
+}
+
 ABN_INLINE double inverse_std(double variance, double eps) { return 1 / std::sqrt(variance + eps); }
 
 ABN_INLINE double batch_inverse_std(const Moments& batch, double eps) {

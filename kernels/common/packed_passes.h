@@ -79,7 +79,9 @@ class PackedPasses {
   template <PackedPass kPass>
   ABN_PASS void run() {
     for (int j = 0; j < tile_.columns(); ++j) {
-      const auto row = [&](int index) { return tile_.get(problem_.table + index * channels_, j); };
+      const auto row = [&](int index) {
+        return tile_.get(problem_.coefficients + index * channels_, j);
+      };
       Column& column = columns_[j];
       column.channel.centre = kPass == PackedPass::Pack ? row(kCentre) : V(0);
       column.channel.scale = row(kScale);

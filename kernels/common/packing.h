@@ -55,15 +55,16 @@ ABN_INLINE Patch patch_at(const Blocks& blocks, int64_t width, int64_t index) {
 
 enum class PackedPass { Pack, Unpack, Sums, Apply };
 
-// The rows of `table`: the fields of Coefficients. For Sums the last two are the Normaliser's.
-enum TableRow { kCentre, kScale, kShift, kTilt, kOffset, kTableRows };
+// The rows of `coefficients`: the fields of Coefficients. For Sums the last two are the
+// Normaliser's.
+enum CoefficientRow { kCentre, kScale, kShift, kTilt, kOffset, kCoefficientRows };
 
 // Only Pack writes codes, sides and ranges. A pointer is null where the pass has no use for it.
 struct Packing {
   PackedPass pass;
   Layer layer;
   Blocks blocks;
-  const double* statistics;
+  const double* table;
   const double* sums;
   const void* x;
   const void* residual;
@@ -71,10 +72,10 @@ struct Packing {
   void* out;  // the output, or grad_x
   void* grad_residual;
   uint8_t* codes;
-  uint8_t* sides;   // (runs, side_bytes); null for an activation with no kink
-  float* ranges;    // (blocks, 2, channels): low and step, of x - centre
-  float* partials;  // (blocks, 2, channels): the sums of grad_y and of grad_y * normalised
-  float* table;     // (kTableRows, channels), scratch
+  uint8_t* sides;       // (runs, side_bytes); null for an activation with no kink
+  float* ranges;        // (blocks, 2, channels): low and step, of x - centre
+  float* partials;      // (blocks, 2, channels): the sums of grad_y and of grad_y * normalised
+  float* coefficients;  // (kCoefficientRows, channels), scratch
 };
 
 ABN_INLINE bool has_kink(Activation kind) {
@@ -83,10 +84,9 @@ ABN_INLINE bool has_kink(Activation kind) {
 }
 
 // Before the pass, once for each channel.
-template <class Arrays>
-ABN_INLINE void fill_table(const Packing& problem, int64_t c) {
+ABN_INLINE void fill_coefficients(const Packing& problem, int64_t c) {
   const int64_t channels = problem.blocks.channels;
-  const Channel channel = channel_at<Arrays>(problem, c);
+  const Channel channel = channel_at(problem, c);
   Coefficients<float> values = forward_coefficients<float>(channel);
   if (problem.sums) {
     values = gradient_coefficients<float>(channel, 0, load_sums(problem.sums, channels, c));
@@ -95,11 +95,11 @@ ABN_INLINE void fill_table(const Packing& problem, int64_t c) {
     values.tilt = float(normal.gain);
     values.offset = float(normal.level);
   }
-  problem.table[kCentre * channels + c] = values.centre;
-  problem.table[kScale * channels + c] = values.scale;
-  problem.table[kShift * channels + c] = values.shift;
-  problem.table[kTilt * channels + c] = values.tilt;
-  problem.table[kOffset * channels + c] = values.offset;
+  problem.coefficients[kCentre * channels + c] = values.centre;
+  problem.coefficients[kScale * channels + c] = values.scale;
+  problem.coefficients[kShift * channels + c] = values.shift;
+  problem.coefficients[kTilt * channels + c] = values.tilt;
+  problem.coefficients[kOffset * channels + c] = values.offset;
 }
 
 }  // namespace abnkit

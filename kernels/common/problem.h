@@ -31,11 +31,14 @@ constexpr int32_t kNoRoom = -2;    // inverted for want of room, though not accu
 constexpr int32_t kLost = -3;      // no room, and its inverse would be nothing but rounding error
 constexpr int32_t kUnjudged = -4;  // inverted, since the batch is not finite
 
+// Forward writes each channel's mean, inv_std, weight and bias to a table. Later passes read only
+// that, since the parameters may have been changed or freed by then.
+constexpr int64_t kTableRows = 4;
+
 // The part that forward and backward share.
 struct Layer {
   Shape shape;
   DType dtype;
-  ChannelArray weight, bias;
   bool training;
   Activation activation;
   double param;  // 1 for the identity
@@ -46,6 +49,7 @@ struct Forward {
   const void* x;
   const void* residual;
   void* out;  // may be x, or null for the statistics alone
+  ChannelArray weight, bias;
   ChannelArray running_mean, running_var;
   int64_t* batches;       // num_batches_tracked
   int64_t* skipped;       // (channels + 1): batches left out by each channel, then by any
@@ -54,9 +58,9 @@ struct Forward {
   double eps;
   bool invert;
   double keep_limit;
-  double* statistics;  // (2, channels): mean, inv_std
-  int32_t* slots;      // (channels): see kInverted
-  bool rebuilds;       // `statistics` are an earlier forward's, and only read
+  double* table;   // (kTableRows, channels)
+  int32_t* slots;  // (channels): see kInverted
+  bool rebuilds;   // `table` is an earlier forward's, and only read
 };
 
 struct Backward {
@@ -67,7 +71,7 @@ struct Backward {
   const void* kept;      // (outer, kept_channels, inner)
   int64_t kept_channels;
   const int32_t* slots;
-  const double* statistics;
+  const double* table;
   const double* sums;  // (3, channels), given when the batch is spread over ranks
   double* sums_out;
   void* grad_x;

@@ -6,11 +6,9 @@
 
 namespace abnkit {
 
-template <class Arrays, class Problem>
+template <class Problem>
 ABN_INLINE Channel channel_at(const Problem& problem, int64_t c) {
-  const Layer& layer = problem.layer;
-  return {problem.statistics[c], problem.statistics[layer.shape.channels + c],
-          Arrays::get(layer.weight, c, 1), Arrays::get(layer.bias, c, 0)};
+  return load_channel(problem.table, problem.layer.shape.channels, c);
 }
 
 // Whether forward has to read the batch before it can normalise it.
@@ -23,16 +21,18 @@ ABN_INLINE bool tracks(const Forward& problem) {
   return problem.layer.training && problem.running_mean.data;
 }
 
-// Writes a channel's mean and inv_std, and takes the batch into its running statistics.
+// Writes a channel's column of the table, and takes the batch into its running statistics.
 // Returns false if they had to leave it out.
 template <class Arrays>
 ABN_INLINE bool settle_statistics(const Forward& problem, int64_t c, const Moments& batch) {
   if (problem.rebuilds) return true;
   const bool training = problem.layer.training;
   Running running{Arrays::get(problem.running_mean, c), Arrays::get(problem.running_var, c)};
-  problem.statistics[c] = training ? batch.mean : running.mean;
-  problem.statistics[problem.layer.shape.channels + c] =
-      training ? batch_inverse_std(batch, problem.eps) : inverse_std(running.var, problem.eps);
+  const Channel channel{
+      training ? batch.mean : running.mean,
+      training ? batch_inverse_std(batch, problem.eps) : inverse_std(running.var, problem.eps),
+      Arrays::get(problem.weight, c, 1), Arrays::get(problem.bias, c, 0)};
+  store_channel(problem.table, problem.layer.shape.channels, c, channel);
   if (!tracks(problem) || batch.count == 0) return true;
 
   const int64_t skips = problem.skipped ? problem.skipped[c] : 0;
@@ -73,7 +73,7 @@ template <class Arrays, class A>
 ABN_INLINE GradientSums settle_gradients(const Backward& problem, int64_t c, double sum,
                                          double centred_sum) {
   const Shape& shape = problem.layer.shape;
-  const Normaliser normal = normaliser<A>(channel_at<Arrays>(problem, c), slot_of(problem, c));
+  const Normaliser normal = normaliser<A>(channel_at(problem, c), slot_of(problem, c));
   const GradientSums sums = gradient_sums(shape.count(), sum, centred_sum, normal);
   Arrays::set(problem.grad_weight, c, sums.weight);
   Arrays::set(problem.grad_bias, c, sums.bias);

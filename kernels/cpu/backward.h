@@ -47,7 +47,7 @@ class BackwardRun {
     return Source::Output;
   }
 
-  Channel channel(int64_t c) const { return channel_at<Arrays>(problem_, c); }
+  Channel channel(int64_t c) const { return channel_at(problem_, c); }
 
   template <template <class, class, Source> class Pass>
   Job<T> job(Source source, void* grad_x, void* grad_residual) {

@@ -125,7 +125,7 @@ class ForwardRun {
     return surveyor_.moments(c);
   }
 
-  Channel channel(int64_t c) const { return channel_at<Arrays>(problem_, c); }
+  Channel channel(int64_t c) const { return channel_at(problem_, c); }
 
   void prepare(Range group) {
     if (needs_survey(problem_)) surveyor_.measure(group);

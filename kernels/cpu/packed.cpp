@@ -102,7 +102,7 @@ __attribute__((flatten)) void run_patches(const Packing problem, Range patches) 
 }  // namespace
 
 void run_packed(const Packing& problem) {
-  for (int64_t c = 0; c < problem.blocks.channels; ++c) fill_table<Arrays>(problem, c);
+  for (int64_t c = 0; c < problem.blocks.channels; ++c) fill_coefficients(problem, c);
   const int64_t patches = patch_count(problem.blocks, Tile<false>::kWidth);
   const int64_t tasks = tasks_for(problem.layer.shape.numel());
   with_dtype(problem.layer.dtype, [&](auto type) {

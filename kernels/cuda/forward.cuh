@@ -32,7 +32,7 @@ ABN_DEVICE Spread settle(const Run& run, const Forward& problem, int64_t c,
 ABN_DEVICE bool judge(const Run& run, const Forward& problem, int64_t c, const Spread& spread) {
   double gain = 0;
   if (problem.invert && run.plan.shape.count() > 0) {
-    gain = inversion_gain(problem.layer, channel_at<Arrays>(problem, c), spread);
+    gain = inversion_gain(problem.layer, channel_at(problem, c), spread);
   }
   const float risk = gain <= problem.keep_limit ? 0 : float(gain);
   run.work.risk[c] = risk;
@@ -62,7 +62,7 @@ template <class Tile>
 ABN_DEVICE void share_forward(Tile& tile, const Forward& problem, int32_t slot, int64_t capacity) {
   using A = typename Tile::A;
   Coefficients<A> leader{};
-  if (tile.leads()) leader = forward_coefficients<A>(channel_at<Arrays>(problem, tile.channel()));
+  if (tile.leads()) leader = forward_coefficients<A>(channel_at(problem, tile.channel()));
   tile.share(leader, slot, capacity);
 }
 

@@ -136,11 +136,11 @@ struct WarpTile {
   }
 };
 
-template <class Arrays>
+template <int = 0>  // so that only the file which launches it compiles it
 ABN_KERNEL(1)
-table_kernel(const Packing problem) {
+coefficients_kernel(const Packing problem) {
   const int64_t c = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (c < problem.blocks.channels) fill_table<Arrays>(problem, c);
+  if (c < problem.blocks.channels) fill_coefficients(problem, c);
 }
 
 template <class T, bool kPlanar, PackedPass kPass>
@@ -159,7 +159,7 @@ void PackedKernels<kDType>::run(const Packing& problem, cudaStream_t stream) {
   using T = Stored<kDType>;
   const int64_t patches = patch_count(problem.blocks, WarpTile<false>::kWidth);
   if (patches == 0) return;
-  launch(table_kernel<Arrays>, divide_up(problem.blocks.channels, kThreads), 0, stream, problem);
+  launch(coefficients_kernel<>, divide_up(problem.blocks.channels, kThreads), 0, stream, problem);
   with_pass(problem.pass, [&](auto pass) {
     constexpr PackedPass kPass = decltype(pass)::value;
     const auto kernel =

@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import abnkit
 from abnkit import compat
@@ -165,3 +166,24 @@ def across_ranks():
 def test_sync_across_ranks():
     with Ranks(4) as ranks:
         ranks.run(across_ranks)
+
+
+def test_names_of_the_functions_module(best):
+    from abnkit.compat import abn, functions
+
+    assert abnkit.compat.__version__ == "1.1.0" and abn.inplace_abn is functions.inplace_abn
+    x, weight, bias = (
+        torch.randn(6, 3).double(),
+        torch.tensor([0.5, -2, 1]).double(),
+        torch.ones(3).double(),
+    )
+    expected = F.batch_norm(x, None, None, weight.abs() + 1e-5, bias, training=True)
+    for function, extra in (
+        (functions.InPlaceABN, ()),
+        (functions.InPlaceABN, (None, 1)),
+        (functions.InPlaceABN, (None, 2)),
+        (functions.InPlaceABNSync, (True,)),
+    ):
+        settings = True, 0.1, 1e-5, functions.ACT_LEAKY_RELU, 0.2
+        got = function.apply(x.clone(), weight, bias, None, None, *settings, *extra)
+        torch.testing.assert_close(got, F.leaky_relu(expected, 0.2))

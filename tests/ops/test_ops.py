@@ -26,16 +26,16 @@ def test_opcheck(backend, layout, dtype, keep_limit):
         (True, 0.1, 1e-5, *LEAKY, keep_limit, None),
     )
     traceable = torch.ops.abnkit
-    out, statistics, kept, slots, *_ = traceable.pure_forward(*operands, *running, *settings)
+    out, table, kept, slots, *_ = traceable.pure_forward(*operands, *running, *settings)
     start = (x, None, None) if keep_limit is None else (out, kept, slots)
-    saved = (grad, start[0], residual, weight, bias, statistics, *start[1:], *LEAKY)
+    saved = (grad, start[0], residual, table, *start[1:], *LEAKY)
 
     calls = [
         (traceable.moments, (x,)),
         (traceable.pure_forward, (*operands, *running, *settings)),
         (traceable.forward, (*operands, torch.zeros_like(x), *running, *settings)),
         (traceable.backward_sums, saved),
-        (traceable.backward, (*saved, None, True, [True, True, False, True])),
+        (traceable.backward, (*saved, None, True, [True, True], None, bias.dtype)),
     ]
     for op, arguments in calls:
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
@@ -51,7 +51,7 @@ def test_part_of_a_batch_with_the_whole_batchs_sums(backend, layout, keep_limit)
     truth = oracle.gradients(grad)
     kernels, affine = ops.kernels_for(x), (layer.weight.detach(), layer.bias.detach())
 
-    out, statistics, kept, slots = ops.forward(
+    out, table, kept, slots = ops.forward(
         x[:1],
         None,
         *affine,
@@ -65,10 +65,10 @@ def test_part_of_a_batch_with_the_whole_batchs_sums(backend, layout, keep_limit)
         keep_limit,
         None,
     )
-    sums = kernels.backward_sums(grad, x, None, *affine, statistics, None, None, *LEAKY)
+    sums = kernels.backward_sums(grad, x, None, table, None, None, *LEAKY)
     start = (x[:1], None, None) if keep_limit is None else (out, kept, slots)
     grad_x, *_ = kernels.backward(
-        grad[:1], start[0], None, *affine, statistics, *start[1:], *LEAKY, sums, True, [True] * 4
+        grad[:1], start[0], None, table, *start[1:], *LEAKY, sums, True, [True] * 2, None, None
     )
     assert_close(out, oracle.out[:1], 1e-5)
     assert_close(sums[1:], torch.stack([truth["bias"], truth["weight"]]), 1e-4)

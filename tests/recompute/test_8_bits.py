@@ -106,8 +106,8 @@ def test_values_that_are_not_finite_reach_the_gradients(backend, layout, value, 
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
 def test_backends_share_the_format(native, layout, shape):
     x = sample(shape, layout=layout)
-    statistics = torch.ones(2, shape[1], dtype=torch.float64)
-    arguments = (x, None, None, None, statistics, CODES["relu"], 1.0)
+    table = torch.ones(4, shape[1], dtype=torch.float64)
+    arguments = (x, None, table, CODES["relu"], 1.0)
     _, codes, ranges, sides = ops.kernels_for(x).pack(*arguments)
     _, *expected = packing.pack(*arguments)
     assert (codes.int() - expected[0]).abs().max() <= 1
@@ -118,7 +118,7 @@ def test_backends_share_the_format(native, layout, shape):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_opcheck(best, layout):
     x, residual, grad = (sample((2, 5, 7, 7), torch.float16, layout) for _ in range(3))
-    operands = (residual, torch.ones(5), None, torch.ones(2, 5, dtype=torch.float64))
+    operands = (residual, torch.ones(4, 5, dtype=torch.float64))
     traceable, activation = torch.ops.abnkit, (CODES["elu"], 1.0)
     _, codes, ranges, sides = traceable.pack(x, *operands, *activation)
     saved = (grad, codes, *operands, ranges, sides, *activation)
@@ -150,7 +150,7 @@ def test_holds_nine_bits_and_the_ranges(device):
         with recompute(bits=8):
             return stage(x)
 
-    each = x.numel() * 9 // 8 + x.numel() // 256 * 8 + 2 * 8 * 8
+    each = x.numel() * 9 // 8 + x.numel() // 256 * 8 + 4 * 8 * 8
     assert bytes_held(stage, forward) == x.nbytes + 4 * each
 
 

@@ -193,7 +193,8 @@ def test_offloading_hooks_get_each_tensor_once_and_may_change_its_layout(best, b
 def test_save_on_cpu(best_or_gpu, bits):
     stage, x = Stage(), sample(SHAPE, layout="interleaved").requires_grad_()
     expected = torch.autograd.grad(run(stage, x, bits=bits).square().sum(), x)[0]
-    with save_on_cpu(pin_memory=True):
+    # Its pack hook makes a pinned tensor on the default device, which the fixture may have changed.
+    with torch.device("cpu"), save_on_cpu(pin_memory=True):
         loss = run(stage, x, bits=bits).square().sum()
     assert_close(torch.autograd.grad(loss, x)[0], expected, 1e-5)
 

@@ -1,5 +1,7 @@
 """Fails when PyTorch changes what abnkit/rewrite/_private.py relies on."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ def test_every_kind_of_hook_is_noticed(kind, monkeypatch):
         assert not private.is_observed(layer)
 
 
-def test_wrapped_calls_are_noticed_and_redirected():
+def test_wrapped_calls_are_noticed():
     class Called(nn.ReLU):
         def __call__(self, x):
             return x
@@ -28,16 +30,35 @@ def test_wrapped_calls_are_noticed_and_redirected():
     (compiled := nn.ReLU()).compile(backend="eager")
     assert private.is_observed(Called()) and private.is_observed(compiled)
     assert private.compiler_is_loaded()
-    for layer in (compiled, nn.ReLU()):
-        layer.register_forward_pre_hook(lambda *_: pytest.fail("the hook ran"))
-        private.redirect_calls(layer, lambda x: x + 1)
-        assert layer(1) == 2
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_module_that_calls(hooked):
+    layer = nn.Identity()
+    layer.forward = lambda: private.module_that_calls()
+    if hooked:
+        layer.register_forward_pre_hook(hook := lambda *_: None)
+        assert private.forward_hooks_of(layer) == [hook]
+    assert layer() is layer and layer.forward() is None
+
+
+def test_replicas_are_made_by_the_instance():
+    layer = nn.Identity()
+    assert getattr(layer, private.REPLICATE)()._is_replica
+    assert f"module.{private.REPLICATE}()" in inspect.getsource(nn.parallel.replicate)
+
+
+def test_memory():
+    x = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    assert private.share_memory(x, x.data[1]) and not private.share_memory(x, x.clone())
+    assert not private.share_memory(x, x.to_sparse())
+    assert private.suggested_format(x[:, :, ::2]) == torch.channels_last
 
 
 def test_tables():
     norm = nn.BatchNorm1d(2)
     assert isinstance(norm, private.BatchNorm) and issubclass(nn.SyncBatchNorm, private.BatchNorm)
     assert private.children_of(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
-    assert private.parameters_of(norm)["weight"] is norm.weight
+    assert [private.has_member(norm, n) for n in ("bias", "running_var", "eps")] == [1, 1, 0]
     private.buffers_of(norm)["running_var"] = replaced = torch.ones(2)
     assert norm.running_var is replaced

@@ -1,68 +1,69 @@
-"""Random forwards, full of aliases, loops and in-place operations, against stock."""
+"""Random models against stock. ABNKIT_TEST_EXAMPLES sets how many."""
 
+import copy
 import os
-import random
-import runpy
+from contextlib import contextmanager
 
 import pytest
+import torch
 
-from tests.rewrite.same import STRATEGIES, assert_close, fused, images, network, pair, step
+import abnkit
+from tests.rewrite.programs import program
+from tests.rewrite.same import STRATEGIES, assert_close, fused, images, pair, scrambled, step
 
-EXAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "60"))
-STATEMENTS = [
-    *["{0} = self.bn(self.conv({1}))", "{0} = self.bn2(self.conv2({1}))"] * 3,
-    *["{0} = self.leaky({0})", "{0} = F.elu({0})", "{0} += {1}", "{0} = {1} + {2}"] * 2,
-    *["{0} = self.conv({1})", "{0} = self.bn({1})", "{0} = self.relu({1})", "{0} = {1}"],
-    *["{0} = helper(self, {1}, {2})", "{0} = {1} if self.training else F.silu({2})"],
-    *["kept.append({0})", "{0}.mul_(0.5)", "{0} *= 0.5", "{0}, {1} = {1}, {0}", "self.leaky({0})"],
-]
-HEAD = """
-import torch.nn.functional as F
-def helper(self, y, skip):
-    y = self.bn2(y)
-    y += skip
-    return self.leaky(y)
-def forward(self, x):
-    kept, a, b, c = [], x, self.conv(x), self.conv2(x)
-"""
+EXAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "50"))
+pytestmark = pytest.mark.filterwarnings("ignore:This converted model is saving little")
 
 
-def lines(dice, count, depth, in_loop=False):
-    for _ in range(count):
-        if depth < 3 and dice.random() < 0.15:
-            header = dice.choice(["if self.training:", "for _ in range(2):"])
-            yield "    " * depth + header
-            yield from lines(dice, 3, depth + 1, in_loop or "for" in header)
-            if in_loop and "if" in header:
-                yield "    " * (depth + 1) + dice.choice(["break", "continue", "pass"])
-        else:
-            yield "    " * depth + dice.choice(STATEMENTS).format(*dice.choices("aabc", k=3))
-
-
-def attempt(model, x, backward):
+@contextmanager
+def naming(case):
     try:
-        return step(model, x, backward=backward)
-    except RuntimeError as error:
-        if "modified" not in str(error):
-            raise
+        yield
+    except Exception as error:
+        error.add_note(f"in {case}")
+        raise
+
+
+def stock_step(model, x, backward, run=None):
+    """None where stock refuses the program. Then its state is put back."""
+    state = copy.deepcopy(model.state_dict())
+    try:
+        return step(model, x, run, backward)
+    except RuntimeError:
+        model.load_state_dict(state)
         return None
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_random_programs(strategy, tmp_path):
+def test_converted(strategy, tmp_path):
     patterns, with_gradients = set(), 0
     for seed in range(EXAMPLES):
-        dice = random.Random(seed)
-        body = [*lines(dice, 6, 1), f"    return {', '.join(dice.sample('abc', 2))}, kept"]
-        (path := tmp_path / f"program{seed}.py").write_text(HEAD + "\n".join(body))
-        models = pair(network(runpy.run_path(path)["forward"]), strategy=strategy)
-        for training, backward in ((True, False), (False, False), (True, True)):
+        torch.manual_seed(seed)
+        stock, converted = pair(program(seed, tmp_path), strategy=strategy)
+        abnkit.summary(converted)
+        for training, backward in ((True, False), (False, False), (True, True), (False, True)):
             x = images(2, 4, 3, 3)
-            expected, got = (attempt(model.train(training), x, backward) for model in models)
-            patterns.update(fused(models[1]).values())
-            if expected is None:  # stock cannot differentiate it either
+            if (expected := stock_step(stock.train(training), x, backward)) is None:
                 continue
-            assert_close(got, expected)
-            with_gradients += backward
-    assert {"elu", "leaky_relu", "add identity", "add leaky_relu"} <= patterns
+            with naming(f"{tmp_path}/program{seed}.py, {training=}, {backward=}"):
+                assert_close(step(converted.train(training), x, backward=backward), expected)
+            patterns.update(fused(converted).values())
+            with_gradients += training and backward
+    assert {"elu", "leaky_relu", "add relu", "add silu", "add leaky_relu"} <= patterns
     assert with_gradients > EXAMPLES / 3
+
+
+def test_folded(tmp_path):
+    outcomes = set()
+    for seed in range(EXAMPLES):
+        torch.manual_seed(seed)
+        stock = scrambled(program(seed, tmp_path)).eval()
+        folded = abnkit.fold(stock)
+        for run in (None, lambda model, x: model.other(x), lambda model, x: model.head(x)):
+            for x in (images(2, 4, 3, 3).abs(), -images(2, 4, 3, 3).abs()):
+                if (expected := stock_step(stock, x, False, run)) is not None:
+                    got = step(folded, x, run, backward=False)["outputs"]
+                    with naming(f"{tmp_path}/program{seed}.py"):
+                        assert_close(got, expected["outputs"])
+        outcomes.update((n, type(folded.get_submodule(n))) for n in ("bn2", "unit.1", "chain.1"))
+    assert len(outcomes) == 6  # each was merged in some program, and stayed in another

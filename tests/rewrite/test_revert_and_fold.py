@@ -13,6 +13,7 @@ from tests.rewrite.same import (
     assert_same,
     blocks,
     conv,
+    fused,
     images,
     network,
     pair,
@@ -114,7 +115,7 @@ def test_revert_refuses_a_layer_with_its_own_forward():
     model = abnkit.convert(blocks().append(Doubled(4)))
     with pytest.raises(TypeError, match="cannot replace 3: Doubled has its own forward"):
         abnkit.revert(model)
-    assert type(model) is not nn.Sequential
+    assert fused(model)
 
 
 def test_revert_refuses_a_class_changed_since():
@@ -236,3 +237,136 @@ def test_fold_with_branches_shared_weights_and_hooks(monkeypatch):
     folded = abnkit.fold(scrambled(model))
     assert norms_in(folded) == ["bn2"]
     assert_close(folded(x := images()), model.eval()(x))
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = conv(), nn.BatchNorm2d(4)
+        self.layers, self.calls = [self.conv, self.bn], 0
+
+    def forward(self, x):
+        return F.relu(self.bn(self.conv(x)))
+
+
+def adds_between(self, x):
+    return self.bn(self.conv(x) + x)
+
+
+def affinity(self, x):
+    return self.conv(x)
+
+
+def init_state(self, x):
+    self.state = self.conv(x)
+
+
+def by_its_weight(self, x):
+    return F.conv2d(x, self.conv.weight) if x.shape[-1] > 4 else x
+
+
+def _first_of(model, x):
+    return next(model.children())(x)
+
+
+def by_a_helper(self, x):
+    return _first_of(self, x)
+
+
+def by_name(self, x, name="conv"):
+    return getattr(self, name)(x)
+
+
+def by_a_list(self, x):
+    return [layer(x) for layer in self.layers[:1]]
+
+
+def by_a_lambda(self, x):
+    return (lambda model: model.conv(x))(self)
+
+
+def twice_and_in_place(self, x):
+    y = self.conv(x)
+    return self.bn(y).relu_() + self.bn(y)
+
+
+def by_its_type(self, x):
+    return x * sum(isinstance(module, nn.BatchNorm2d) for module in self.children())
+
+
+def tapped_in_a_loop(self, x):
+    for number, layer in enumerate(self.layers):
+        x = layer(x)
+        if number == x.dim() - 4:
+            break
+    return x
+
+
+def after_an_error(self, x):
+    try:
+        x = self.conv(x)
+        x = self.bn(x)[9]
+        x = self.bn(x)
+    except IndexError:
+        pass
+    return x
+
+
+def from_the_second_call(self, x):
+    self.calls += 1
+    return self.conv(x) if self.calls > 1 else self.bn(self.conv(x))
+
+
+def without_source():
+    exec("def method(self, x):\n while True:\n  return self.conv(x)", names := {})
+    return names["method"]
+
+
+@pytest.mark.parametrize("name", ["forward", "other"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(adds_between, second_reader, affinity, init_state, by_its_weight, by_a_helper, by_name),
+        *(by_a_list, by_a_lambda, twice_and_in_place, by_its_type, tapped_in_a_loop),
+        *(after_an_error, from_the_second_call, without_source()),
+    ],
+    ids=lambda method: method.__name__,
+)
+def test_fold_sees_every_method_and_path(method, name):
+    body = {"normal": Pair.forward, name: method}
+    model = scrambled(nn.Sequential(type("Custom", (Pair,), body)(), conv(), nn.BatchNorm2d(4)))
+    folded, x = abnkit.fold(model.eval()), images()
+    assert norms_in(folded) == ["0.bn"]
+    for _ in range(2):
+        assert_close(*(getattr(each[0], name)(x) for each in (folded, model)))
+
+
+class Managed(Pair):
+    def forward(self, x):
+        with torch.no_grad():
+            x = x.to(self.conv.weight.dtype).to(next(self.parameters()).device)
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def init_weights(self):
+        nn.init.ones_(self.conv.weight)
+
+    def freeze(self):
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.weight.requires_grad = False
+        return self
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+    def features(self, x):
+        return [self(x), self.bn(self.conv(x))]
+
+
+def test_fold_is_not_stopped_by_methods_that_manage_the_model():
+    model, x = scrambled(Managed()).eval(), images()
+    folded = abnkit.fold(model)
+    assert not norms_in(folded)
+    assert_close(folded.features(x), model.features(x))

@@ -1,4 +1,8 @@
 import copy
+import functools
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -89,4 +93,54 @@ def test_lists_scripted_norms_and_abnkits_layers():
 
 
 def test_model_without_norms():
-    assert str(abnkit.summary(abnkit.convert(conv()))) == "0 of 0 norms fused"
+    assert str(abnkit.summary(conv())) == "0 of 0 norms fused"
+
+
+class Stateful(Parts):
+    shared: ClassVar = {}
+
+    def __init__(self):
+        super().__init__()
+        self.state, self.nested = SimpleNamespace(h=0), {"list": [0], "lazy": defaultdict(list)}
+        self.stream = iter(range(9))
+
+    @functools.cached_property
+    def grid(self):
+        return SEEN.append("grid")
+
+    def forward(self, x):
+        y = F.relu(self.bn(x))
+        self.shared["y"] = self.state.h = self.nested["list"][0] = Stateful.last = y
+        self.nested["list"] += [y]
+        self.nested["lazy"]["key"].append(y)
+        alias = SEEN
+        alias += [self.grid, next(self.stream)]
+        [SEEN.append(y) for _ in range(2)]
+        try:
+            SEEN.append(y)
+        finally:
+            del self.nested["lazy"]
+        self.count(y)
+        y = F.relu(self.bn2(y))
+        for _ in self.stream:
+            pass
+        return y
+
+    def count(self, y):
+        global LAST
+        LAST = y
+
+
+LAST = None
+
+
+@pytest.mark.parametrize("tool", [abnkit.summary, abnkit.fold])
+def test_nothing_that_the_model_can_reach_is_changed(tool):
+    model = abnkit.convert(Stateful())
+    attributes = [set(vars(module)) for module in model.modules()]
+    result = tool(model)
+    for each in (model, result) if tool is abnkit.fold else (model,):
+        assert (each.state.h, each.nested, next(each.stream)) == (0, {"list": [0], "lazy": {}}, 0)
+    assert (Stateful.shared, SEEN, LAST, hasattr(Stateful, "last")) == ({}, [], None, False)
+    assert attributes == [set(vars(module)) for module in model.modules()]
+    assert table(model)["bn2"] == ("norm + relu", "recompute")

@@ -56,7 +56,7 @@ def by_inverting(layer: Layer, grad: Tensor, keep_limit: float) -> Gradients:
         dense(layer.x), *operands, None, False, ops.Running(), True, *settings
     )
     grad_x, _, grad_weight, _ = ops.kernels_for(out).backward(
-        grad, out, *operands, *saved, *activation, None, True, (True, False, True, False)
+        grad, out, None, *saved, *activation, None, True, (True, False), layer.weight.dtype, None
     )
     slots = saved[-1]
     return Gradients(grad_x, grad_weight, float((slots >= 0).double().mean()))

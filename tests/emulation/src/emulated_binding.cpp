@@ -47,12 +47,6 @@ struct Checked : cuda::Backend<Device> {
     return ((channels - 1) * array.stride + 1) * 16 / cuda::pack_elements(array.dtype);
   }
 
-  static void allow_layer(const Layer& layer) {
-    for (const ChannelArray& array : {layer.weight, layer.bias}) {
-      allow(array.data, bytes_of(array, layer.shape.channels), false);
-    }
-  }
-
   static void moments(const at::Tensor& x, const Shape& shape, double* out) {
     allow(x.const_data_ptr(), x.nbytes(), false);
     output(out, 3 * shape.channels * sizeof(double));
@@ -62,29 +56,30 @@ struct Checked : cuda::Backend<Device> {
   static at::Tensor forward(const Forward& p, const at::Tensor& x,
                             std::optional<int64_t> capacity) {
     const int64_t channels = p.layer.shape.channels;
-    allow_layer(p.layer);
     for (const void* input : {p.x, p.residual}) allow(input, x.nbytes(), false);
     allow(p.out, x.nbytes(), true);
     if (p.out != p.x && p.out != p.residual) output(p.out, x.nbytes());
+    for (const ChannelArray& array : {p.weight, p.bias}) {
+      allow(array.data, bytes_of(array, channels), false);
+    }
     for (const ChannelArray& array : {p.running_mean, p.running_var}) {
       allow(array.data, bytes_of(array, channels), p.layer.training);
     }
     allow(p.batches, sizeof(int64_t), p.layer.training);
     allow(p.skipped, (channels + 1) * sizeof(int64_t), p.layer.training);
     allow(p.moments, 3 * channels * sizeof(double), false);
-    if (!p.rebuilds) output(p.statistics, 2 * channels * sizeof(double));
-    allow(p.statistics, 2 * channels * sizeof(double), false);
+    if (!p.rebuilds) output(p.table, kTableRows * channels * sizeof(double));
+    allow(p.table, kTableRows * channels * sizeof(double), false);
     output(p.slots, channels * sizeof(int32_t));
     return Backend::forward(p, x, capacity);
   }
 
   static void backward(const Backward& p, const at::Tensor& saved) {
     const int64_t channels = p.layer.shape.channels;
-    allow_layer(p.layer);
     for (const void* input : {p.grad, p.saved, p.residual}) allow(input, saved.nbytes(), false);
     allow(p.kept, saved.nbytes() / channels * p.kept_channels, false);
     allow(p.slots, channels * sizeof(int32_t), false);
-    allow(p.statistics, 2 * channels * sizeof(double), false);
+    allow(p.table, kTableRows * channels * sizeof(double), false);
     allow(p.sums, 3 * channels * sizeof(double), false);
     output(p.sums_out, 3 * channels * sizeof(double));
     for (const ChannelArray& array : {p.grad_weight, p.grad_bias}) {
@@ -96,11 +91,10 @@ struct Checked : cuda::Backend<Device> {
   static void packed(const Packing& p, const at::Tensor& like) {
     const int64_t channels = p.blocks.channels, by_block = 2 * p.blocks.count() * channels;
     const int64_t bytes = like.numel() * 16 / cuda::pack_elements(p.layer.dtype);
-    allow_layer(p.layer);
     for (const void* input : {p.x, p.residual, p.grad}) allow(input, bytes, false);
-    allow(p.statistics, 2 * channels * sizeof(double), false);
+    allow(p.table, kTableRows * channels * sizeof(double), false);
     allow(p.sums, 3 * channels * sizeof(double), false);
-    output(p.table, kTableRows * channels * sizeof(float));
+    output(p.coefficients, kCoefficientRows * channels * sizeof(float));
     output(p.partials, by_block * sizeof(float));
     const auto packed_part = [&](void* data, size_t size) {
       p.pass == PackedPass::Pack ? output(data, size) : allow(data, size, false);

@@ -1,0 +1,54 @@
+"""Makes a norm with a forward of its own synchronise, or say that it cannot."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from abnkit.functional.guards import Guard
+from abnkit.functional.naming import describe
+from abnkit.rewrite.norms import GuardedNorm, functional_site
+
+_REDUCTIONS = {"mean", "var", "std", "var_mean", "std_mean", "sum", "nanmean", "nansum", "norm"}
+_REDUCTIONS |= {"linalg_vector_norm", "amax", "amin", "median"}
+_OTHER_NORMS = {"batch_norm_stats", "native_batch_norm", "cudnn_batch_norm", "batch_norm"}
+
+
+class SyncGuard(Guard):
+    """Sees what the evaluator has not made a `Site` of, however the forward spells it."""
+
+    def __init__(self, norm: nn.Module, x: object) -> None:
+        self._norm, self._input = norm, x
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        norm, kwargs, name = self._norm, kwargs or {}, getattr(func, "__name__", "")
+        if func is torch.batch_norm and len(args) == 9:
+            func, args = F.batch_norm, (args[0], *args[3:5], *args[1:3], *args[5:8])
+        if func is F.batch_norm:
+            site = functional_site(norm, *args, **kwargs)
+            if not site.training:
+                return func(*args, **kwargs)
+            if isinstance(norm, GuardedNorm) and site.is_plain():
+                return site.run("code that is not followed calls batch_norm")
+        if name in _OTHER_NORMS or (name in _REDUCTIONS and self._spans_the_batch(args, kwargs)):
+            raise RuntimeError(
+                f"{describe(norm)} cannot synchronise: its forward takes statistics of the batch "
+                f"with {name}(), which would stay local. Have it call super().forward on its "
+                "input, or convert with sync=False"
+            )
+        return func(*args, **kwargs)
+
+    def _spans_the_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        x, given = args[0] if args else kwargs.get("input"), self._input
+        if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or x.dim() < 2:
+            return False
+        dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+        dims = [dims] if type(dims) is int else dims
+        if not isinstance(dims, list | tuple) or any(dim % x.dim() == 0 for dim in dims):
+            return True
+        # Then its first dimension has to be the batch.
+        return isinstance(given, Tensor) and len(x) != len(given)

@@ -1,0 +1,48 @@
+"""This package's uses of PyTorch's private interface. tests/sync/test_private.py pins each."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def unregistered_group(
+    parent: "dist.ProcessGroup", ranks: list[int], device: torch.device, name: str
+) -> "dist.ProcessGroup | None":
+    """A group of some of `parent`'s global `ranks`, with its timeout. None but on gloo and NCCL.
+
+    Only they take part. `new_group` either needs every process, or names the group by how many
+    others each one has, which differs between ranks that have made subgroups.
+    """
+    config = dict(pair.split(":") for pair in dist.get_backend_config(parent).split(","))
+    kind = config.get(device.type)
+    if kind not in ("gloo", "nccl"):
+        return None
+    like: Any = parent._get_backend(device)
+    timeout = getattr(like, "wrapped_pg", like).options._timeout
+    store = dist.PrefixStore(f"{name}/{device.type}/", parent.get_group_store())  # type: ignore[attr-defined]
+    place = ranks.index(dist.get_rank()), len(ranks)
+    backend: Any
+    if kind == "gloo":
+        backend = dist.ProcessGroupGloo(store, *place, timeout=timeout)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout, options.global_ranks_in_group = timeout, ranks
+        options.group_name = name  # type: ignore[assignment]
+        backend = dist.ProcessGroupNCCL(store, *place, options)
+    group = dist.ProcessGroup(store, *place)
+    backend_type = getattr(dist.ProcessGroup.BackendType, kind.upper())
+    group._set_default_backend(backend_type)
+    group._register_backend(torch.device(device.type), backend_type, backend)
+    return group
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The one whose forward is running."""
+    return DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
+
+
+def goes_on_without_joined_ranks(ddp: DistributedDataParallel) -> bool:
+    config = ddp._join_config
+    return bool(config.enable and not config.throw_on_early_termination)
