@@ -16,7 +16,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The suite again on the newest supported torch, as a CUDA build (about 6 GB), with timm.
+# The suite again on the newest supported torch, as a CUDA build (about 6 GB), with others' models.
 test-full: $(FULL)/installed
 	$(FULL)/bin/pytest $(ARGS)
 
@@ -42,5 +42,5 @@ $(VENV)/installed-dev: $(VENV)/installed requirements-dev.txt
 
 $(FULL)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(FULL)
-	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers -r requirements-dev.txt -e .
+	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers accelerate lightning -r requirements-dev.txt -e .
 	touch $@

@@ -85,11 +85,12 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def namespace_of(function: object) -> str | None:
-    """Of an op that is called as `torch.ops.namespace.name`."""
+def is_mutating_extension(function: Any) -> bool:
+    """Whether it is a `torch.ops` op that is not PyTorch's own and says that it writes."""
     if isinstance(function, torch._ops.OpOverloadPacket):
-        return function._qualified_op_name.partition("::")[0]
-    return function.namespace if isinstance(function, torch._ops.OpOverload) else None
+        return any(is_mutating_extension(getattr(function, name)) for name in function.overloads())
+    is_op = isinstance(function, torch._ops.OpOverload)
+    return is_op and function.namespace != "aten" and function._schema.is_mutable
 
 
 def saved_tensor_hooks_allowed() -> bool:

@@ -75,9 +75,10 @@ def test_function_modes():
     assert (outer.seen, inner.seen, private.function_modes()) == ([], [torch.ones], [])
 
 
-def test_namespace_of():
-    functions = torch.ops.aten.sin, torch.ops.abnkit.moments.default, torch.sin
-    assert [*map(private.namespace_of, functions)] == ["aten", "abnkit", None]
+def test_is_mutating_extension():
+    ours = torch.ops.abnkit
+    assert all(map(private.is_mutating_extension, (ours.forward, ours.forward.default)))
+    assert not any(map(private.is_mutating_extension, (ours.moments, torch.ops.aten.sin_, abs)))
 
 
 def test_saved_tensor_hooks_allowed():

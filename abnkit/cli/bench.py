@@ -6,13 +6,20 @@ from dataclasses import asdict
 from abnkit.cli.arguments import add_device_and_out, positive
 from abnkit.cli.output import machine, shown_progress
 from abnkit.lab import results
+from abnkit.lab.card_steps import CardBenchmark, benchmark_card_steps
 from abnkit.lab.speed import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
 from abnkit.lab.step_speed import StepBenchmark, benchmark_steps
 
+_PARTS = ("layers", "steps", "card")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=("layers", "steps"), help="default: both")
-    parser.add_argument("--batch", type=positive, help="default: 32 for layers, 16 for steps")
+    parser.add_argument("--only", choices=_PARTS, help="default: the first two, and on a GPU all")
+    parser.add_argument(
+        "--batch",
+        type=positive,
+        help="default: 32 for layers, 16 for steps, and each case's own for card",
+    )
     parser.add_argument("--rounds", type=positive, default=9, help="for each case (default: 9)")
     for flag, choices in (("--layouts", LAYOUTS), ("--dtypes", DTYPES)):
         parser.add_argument(
@@ -34,8 +41,8 @@ def run(options: argparse.Namespace) -> int:
     results.prepare_folder(options.out)
     environment = results.environment(options.device)
     print(machine(environment))
-    for part in [options.only] if options.only else ["layers", "steps"]:
-        batch = options.batch or (32 if part == "layers" else 16)
+    for part in [options.only] if options.only else _PARTS[: 2 + (options.device.type == "cuda")]:
+        batch = options.batch or {"layers": 32, "steps": 16}.get(part)
         report = _measure(part, batch, options)
         settings = {"batch": batch, "rounds": options.rounds}
         data, figure = (options.out / f"bench-{part}.{suffix}" for suffix in ("json", "png"))
@@ -46,10 +53,14 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _measure(part: str, batch: int, options: argparse.Namespace) -> LayerBenchmark | StepBenchmark:
+def _measure(
+    part: str, batch: int | None, options: argparse.Namespace
+) -> LayerBenchmark | StepBenchmark | CardBenchmark:
     layouts, dtypes = (list(dict.fromkeys(given)) for given in (options.layouts, options.dtypes))
     with shown_progress() as progress:
         rest = (options.peers, options.device, progress)
+        if part == "card" or batch is None:
+            return benchmark_card_steps(batch, options.rounds, layouts, *rest)
         if part == "layers":
             return benchmark_layers(batch, options.rounds, layouts, dtypes, *rest)
         return benchmark_steps(batch, options.rounds, layouts, *rest)

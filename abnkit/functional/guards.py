@@ -6,7 +6,7 @@ start while any are installed.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -15,20 +15,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from abnkit import _torch_private as private
+from abnkit.functional import storages
 from abnkit.functional.recipes import Span
 from abnkit.functional.recomputing import Scope, active_scope, enclosing_hooks
-from abnkit.functional.storages import before_exposure, before_foreign_code, before_write
 
-# Every way from a tensor to its memory, or to an alias with a version counter of its own.
-_EXPOSING = {
-    *("data", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"),
-    *("set_", "new", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view"),
-}
+# After these, a tensor's memory can be written with no call that the guard sees.
+_EXPOSING = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"}
+# These make an alias with a version counter of its own.
+_ALIASING = {"data", "set_", "new", "_unsafe_view"}
+_ALIASING |= {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
 # Mostly asked for by code that counts bytes, which must not make the layers copy anything.
 _STORAGES = {"untyped_storage", "storage", "_typed_storage"}
 _IN_PLACE_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
 _NOT_WRITING = {"requires_grad_", "detach_", "share_memory_"}
+_FOR_EVERY_ARGUMENT = {
+    "exposes": storages.before_exposure,
+    "aliases": storages.before_uncounted_alias,
+    "gives storage": storages.before_foreign_code,
+}
 _NOTHING: AbstractContextManager[Any] = nullcontext()
 
 
@@ -59,37 +64,39 @@ class WriteGuard(Guard):
         effect = _effect_of(func)
         if effect == "describes":
             return func(*args, **kwargs)
-        if effect == "exposes":
+        if effect in _FOR_EVERY_ARGUMENT:
             for tensor in tensors_among(*args, *kwargs.values()):
-                before_exposure(tensor)
-        elif effect == "gives storage":
-            before_foreign_code(args[0])
+                _FOR_EVERY_ARGUMENT[effect](tensor)
         elif effect == "writes" or kwargs.get("inplace") or "out" in kwargs:
             written = kwargs["out"] if "out" in kwargs else next(iter((*args, *kwargs.values())))
             for tensor in tensors_among(written):
-                before_write(tensor)
+                storages.before_write(tensor)
         with self.saving():
             return func(*args, **kwargs)
 
 
-def tensors_among(*items: Any) -> Iterator[Tensor]:
+def tensors_among(*items: Any, depth: int = 3) -> Iterator[Tensor]:
     for item in items:
         if issubclass(type(item), Tensor):  # a proxy may only claim to be one
             yield item
-        elif isinstance(item, list | tuple | dict):
-            yield from tensors_among(*(item.values() if isinstance(item, dict) else item))
+        elif depth and issubclass(type(item), list | tuple | dict):
+            parts = dict.values(item) if isinstance(item, dict) else item
+            yield from tensors_among(*parts, depth=depth - 1)
 
 
 @lru_cache(maxsize=4096)
 def _effect_of(func: Any) -> str:
     name = getattr(func, "__name__", "").partition(".")[0]
-    if name in ("__get__", "__set__"):
-        return "exposes" if _property_name(func.__self__) in _EXPOSING else "describes"
-    # An extension's op need not declare its writes, and in C++ does not count them.
-    if name in _EXPOSING or private.namespace_of(func) not in (None, "aten", "abnkit"):
+    is_property = name in ("__get__", "__set__")
+    if is_property:
+        name = _property_name(func.__self__)
+    # An extension's op does not count its writes, and may write to any argument.
+    if name in _EXPOSING or private.is_mutating_extension(func):
         return "exposes"
-    if name in _STORAGES:
-        return "gives storage"
+    if name in _ALIASING or name in _STORAGES:
+        return "aliases" if name in _ALIASING else "gives storage"
+    if is_property:
+        return "describes"
     in_place = name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITING
     return "writes" if in_place or name in _WRITING else "reads"
 
@@ -102,27 +109,30 @@ def active_guard() -> WriteGuard | None:
     return next((mode for mode in private.function_modes() if type(mode) is WriteGuard), None)
 
 
-@contextmanager
-def guarded_recompute(bits: int | None) -> Iterator[None]:
+class GuardedRecompute(AbstractContextManager[None]):
     """Once it ends, writes go unseen again, so later readers save its outputs as they are."""
-    guard, outer, enclosing = active_guard(), enclosing_hooks(), active_scope()
-    if guard is not None and guard.applies():
-        enclosing = guard.scope
-    scope = Scope(bits, outer, Span() if enclosing is None else enclosing.span)
-    try:
-        if guard is None:
-            with WriteGuard(scope):
-                yield
+
+    def __init__(self, bits: int | None) -> None:
+        self._guard, enclosing = active_guard(), active_scope()
+        if self._guard is not None and self._guard.applies():
+            enclosing = self._guard.scope
+        self._span = Span() if enclosing is None else None
+        self._scope = Scope(bits, enclosing_hooks(), enclosing.span if enclosing else self._span)
+
+    def __enter__(self) -> None:
+        if self._guard is None:
+            self._own = WriteGuard(self._scope).__enter__()
         else:
-            before = guard.scope, guard.base
-            guard.use(scope, private.saved_tensor_hooks())
-            try:
-                yield
-            finally:
-                guard.use(*before)
-    finally:
-        if enclosing is None and scope.span is not None:
-            scope.span.is_open = False
+            self._before = self._guard.scope, self._guard.base
+            self._guard.use(self._scope, private.saved_tensor_hooks())
+
+    def __exit__(self, *error: Any) -> None:
+        if self._guard is None:
+            self._own.__exit__(*error)
+        else:
+            self._guard.use(*self._before)
+        if self._span is not None:
+            self._span.is_open = False
 
 
 def unguarded() -> AbstractContextManager[Any]:

@@ -14,6 +14,7 @@ _outputs: "weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Output]]"
 _sources: "weakref.WeakKeyDictionary[UntypedStorage, list[weakref.ref[Checked | Shared]]]"
 _outputs, _sources = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
 _exposed: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
+_uncounted: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
 def add_output(tensor: Tensor, output: Output) -> None:
@@ -37,21 +38,32 @@ def output_at(tensor: Tensor) -> Output | None:
     return None if found is None else found()
 
 
+def is_exposed(tensor: Tensor) -> bool:
+    return storage_of(tensor) in _exposed
+
+
 def before_write(tensor: Tensor) -> None:
-    """For an in-place operation, which autograd sees."""
+    if (storage := storage_of(tensor)) is None:
+        return
+    for found in _sources.pop(storage, ()):
+        if source := found():
+            source.preserve(storage)
+    if storage in _uncounted and (output := output_at(tensor)):
+        output.expose(storage)
+
+
+def before_uncounted_alias(tensor: Tensor) -> None:
+    """For one such as `.data`, whose writes no version counter of ours shows."""
     if (storage := storage_of(tensor)) is not None:
-        for found in _sources.pop(storage, ()):
-            if source := found():
-                source.preserve(storage)
+        _uncounted.add(storage)
 
 
 def before_exposure(tensor: Tensor) -> None:
-    """For a way to write that autograd does not see, such as `.data`, NumPy or a pointer."""
+    """For a way to write at any time from now on, such as NumPy or a pointer."""
     if (storage := storage_of(tensor)) is not None:
-        before_write(tensor)
         _exposed.add(storage)
-        if output := output_at(tensor):
-            output.expose(storage)
+        _uncounted.add(storage)
+        before_write(tensor)
 
 
 def before_foreign_code(tensor: Tensor) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 
 from abnkit.lab.speed import Timing
+from abnkit.reports import Row
 from abnkit.reports.figures import look_of, new_figure
 
 _SERIES = {
@@ -59,4 +60,23 @@ def step_figure(seconds: Mapping[str, Mapping[str, float]], batch: int) -> Figur
         axes.tick_params("x", rotation=20)
     figure.supylabel("training step (s)")
     figure.suptitle(f"ResNet-50 with ReLU, float32, batch {batch}")
+    return figure
+
+
+def cost_figure(rows: Sequence[Row]) -> Figure:
+    cases = list(dict.fromkeys(row["case"] for row in rows)) or ["nothing was measured"]
+    figure = new_figure(3.6 * len(cases) + 1.5)
+    panels = figure.subplots(1, len(cases), sharex=True, sharey=True, squeeze=False)[0]
+    points = {}
+    for axes, case in zip(panels, cases, strict=True):
+        for row in (row for row in rows if row["case"] == case):
+            look = look_of(row["method"])
+            points[row["method"]] = axes.scatter(
+                row["peak_share"], row["wall_share"], color=look.colour, marker=look.marker
+            )
+        axes.set_title(case, fontsize="small")
+        axes.grid(alpha=0.3)
+    figure.supxlabel("peak memory (share of stock)")
+    figure.supylabel("wall time (share of stock)")
+    figure.legend(points.values(), points, loc="outside right center")
     return figure

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MODEL, RESOLUTION = "resnet50", 224
-_METHODS = ("stock", "checkpoint", "recompute", "recompute8")
+METHODS = ("stock", "checkpoint", "recompute", "recompute8")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def benchmark_steps(
     device: torch.device,
     progress: Progress = no_progress,
 ) -> StepBenchmark:
-    methods = [*_METHODS, *(["compile"] if "compile" in peers else [])]
+    methods = [*METHODS, *(["compile"] if "compile" in peers else [])]
     stock = build_model(MODEL).to(device)
     images = torch.randn(batch, 3, RESOLUTION, RESOLUTION, device=device)
     labels = torch.zeros(batch, dtype=torch.int64, device=device)

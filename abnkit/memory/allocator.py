@@ -20,7 +20,7 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
     if step.device.type == "meta" or private.profiler_is_running():
         return None
     with replace(step, optimizer=None).rehearsal() as step:
-        with _quiet_kineto(), profile(profile_memory=True) as profiler:
+        with quiet_kineto(), profile(profile_memory=True) as profiler:
             with record_function(_FORWARD):
                 loss = step.forward()
             step.backward(loss)
@@ -47,7 +47,7 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
 
 
 @contextmanager
-def _quiet_kineto() -> Iterator[None]:
+def quiet_kineto() -> Iterator[None]:
     """The profiler's library logs each start and stop to stderr unless told otherwise."""
     unset = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -1,5 +1,6 @@
 """This package's uses of PyTorch's private interface. tests/rewrite/test_private.py pins each."""
 
+import copy
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -16,7 +17,10 @@ REPLICATE = "_replicate_for_data_parallel"
 
 # `forward` is called by the first, or by a function inside it if there are hooks.
 _CALL = nn.Module._call_impl.__code__
-_CALLS = {_CALL, *(code for code in _CALL.co_consts if isinstance(code, CodeType))}
+_CALLS = [_CALL, *(code for code in _CALL.co_consts if isinstance(code, CodeType))]
+# The variable in which each of these has the module whose method it calls.
+_CALLERS = dict.fromkeys(_CALLS, "self") | {nn.parallel.replicate.__code__: "module"}
+_CALLERS |= {copy.copy.__code__: "x", copy.deepcopy.__code__: "x"}
 
 
 def is_observed(module: nn.Module) -> bool:
@@ -47,9 +51,10 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def module_that_calls() -> nn.Module | None:
-    """The module whose `__call__` has called the function that asks."""
+    """The module on which the function that asks was looked up, if it is being called or copied."""
     frame = sys._getframe(1).f_back
-    return frame.f_locals["self"] if frame is not None and frame.f_code in _CALLS else None
+    name = None if frame is None else _CALLERS.get(frame.f_code)
+    return None if frame is None or name is None else frame.f_locals.get(name)
 
 
 def has_member(module: nn.Module, name: str) -> bool:

@@ -23,8 +23,12 @@ class BoundForward:
 
     __slots__ = ("__weakref__", "_class", "_module", "_state")
     enter: ClassVar[Callable[..., Any]]
+    is_followed: ClassVar[bool] = True  # whether an evaluator may run the original in its place
     base: ClassVar[type["BoundForward"]]  # of a variant, the class that pickles name
-    _variants: ClassVar["weakref.WeakKeyDictionary[type, type]"] = weakref.WeakKeyDictionary()
+    _variants: ClassVar["weakref.WeakKeyDictionary[type, type]"]
+
+    def __init_subclass__(cls) -> None:
+        cls._variants = weakref.WeakKeyDictionary()
 
     def __init__(self, module: nn.Module) -> None:
         self._class, self._state = type(module), vars(module)
@@ -37,16 +41,15 @@ class BoundForward:
         if type(module) not in cls._variants:
             call = FunctionType(cls.__call__.__code__.replace(), globals())
             body = {"__call__": call, "__slots__": (), "base": cls}
+            body["__module__"] = getattr(type(module).forward, "__module__", None)
             cls._variants[type(module)] = type(cls.__name__, (cls,), body)
         return cls._variants[type(module)](module)  # type: ignore[no-any-return]
 
     @classmethod
     def install(cls, module: nn.Module) -> "BoundForward":
-        forward, kind = getattr(cls, "base", cls).of(module), type(module)
-        vars(module).update({"forward": forward, REPLICATE: forward.replicate})
-        # Such a class may pass its attributes as arguments, and one of them now leads back to it.
-        if kind.__reduce__ is not object.__reduce__:
-            vars(module)[_REDUCE] = forward.reduce_module
+        forward = getattr(cls, "base", cls).of(module)
+        own = {"forward": forward, REPLICATE: forward.replicate, _REDUCE: forward.reduce_module}
+        vars(module).update(own)
         return forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +58,7 @@ class BoundForward:
             return type(module).forward(module, *args, **kwargs)  # type: ignore[union-attr]
         module = self.owner(module_that_calls())
         if vars(module) is not self._state and vars(module).get("forward") is self:
-            self.install(module)  # a shallow copy
+            self.install(module)  # it has taken over another's attributes
         return type(self).enter(module, self.original(module), args, kwargs)
 
     def owner(self, caller: object = None) -> nn.Module:
@@ -73,17 +76,21 @@ class BoundForward:
         return MethodType(type(module).forward, module)
 
     def replicate(self) -> nn.Module:
-        module = self.owner()
+        module = self.owner(module_that_calls())
         replica: nn.Module = getattr(type(module), REPLICATE)(module)
         if vars(replica).get("forward") is self:
             self.install(replica)
         return replica
 
     def reduce_module(self, protocol: int) -> Any:
-        bare: Any = object.__new__(type(self.owner()))
-        vars(bare).update(self._state)
+        """For copies and pickles, which get a forward of their own before their state."""
+        module = self.owner(module_that_calls())
+        if vars(module).get("forward") is not self:  # wrapped since, and bound as the wrapper is
+            return type(module).__reduce_ex__(module, protocol)
+        bare: Any = object.__new__(type(module))
+        vars(bare).update(vars(module))
         _remove_from(vars(bare))
-        make, arguments, *rest = bare.__reduce_ex__(protocol)
+        make, arguments, *rest = bare.__reduce_ex__(max(protocol, 2))
         return _remade, (self.base, make, arguments), *rest
 
     def __reduce__(self) -> tuple[Any, ...]:

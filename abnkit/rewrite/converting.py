@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from abnkit.functional.recomputing import check_bits
 from abnkit.nn import ABN, ABNSync
+from abnkit.rewrite import known
 from abnkit.rewrite._private import BatchNorm, buffers_of
 from abnkit.rewrite.bindings import installed_on
 from abnkit.rewrite.classes import (
@@ -21,7 +22,14 @@ from abnkit.rewrite.classes import (
     why_class_stays,
     why_forward_stays,
 )
-from abnkit.rewrite.entries import Entry, Settings, as_sync_layer, convert_norm, why_left_alone
+from abnkit.rewrite.entries import (
+    Entry,
+    Settings,
+    Unguarded,
+    as_sync_layer,
+    convert_norm,
+    why_left_alone,
+)
 from abnkit.rewrite.norms import GuardedNorm
 from abnkit.rewrite.routing import routed
 from abnkit.rewrite.stock import NormAddActivate
@@ -131,15 +139,17 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
     elif is_batch_norm(module):
         if why_left_alone(module) is None:
             convert_norm(module, settings, sync)
-    elif _calls_norms(module):
-        vars(module)["_abnkit"] = settings
-        if installed_on(module) is None:
-            Entry.install(module)
+    elif why_forward_stays(module) is None:
+        is_fast = type(module).forward in known.FAST_PATHS
+        if is_fast or _calls_norms(module):
+            vars(module)["_abnkit"] = settings
+            if (forward := installed_on(module)) is None or forward.owner() is not module:
+                (Unguarded if is_fast else Entry).install(module)
 
 
 def _calls_norms(module: nn.Module) -> bool:
     """Wrappers such as DistributedDataParallel and lists have nothing of their own to fuse."""
-    if isinstance(module, nn.DataParallel) or why_forward_stays(module) is not None:
+    if isinstance(module, nn.DataParallel):
         return False
     is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
     if is_torchs and not isinstance(module, nn.Sequential | fx.GraphModule):

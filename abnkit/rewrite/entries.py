@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from abnkit._torch_private import is_replica, never_compiled
-from abnkit.functional.guards import guarded_recompute
+from abnkit.functional.guards import GuardedRecompute, unguarded
 from abnkit.functional.plain import plain_ops_needed
 from abnkit.nn import ABN, ABNSync
 from abnkit.rewrite._private import BatchNorm, compiler_is_loaded
@@ -25,7 +25,7 @@ from abnkit.rewrite.classes import (
 )
 from abnkit.rewrite.evaluator import ENTRIES, Evaluator
 from abnkit.rewrite.norms import GuardedNorm, GuardedSyncNorm
-from abnkit.rewrite.saving_check import checking_the_saving
+from abnkit.rewrite.saving_check import SavingCheck
 from abnkit.rewrite.sync_guard import SyncGuard
 
 
@@ -52,10 +52,22 @@ class Entry(BoundForward):
     enter = _enter
 
 
+def _run_unguarded(_: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    with unguarded():
+        return forward(*args, **kwargs)
+
+
+class Unguarded(BoundForward):
+    """For `known.FAST_PATHS`, which would notice the guard and compute otherwise."""
+
+    __slots__ = ()
+    enter, is_followed = _run_unguarded, False
+
+
 def _evaluate(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or plain_ops_needed():
         return _Running(module).run(forward, args, kwargs)
-    with guarded_recompute(module._abnkit and module._abnkit.bits), checking_the_saving():
+    with GuardedRecompute(module._abnkit and module._abnkit.bits), SavingCheck():
         return _Running(module).run(forward, args, kwargs)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from abnkit._torch_private import is_parameter
 from abnkit.functional.guards import active_guard, tensors_among, unguarded
-from abnkit.functional.storages import before_foreign_code, output_at
+from abnkit.functional.storages import before_exposure, before_foreign_code, is_exposed, output_at
 from abnkit.rewrite import harmless, known
 from abnkit.rewrite._private import BatchNorm, is_observed
 from abnkit.rewrite.bindings import BoundForward
@@ -37,7 +37,11 @@ class Evaluator(WaitingNorms):
         self.settings = getattr(module, "_abnkit", None)
 
     def run(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._enter(self.module, forward, args, kwargs)
+        try:
+            result = self._enter(self.module, forward, args, kwargs)
+        except BaseException as error:
+            self.settle_after(type(error))
+            raise
         self.settle(self.RETURNED)
         return self.value(result)
 
@@ -62,7 +66,7 @@ class Evaluator(WaitingNorms):
     def _call_forward(
         self, target: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if isinstance(forward, BoundForward):
+        if isinstance(forward, BoundForward) and forward.is_followed:
             owner: Any = forward.owner(target)
             original = forward.original(owner)
         elif type(forward) is MethodType and _is_entry(forward.__func__):
@@ -212,7 +216,7 @@ class Evaluator(WaitingNorms):
         elif function in known.ADDS and len(args) == 2 and not kwargs:
             if any(map(_site_of, args)):
                 return self.add(args[0], args[1], function in known.ADDS_IN_PLACE)
-        elif function is F.batch_norm and isinstance(self.module, GuardedNorm):
+        elif function is F.batch_norm:
             return self._functional_norm(*args[:1], *map(self.value, args[1:]), **kwargs)
         elif args and (site := _site_of(args[0])) is not None and self.is_data((args[1:], kwargs)):
             try:
@@ -232,11 +236,17 @@ class Evaluator(WaitingNorms):
         return self._defer(norm._site(x), fresh)
 
     def _functional_norm(self, input: Any, *args: Any, **kwargs: Any) -> Any:
-        """`F.batch_norm` in the forward of a subclass of BatchNorm."""
+        """`F.batch_norm` in a norm's own forward, or elsewhere on a sync norm's statistics."""
         fresh = type(input) is Deferred and input.fresh
-        site = functional_site(
-            self.module, self.value(input, "another norm follows"), *args, **kwargs
-        )
+        x = self.value(input, "another norm follows")
+        site = functional_site(self.module, x, *args, **kwargs)
+        if not isinstance(self.module, GuardedNorm):
+            norms = (m for m in self.module.modules() if isinstance(m, GuardedNorm))
+            mean = site.running.mean
+            owners = [m for m in norms if m._synchronises() and m._statistics().mean is mean]
+            if mean is None or not owners:
+                return NotImplemented
+            site.norm = owners[0]
         return self._defer(site, fresh) if self.is_own_call(site) else NotImplemented
 
     def _defer(self, site: Site, owns_input: bool) -> Any:
@@ -252,9 +262,10 @@ class Evaluator(WaitingNorms):
         return target(*args, **kwargs)
 
     def execute_foreign(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not known.counts_its_writes(target):
+        exports = target is torch.to_dlpack  # type: ignore[attr-defined]  # no mode sees it
+        if exports or not known.counts_its_writes(target):
             for tensor in tensors_among(args, kwargs):
-                before_foreign_code(tensor)
+                (before_exposure if exports else before_foreign_code)(tensor)
         return target(*args, **kwargs)
 
     def enter_observed(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -274,6 +285,8 @@ class Evaluator(WaitingNorms):
             return False
         with unguarded():
             if not is_ordinary(other) or is_parameter(other) or not self.is_no_statistic(other):
+                return False
+            if is_exposed(other):
                 return False
             if (x.shape, x.dtype, x.device) != (other.shape, other.dtype, other.device):
                 return False

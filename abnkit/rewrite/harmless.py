@@ -40,7 +40,9 @@ _BINDING_ONLY += (GetSetDescriptorType, MemberDescriptorType)  # type: ignore[as
 _ABSENT = object()
 
 
-def is_data(value: Any, tensor_is_fine: Callable[[Tensor], bool], also: type | None = None) -> bool:
+def is_data(
+    value: Any, tensor_is_fine: Callable[[Tensor], bool], also: type | None = None, depth: int = 5
+) -> bool:
     """Numbers, text, ordinary tensors, and built-in containers of those."""
     kind = type(value)
     if kind in _SCALARS or kind is also:
@@ -53,7 +55,7 @@ def is_data(value: Any, tensor_is_fine: Callable[[Tensor], bool], also: type | N
         value = value.items()
     elif kind not in _SEQUENCES:
         return False
-    return all(is_data(item, tensor_is_fine, also) for item in value)
+    return depth > 0 and all(is_data(item, tensor_is_fine, also, depth - 1) for item in value)
 
 
 def is_container(value: object) -> bool:

@@ -153,6 +153,12 @@ def counts_its_writes(target: Any) -> bool:
     return is_library(file) or file in ("builtins", "_operator", "math")
 
 
+# Under any TorchFunctionMode these leave their fast path, in which padding comes out as zeros.
+FAST_PATHS = {
+    kind.forward
+    for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+}
+
 # Of torch's own Python code, only these files only pass a tensor on.
 FOLLOWED_FILES = {
     f"torch.nn.modules.{name}" for name in ("container", "activation", "linear", "dropout")

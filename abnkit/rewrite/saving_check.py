@@ -4,8 +4,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from abnkit._torch_private import in_backward
@@ -22,22 +21,24 @@ def note_call(record: Any, is_cut_off: bool) -> None:
         calls.append(record if is_cut_off else None)
 
 
-@contextmanager
-def checking_the_saving() -> Iterator[None]:
-    if getattr(_thread, "calls", None) is not None or in_backward():
-        yield
-        return
-    calls: list[Any] = []
-    _thread.calls = calls
-    try:
-        yield
-    finally:
-        _thread.calls = None
-    cut_off = [record for record in calls if record is not None]
-    if 2 * len(cut_off) > len(calls) and not any(record.has_warned for record in cut_off):
-        for record in cut_off:
-            record.has_warned = True
-        warnings.warn(_message(len(cut_off), len(calls)), stacklevel=_users_level())
+class SavingCheck(AbstractContextManager[None]):
+    """Around an outermost call."""
+
+    def __enter__(self) -> None:
+        self._is_outermost = getattr(_thread, "calls", None) is None and not in_backward()
+        if self._is_outermost:
+            _thread.calls = []
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        if not self._is_outermost:
+            return
+        calls, _thread.calls = _thread.calls, None
+        cut_off = [record for record in calls if record is not None]
+        is_lost = error is None and 2 * len(cut_off) > len(calls)
+        if is_lost and not any(record.has_warned for record in cut_off):
+            for record in cut_off:
+                record.has_warned = True
+            warnings.warn(_message(len(cut_off), len(calls)), stacklevel=_users_level())
 
 
 def _message(cut_off: int, calls: int) -> str:
@@ -54,9 +55,9 @@ def _message(cut_off: int, calls: int) -> str:
 
 
 def _users_level() -> int:
-    """Of the nearest caller outside abnkit, PyTorch and contextlib."""
+    """Of the nearest caller outside abnkit and PyTorch."""
     for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("abnkit", "torch", "contextlib"):
+        if package not in ("abnkit", "torch"):
             return level
     return 1

@@ -1,11 +1,12 @@
 """The norms that have been called and have not run, and the syntax that they may wait across."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from torch import Tensor
 
+from abnkit._torch_private import in_backward
 from abnkit.rewrite import harmless, known
 from abnkit.rewrite._private import share_memory
 from abnkit.rewrite.norms import Site
@@ -36,6 +37,7 @@ class WaitingNorms:
         self.waiting: list[Deferred] = []
         self.careful: object = self.waiting  # while false, routed code skips some checks
         self.may_resume = False  # whether the running function may go on after an exception
+        self._resumes: list[bool] = []  # outside each open `with`
         self._managers: list[object] = []
         self._listings: list[object] = []  # iterators over harmless containers
 
@@ -127,21 +129,28 @@ class WaitingNorms:
         self._managers.append(manager)
         return self.foreign(manager)
 
-    @contextmanager
-    def block(self, managers: int) -> Iterator[None]:
+    def block(self, managers: int) -> Self:
         """Stands inside each of the model's `with` blocks, whose managers may swallow an error."""
-        before = self.may_resume
+        self._resumes.append(self.may_resume)
         self.may_resume |= any(type(m) not in known.MANAGERS for m in self._managers[-managers:])
         del self._managers[-managers:]
-        try:
-            yield
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        self.may_resume = self._resumes.pop()
+        if error is None:
             self.settle("a with block ends first")
-        except Exception:
-            if self.may_resume:
+        else:
+            self.settle_after(error)
+
+    def settle_after(self, error: type) -> None:
+        """Stock norms would have counted the batch by now. A recomputation ends by an error."""
+        if issubclass(error, Exception) and not in_backward():
+            with suppress(Exception):
                 self.settle("an error came first")
-            raise
-        finally:
-            self.may_resume = before
 
     def runs_unrouted(self) -> bool:
         self.settle(NOT_HARMLESS)

@@ -7,10 +7,12 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
-from abnkit.lab import speed, step_speed
+from abnkit.lab import card_steps, speed, step_speed
 from abnkit.lab.speed import LayerBenchmark, Timing
 
 
@@ -28,6 +30,36 @@ def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):
     assert [row["compile"] for row in layers["summary"]] == [None] * 9
     assert steps["summary"][0]["planar"] == 1 and len(steps["summary"]) == 4
     assert all((tmp_path / f"bench-{part}.png").stat().st_size for part in ("layers", "steps"))
+
+
+def test_whole_steps(best, tmp_path, monkeypatch, capsys):
+    cases = [card_steps.Case("resnet8", 4, 24, "channels-last"), card_steps.CASES[2]]
+    monkeypatch.setattr(card_steps, "CASES", cases)
+    monkeypatch.setattr(card_steps, "_STEPS_BETWEEN_WAITS", 1)
+    monkeypatch.setattr(card_steps, "find_spec", lambda _: None)
+    assert (
+        main(["bench", "--only", "card", "--rounds", "1", "--peers", "--out", str(tmp_path)]) == 0
+    )
+    shown = capsys.readouterr().out
+    assert all(
+        text in shown for text in ("wall time", "card busy", "launches", "needs torchvision")
+    )
+    rows = json.loads((tmp_path / "bench-card.json").read_text())["summary"]
+    assert [row["method"] for row in rows] == [*step_speed.METHODS]
+    stock, _, exact, packed = (row["peak_bytes"] for row in rows)
+    assert max(packed, exact) < stock and rows[2]["peak_share"] == exact / stock
+
+
+def test_the_cards_time_leaves_out_host_events_and_ranges():
+    def event(device, start, end, **options):
+        return FunctionEvent(0, "", 0, start, end, device_type=device, **options)
+
+    events = [event(DeviceType.CUDA, 0, 300), event(DeviceType.CUDA, 500, 700)]
+    events += [
+        event(DeviceType.CPU, 0, 900),
+        event(DeviceType.CUDA, 0, 700, is_user_annotation=True),
+    ]
+    assert card_steps.card_time(events) == (pytest.approx(5e-4), 2)
 
 
 def test_ratios_are_geometric_means():

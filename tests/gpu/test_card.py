@@ -8,6 +8,7 @@ import torch
 
 import abnkit
 from abnkit import ABN, InPlaceABN
+from abnkit.lab import card_steps
 from tests.oracle import LAYOUTS, assert_close, check_layer, randomise, sample
 from tests.processes import run
 
@@ -112,3 +113,11 @@ if os.fork() == 0:
 os.wait()
 """
     assert run(code)[0] == "cuda"
+
+
+def test_whole_step_table(monkeypatch):
+    monkeypatch.setattr(card_steps, "CASES", [card_steps.Case("resnet18", 32, 128, "planar")])
+    report = card_steps.benchmark_card_steps(None, 1, ["planar"], [], torch.device("cuda", 0))
+    stock, _, converted, _ = report.costs
+    assert converted.peak_bytes < stock.peak_bytes
+    assert all(cost.launches > 100 and cost.busy_seconds > 0 for cost in report.costs)

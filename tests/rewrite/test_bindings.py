@@ -87,6 +87,16 @@ def test_forward_passed_around(change, nested):
     assert "add relu" in fused(models[1]).values()
 
 
+@pytest.mark.parametrize("change", [_shallow_copy, Reclassed])
+def test_copy_of_a_shallow_copy(change):
+    models = pair(Scaled())
+    assert_same(*(copy.deepcopy(change(model)) for model in models))
+
+
+def test_shallow_copy_has_its_own_forward():
+    assert_same(*map(_shallow_copy, pair(Scaled())), run=lambda model, x: model.forward(x))
+
+
 def test_replica_calls_its_own_forward():
     model = abnkit.convert(Scaled())
     replica = model._replicate_for_data_parallel()

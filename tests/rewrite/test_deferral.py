@@ -1,7 +1,9 @@
 """A norm waits only across what is harmless, and what runs on a stock model still runs."""
 
 import contextlib
+import dataclasses
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abnkit
-from tests.rewrite.same import Parts, assert_same, conv, fused, images, network, pair
+from tests.rewrite.same import Parts, assert_close, assert_same, conv, fused, images, network, pair
 
 
 class Spy:
@@ -232,3 +234,53 @@ def test_saving_inside_a_with_block_of_any_kind():
     stock, converted = pair(model)
     assert_same(stock, converted)
     assert fused(converted)["unit.0"] == "relu"
+
+
+def test_frozen_transformer_keeps_its_fast_path():
+    def forward(self, x):
+        tokens = F.relu(self.bn(x)).flatten(2).transpose(1, 2)
+        with torch.no_grad():
+            padding = torch.arange(30) >= torch.tensor([[30], [20], [9]])
+            pooled = self.encoder.eval()(tokens.detach(), src_key_padding_mask=padding).mean(1)
+        return tokens * pooled[:, None]
+
+    model = network(forward)
+    model.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+    with warnings.catch_warnings(action="ignore"):  # nested tensors are a prototype
+        assert_same(*pair(model))
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal(Exception):
+    pass
+
+
+def test_error_leaves_the_statistics_as_stock_does():
+    def forward(self, x):
+        with torch.enable_grad():
+            y = self.bn(x)
+            assert x.dim() == 3
+        return F.relu(y)
+
+    def refusing(self, x):
+        with torch.enable_grad():
+            raise Refusal
+
+    x, models = images(), pair(network(forward))
+    for model in models:
+        with pytest.raises(AssertionError):
+            model(x)
+    assert_close(*(model.state_dict() for model in models))
+    with pytest.raises(Refusal):
+        abnkit.convert(network(refusing))(x)
+
+
+def test_arguments_that_contain_themselves():
+    def forward(self, x):
+        y = self.bn(x)
+        return F.relu(y) * len(self.tree) * self.count(self.tree)
+
+    model = network(forward)
+    model.tree, model.count = {}, lambda tree: len(tree)
+    model.tree["parent"] = model.tree
+    assert_same(*pair(model))

@@ -113,18 +113,19 @@ def test_unseen_write_in_a_hook_or_between_converted_parts():
     assert_same(*pair(blocks()), run=in_parts)
 
 
-def test_reading_the_storage_copies_nothing():
+@pytest.mark.parametrize("look", [lambda t: t.data.abs().max(), lambda t: t.new(2)])
+def test_looking_at_a_tensor_copies_nothing(look):
     def forward(self, x):
         skip = [self.conv2(x)]
         out = F.relu(self.bn(self.conv(x)) + skip[0])
-        self.look(skip[0])
-        return out, skip
+        self.look(skip[0]), self.look(out)
+        return self.conv(out), skip
 
     model, x = pair(network(forward))[1], images(8, 4, 16, 16)
     model.look = lambda skip: None
-    unseen = abnkit.profile_memory(model, x).peak_bytes
-    model.look = lambda skip: skip.untyped_storage().nbytes()
-    assert abnkit.profile_memory(model, x).peak_bytes == unseen
+    unseen = abnkit.profile_memory(model, x).saved_bytes
+    model.look = look
+    assert abnkit.profile_memory(model, x).saved_bytes == unseen
 
 
 RESIDUAL_WRITES = {

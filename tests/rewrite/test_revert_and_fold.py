@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import pytest
@@ -317,6 +318,34 @@ def from_the_second_call(self, x):
     return self.conv(x) if self.calls > 1 else self.bn(self.conv(x))
 
 
+def _with_skip(method):
+    return functools.wraps(method)(lambda self, x: method(self, x) + x)
+
+
+@_with_skip
+def _decorated_conv(self, x):
+    return self.conv(x)
+
+
+def by_a_decorator(self, x):
+    return self.bn(_decorated_conv(self, x))
+
+
+def stores_a_tied_decoding(self, x):
+    self.last = F.conv_transpose2d(x, self.conv.weight, padding=1)
+    return self.last
+
+
+def by_a_late_closure(self, x):
+    raw = False
+
+    def run():
+        return self.conv(x) if raw else x
+
+    raw = True
+    return run()
+
+
 def without_source():
     exec("def method(self, x):\n while True:\n  return self.conv(x)", names := {})
     return names["method"]
@@ -328,7 +357,8 @@ def without_source():
     [
         *(adds_between, second_reader, affinity, init_state, by_its_weight, by_a_helper, by_name),
         *(by_a_list, by_a_lambda, twice_and_in_place, by_its_type, tapped_in_a_loop),
-        *(after_an_error, from_the_second_call, without_source()),
+        *(after_an_error, from_the_second_call, without_source(), by_a_decorator),
+        *(stores_a_tied_decoding, by_a_late_closure),
     ],
     ids=lambda method: method.__name__,
 )
@@ -339,6 +369,36 @@ def test_fold_sees_every_method_and_path(method, name):
     assert norms_in(folded) == ["0.bn"]
     for _ in range(2):
         assert_close(*(getattr(each[0], name)(x) for each in (folded, model)))
+
+
+class Switched(Pair):
+    taps = False
+
+    def return_taps(self):
+        self.taps = True
+
+    def forward(self, x):
+        return self.conv(x) if self.taps else super().forward(x)
+
+
+class Called(Pair):
+    def __call__(self, x):
+        return super().__call__(x) + self.conv(x)
+
+
+class Hooking(Pair):
+    def watch(self, hook):
+        self.conv.register_forward_hook(hook)
+
+
+class Partial(Pair):
+    tap = functools.partialmethod(by_name, name="conv")
+
+
+@pytest.mark.parametrize("kind", [Switched, Called, Hooking, Partial])
+def test_fold_sees_other_ways_in(kind):
+    assert norms_in(abnkit.fold(kind())) == ["bn"]
+    assert not norms_in(abnkit.fold(Pair()))
 
 
 class Managed(Pair):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import abnkit
-from tests.rewrite.same import assert_same, conv, images, pair
+from tests.rewrite.same import assert_close, assert_same, conv, images, network, pair
 
 
 def explicit(self, x):
@@ -40,7 +40,17 @@ def by_the_builtin(self, x):
 
 
 def with_instance_statistics(self, x):
-    return nn.BatchNorm2d.forward(self, x) * x.mean((2, 3), keepdim=True) * self.weight.sum()
+    return (
+        nn.BatchNorm2d.forward(self, x)
+        * x.mean((2, 3), keepdim=True)
+        * self.weight.view(1, -1).norm()
+    )
+
+
+def logging(self, x):
+    y = nn.BatchNorm2d.forward(self, x)
+    self.spread = y.detach().std()
+    return y
 
 
 def frozen(self, x):
@@ -53,6 +63,10 @@ def by_hand(self, x):
 
 def by_hand_transposed(self, x):
     return x / x.transpose(0, 1).flatten(1).std(1).view(1, -1, 1, 1)
+
+
+def by_einsum(self, x):
+    return x - torch.einsum("nchw->c", x).view(1, -1, 1, 1)
 
 
 def reshaped(self, x):
@@ -74,6 +88,7 @@ def model_with(forward, base=nn.BatchNorm2d):
         not_followed,
         by_the_builtin,
         with_instance_statistics,
+        logging,
         frozen,
     ],
 )
@@ -95,6 +110,7 @@ def test_own_forward_synchronises(forward, hooked):
     [
         (by_hand, nn.BatchNorm2d),
         (by_hand_transposed, nn.BatchNorm2d),
+        (by_einsum, nn.BatchNorm2d),
         (reshaped, nn.BatchNorm2d),
         (by_keywords, abnkit.ABN),
     ],
@@ -102,8 +118,17 @@ def test_own_forward_synchronises(forward, hooked):
 def test_statistics_that_would_stay_local_are_refused(forward, base):
     model = pair(model_with(forward, base), sync=True)[1]
     with pytest.raises(RuntimeError, match=r"Custom\(4\) at '1' cannot synchronise"):
-        model(images())
+        model(images(4, 4, 3, 3))
     model.eval()(images())
+
+
+def test_parent_that_calls_the_function_on_a_norms_statistics():
+    def forward(self, x):
+        return F.batch_norm(x, self.bn.running_mean, self.bn.running_var, training=True)
+
+    stock, converted = pair(network(forward), sync=True)
+    replicated = abnkit.DataParallel(converted, ["cpu"] * 2)
+    assert_close(replicated(x := images(6, 4, 3, 3)), stock(x))
 
 
 def test_reverted_layer_is_refused():

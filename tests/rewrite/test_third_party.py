@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import abnkit
+from abnkit.lab.methods import apply_method
 from tests.processes import ROOT
 from tests.rewrite.same import images, scrambled, step
 
@@ -61,6 +62,23 @@ def test_same_function(name):
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_saving(name):
     assert zoo.measure(name, batch=32, resolution=224)["held"] <= EXPECTED[name][0]
+
+
+def test_checkpointed_hrnet_peaks_no_higher():
+    import timm
+
+    with torch.device("meta"):
+        stock, x = timm.create_model("hrnet_w18"), torch.empty(4, 3, 512, 512)
+    models = abnkit.convert(copy.deepcopy(stock)), stock
+    ours, theirs = (abnkit.profile_memory(apply_method(m, "checkpoint"), x) for m in models)
+    assert ours.peak_bytes <= theirs.peak_bytes
+
+
+def test_feature_extractor():
+    from torchvision.models import feature_extraction, resnet18
+
+    stock = feature_extraction.create_feature_extractor(scrambled(resnet18()), ["layer2"])
+    assert_same_step(stock, abnkit.convert(copy.deepcopy(stock)), images(2, 3, 32, 32))
 
 
 def test_pretrained_weights():

@@ -6,8 +6,9 @@ Nothing is run. Whatever cannot be followed counts as a use of all that it could
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property, partial, partialmethod
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -26,7 +27,7 @@ class Usage:
             for name, child in children_of(parent).items():
                 self.parents[child].append((parent, name))
         changing: set[object] = set()
-        while True:  # again, if forward has been found to change something that it tests
+        while True:  # again, if a method has been found to change something that it tests
             self._found, count = Findings(), len(changing)
             for module in filter(_has_layers, model.modules()):
                 for method in _entry_points(module):
@@ -51,20 +52,17 @@ class Usage:
     def _enter(self, module: nn.Module, method: Any, changing: set[object]) -> None:
         """As from outside the model, with any arguments."""
         is_forward = method is None
-        is_inner = is_forward or method.__name__.startswith("_")
+        is_inner = is_forward or _is_private(method)
         if is_inner and (module, method) in self._found.reached:
             return
-        # One with no arguments may list the whole model, as for an optimizer.
-        lists_only = not is_forward and inspect.unwrap(method).__code__.co_argcount < 2
-        reader = LayerReader(module, changing if is_forward else set(changing), lists_only)
-        callee = module if is_forward else MethodType(method, module)
-        result = reader.enter(callee)
-        returns = [
-            v for v in result if not any(getattr(v, "value", 0) is o for o in (None, module))
-        ]
+        takes_input = is_forward or _function_in(method).__code__.co_argcount > 1
+        reader = LayerReader(module, changing, is_forward, takes_input)
+        result = reader.enter(module if is_forward else _bound(method, module))
         reader.escape(tuple(v for v in reader.leaves(result) if not isinstance(v, Known)))
-        # A method that calls no layer, and is there for its effect, only manages the model.
-        if is_forward or reader.calls_layers or (returns and not reader.stores):
+        returns = any(all(getattr(v, "value", 0) is not o for o in (None, module)) for v in result)
+        # Any other method only manages the model: it initialises, freezes or replaces layers.
+        computes = takes_input and reader.reads_weights if reader.stores else returns
+        if is_forward or reader.runs_layers or computes:
             for name, found in vars(reader.found).items():
                 getattr(self._found, name).update(found)
 
@@ -84,9 +82,30 @@ def _entry_points(module: nn.Module) -> Iterator[Any]:
         # A framework's base class serves any model, and computes with no layer that it cannot name.
         is_own = kind.__module__ == has_forward[0].__module__ or issubclass(kind, has_forward[0])
         for name, member in vars(kind).items():
-            method: Any = member.fget if isinstance(member, property) else member
             is_special = name.startswith("__") and name.endswith("__") and name != "__getitem__"
-            is_method = isinstance(method, FunctionType) and name != "forward" and not is_special
-            if is_method and (is_own or names & names_in(inspect.unwrap(method))):
-                methods.append(method)
-    yield from sorted(methods, key=lambda method: method.__name__.startswith("_"))
+            function = None if name == "forward" or is_special else _function_in(member)
+            if function is not None and (is_own or names & names_in(function)):
+                methods.append(member)
+    for name, member in vars(module).items():
+        if isinstance(member, MethodType | partial) and name != "forward" and name[0] != "_":
+            methods += [member] * (_function_in(member) is not None)
+    yield from sorted(methods, key=_is_private)
+
+
+def _function_in(member: Any) -> Any:
+    """The Python function behind a method or a property of any kind, or None."""
+    for name in ("fget", "func", "__func__"):
+        if isinstance(member, property | cached_property | partialmethod | partial | MethodType):
+            member = getattr(member, name, member)
+    function = inspect.unwrap(member) if isinstance(member, FunctionType) else None
+    return function if isinstance(function, FunctionType) else None
+
+
+def _is_private(member: Any) -> bool:
+    return isinstance(member, FunctionType) and member.__name__.startswith("_")
+
+
+def _bound(member: Any, module: nn.Module) -> Any:
+    if isinstance(member, property | cached_property):
+        return MethodType(getattr(member, "fget", None) or cast(Any, member).func, module)
+    return member if isinstance(member, MethodType | partial) else member.__get__(module)

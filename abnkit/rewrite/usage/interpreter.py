@@ -122,11 +122,11 @@ class Interpreter(Objects):
                     part, each = part.value, (Items([each], is_exact=False),)
                 self._assign(part, each)
         elif isinstance(target, ast.Attribute):
-            self.changing.add(target.attr)
-            self.stores = True
+            name, self.stores = mangled(target.attr, self.frame.function.__code__), True
+            old = joined(*(self.attribute(item, name) for item in self.value(target.value)))
+            self.will_store(name, old)
             self.escape(value)
-            for item in self.value(target.value):
-                self.read(self.attribute(item, target.attr))
+            self.read(old)
         elif isinstance(target, ast.Subscript):
             self.escape(value, self.value(target.value), self.value(target.slice))
 
@@ -207,13 +207,19 @@ class Interpreter(Objects):
         names = [part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)]
         for name in reads(node):
             self.read(tuple(filter(self.is_single_use, self.leaves(self.variable(name)))))
-        self.frame = Frame(outer.function, outer.variables | dict.fromkeys(names, UNKNOWN))
+        # By the time of a call, a variable may have been bound again.
+        seen = {name: self._loosened(value) for name, value in outer.variables.items()}
+        self.frame = Frame(outer.function, seen | dict.fromkeys(names, UNKNOWN))
         self.run(body)
         returned, self.frame = self.frame.returned, outer
         for part in ast.walk(node):
             for name in part.names if isinstance(part, ast.Nonlocal) else ():
                 outer.variables[name] = joined(self.variable(name), UNKNOWN)
         return self.escape(returned)
+
+    def _loosened(self, value: Value) -> Value:
+        is_module = any(callable(getattr(item, "value", None)) for item in value)
+        return value if is_module else joined(value, UNKNOWN)
 
     def variable(self, name: str) -> Value:
         function = self.frame.function

@@ -64,11 +64,14 @@ def names_in(function: Any) -> set[str]:
 
 
 class LayerReader(Interpreter):
-    def __init__(self, root: nn.Module, changing: set[object], lists_only: bool) -> None:
+    def __init__(
+        self, root: nn.Module, changing: set[object], is_forward: bool, takes_input: bool
+    ) -> None:
         super().__init__(changing)
-        self.found, self.calls_layers, self._lists_only = Findings(), False, lists_only
-        self._names = {name for module in root.modules() for name in children_of(module)}
-        self._root = root
+        self.found, self._root = Findings(), root
+        self.runs_layers = self.reads_weights = False
+        self._is_forward = is_forward
+        self._lists_only = not takes_input  # then it may list the whole model, for an optimizer
 
     def enter(self, callee: Any) -> Value:
         try:
@@ -103,10 +106,12 @@ class LayerReader(Interpreter):
             self.found.opened.add(module)
         is_conv = type(module) in _CONVOLUTIONS
         if is_conv and name == "weight":
+            self.reads_weights = True
             return (_Weights(module),)
         if name in _MANAGING | {"training"}:
             return super().attribute(item, name)
         if is_norm(module) or (is_conv and (name == "bias" or name not in vars(module))):
+            self.reads_weights |= name != "num_features"
             self.escape_one(item)
         elif name == "_parameters":
             return (_Weights(module),)
@@ -147,22 +152,37 @@ class LayerReader(Interpreter):
         return super().call_known(callee, arguments)
 
     def unwrapped(self, function: Any) -> Any:
-        """A decorator that names no layer is taken to pass the call on."""
-        while hasattr(function, "__wrapped__") and not self._names & names_in(function):
-            if not isinstance(function.__wrapped__, FunctionType):
+        """PyTorch's decorators only set a mode."""
+        while known.is_library(function.__globals__.get("__name__", "")):
+            if not isinstance(getattr(function, "__wrapped__", None), FunctionType):
                 break
             function = function.__wrapped__
         return function
 
+    def will_store(self, name: str, old: Value) -> None:
+        # Replacing a layer makes another model, unless forward does it. Checkpointing does not.
+        is_layer = any(isinstance(getattr(item, "value", None), nn.Module) for item in old)
+        if self._is_forward or not (is_layer or "checkpoint" in name):
+            super().will_store(name, old)
+
     def _call_module(self, module: nn.Module, arguments: Arguments) -> Value:
-        self.calls_layers = True
+        self.runs_layers = True
         self.found.reached.add((module, None))
+        call = type(module).__call__
+        if not known.is_library(str(call.__module__)):
+            return self.call_known(MethodType(call, module), arguments)
+        return self._call_with_hooks(module, arguments)
+
+    def _call_with_hooks(self, module: nn.Module, arguments: Arguments) -> Value:
         if is_observed(module):
             self.escape(arguments.all())
             for hook in forward_hooks_of(module):
                 self.escape(self.call((Known(hook),), Arguments([(Known(module),)], {}, UNKNOWN)))
         if "forward" in vars(module):
-            result = self.call((Known(module.forward),), arguments)
+            forward = module.forward
+            if isinstance(forward, BoundForward):
+                forward = forward.original(forward.owner(module))
+            result = self.call((Known(forward),), arguments)
         elif is_norm(module):
             result = self._call_norm(module, arguments)
         else:
@@ -188,6 +208,9 @@ class LayerReader(Interpreter):
         return UNKNOWN
 
     def _call_library_method(self, module: nn.Module, name: str, arguments: Arguments) -> Value:
+        if name == nn.Module.__call__.__name__:
+            return self._call_with_hooks(module, arguments)
+        self.runs_layers |= name.endswith("_hook")
         if name == "forward":
             return self._library_forward(module, arguments)
         self.escape(arguments.all())

@@ -126,6 +126,9 @@ class Objects:
         """Any other global variable may have another value by the time of a call."""
         return callable(value) or isinstance(value, ModuleType)
 
+    def will_store(self, name: str, old: Value) -> None:
+        self.changing.add(name)
+
     def members(self, owner: Any) -> Value:
         """What an attribute of unknown name may be."""
         return self.escape((Known(owner),))
@@ -157,6 +160,11 @@ class Objects:
         if is_slice:
             is_exact = bool(key) and items.is_exact
             part = Items(items.values[key[0]] if key and is_exact else items.values, is_exact)
+            if (
+                isinstance(owner, nn.Sequential)
+                and type(owner).forward is not nn.Sequential.forward
+            ):
+                return self.escape((item,))  # the slice has that forward too
             return (Chain(part.values, part.is_exact),) if callable(owner) else (part,)
         if key and items.is_exact and type(key[0]) is int and abs(key[0] + 0.5) < len(items.values):
             return items.values[key[0]]
@@ -212,6 +220,9 @@ class Objects:
         if known.is_listing_method(callee) and id(callee.__self__) not in self.changing:
             return (Items([(Known(item),) for item in callee()]),)
         self.stores |= callee is setattr or callee is delattr
+        if callee is setattr and len(given) == 3:
+            for name in (item.value for item in given[1] if isinstance(item, Known)):
+                self.will_store(name, joined(*(self.attribute(item, name) for item in given[0])))
         if callee is super:
             return self._super(given)
         if not given:
