@@ -143,8 +143,12 @@ apply_kernel(const Run run, const Backward problem) {
   Tile tile(run.plan);
   GradientSums sums{1, 0, 0};
   if (tile.leads() && problem.layer.training && problem.grad_x) {
-    const double* rows = problem.sums ? problem.sums : run.work.spread;
-    sums = load_sums(rows, run.plan.shape.channels, tile.channel());
+    const int64_t channels = run.plan.shape.channels, c = tile.channel();
+    // Every block does this, and a local batch's count needs no load.
+    const double* rows = run.work.spread;
+    sums = problem.sums ? load_sums(problem.sums, channels, c)
+                        : GradientSums{double(run.plan.shape.count()), rows[channels + c],
+                                       rows[2 * channels + c]};
   }
   share_backward(tile, problem, &sums);
   backward_apply<Stash::Ignore>(tile, problem);

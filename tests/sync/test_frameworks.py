@@ -73,11 +73,12 @@ TRAINERS = {
 
 
 def two_steps(name):
-    stock, batches = scrambled(resnet.resnet50()), images(2, 2, 4, 3, 64, 64)[dist.get_rank()]
+    # With few classes, since FSDP's gathered classifier would count as held.
+    stock = scrambled(resnet.resnet50(num_classes=10))
+    batches = images(2, 2, 4, 3, 64, 64)[dist.get_rank()]
     models = abnkit.convert(copy.deepcopy(stock)), stock
     (got, ours), (expected, theirs) = (TRAINERS[name](model, batches) for model in models)
-    gathered = sum(p.numel() for p in resnet.resnet50().parameters()) * 8 * name.startswith("FSDP")
-    return float((got - expected).norm() / expected.norm()), (ours - gathered) / (theirs - gathered)
+    return float((got - expected).norm() / expected.norm()), ours / theirs
 
 
 @pytest.mark.parametrize("name", TRAINERS)
