@@ -59,6 +59,13 @@ ABN_INLINE int32_t slot_of(const Backward& problem, int64_t c) {
   return problem.slots ? problem.slots[c] : 0;
 }
 
+// An inverted channel has no use for its mean.
+ABN_INLINE Channel channel_to_recover(const Backward& problem, int64_t c, int32_t slot) {
+  const int64_t channels = problem.layer.shape.channels;
+  const double* column = problem.table + c;
+  return {slot < 0 ? 0 : column[0], column[channels], column[2 * channels], column[3 * channels]};
+}
+
 ABN_INLINE bool needs_sums(const Backward& problem) {
   const bool for_grad_x = problem.layer.training && problem.grad_x && !problem.sums;
   return for_grad_x || problem.sums_out || problem.grad_weight.data || problem.grad_bias.data;

@@ -13,8 +13,8 @@ ABN_DEVICE void share_backward(Tile& tile, const Backward& problem, const Gradie
   Coefficients<A> leader{};
   int32_t slot = kInverted;
   if (tile.leads()) {
-    const Channel channel = channel_at(problem, tile.channel());
     slot = slot_of(problem, tile.channel());
+    const Channel channel = channel_to_recover(problem, tile.channel(), slot);
     leader = sums ? gradient_coefficients<A>(channel, slot, *sums)
                   : recovery_coefficients<A>(channel, slot);
   }
