@@ -4,10 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from abnkit import compat, functional
-from abnkit.functional.recomputing import recompute
 from abnkit.nn import ABN, ABNSync, DataParallel, InPlaceABN, InPlaceABNSync
 from abnkit.ops.backends import backend
 from abnkit.ops.backends import prepare_backends as _prepare_backends
+from abnkit.remat.scope import recompute
 from abnkit.sync import active_group, set_active_group
 
 __version__ = "0.1.0"

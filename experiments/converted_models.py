@@ -17,8 +17,8 @@ from torch import nn
 from torchvision.models import get_model
 
 import abnkit
-from abnkit.lab import results
-from abnkit.lab.measure import interleaved_medians, seconds
+from abnkit.lab.common import results
+from abnkit.lab.common.measure import interleaved_medians, seconds
 from abnkit.memory.trees import tensors_in
 from abnkit.reports.report import text_table
 

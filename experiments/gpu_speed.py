@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from abnkit.lab.gpu_speed import gpu_benchmark
+from abnkit.lab.bench.gpu import gpu_benchmark
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

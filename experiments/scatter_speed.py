@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
-from abnkit.lab.scatter_speed import scatter_benchmark
+from abnkit.lab.bench.scatter import scatter_benchmark
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
-from abnkit.lab.launched import process_group
-from abnkit.lab.sync_speed import sync_benchmark
+from abnkit.lab.bench.sync import sync_benchmark
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.torchrun import process_group
 
 
 def main() -> None:

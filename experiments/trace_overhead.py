@@ -11,11 +11,11 @@ from torch import nn
 
 import abnkit
 from abnkit.cli.arguments import add_device_and_out, positive
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import interleaved_medians, seconds
-from abnkit.lab.methods import apply_method
-from abnkit.lab.subjects import OPTIMIZERS, build_subject
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import interleaved_medians, seconds
+from abnkit.lab.workload.methods import apply_method
+from abnkit.lab.workload.subjects import OPTIMIZERS, build_subject
 from abnkit.reports import Row
 from abnkit.reports.report import text_table
 

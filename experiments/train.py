@@ -15,10 +15,11 @@ import torch
 
 from abnkit.cli.output import machine, shown_progress
 from abnkit.jit.errors import BuildError
-from abnkit.lab import results, training
-from abnkit.lab.errors import InputError
-from abnkit.lab.launched import process_group
-from abnkit.lab.studies.parameters import checked_arguments, parameters_of
+from abnkit.lab import training
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import checked_arguments, parameters_of
+from abnkit.lab.common.torchrun import process_group
 from abnkit.reports.figures import png_bytes
 
 

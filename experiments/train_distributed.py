@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit import InPlaceABNSync
-from abnkit.lab.errors import InputError
-from abnkit.lab.launched import process_group
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.torchrun import process_group
 
 
 def network() -> nn.Module:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import abnkit
 from abnkit.cli import bench, compare, doctor, memory, overflow, report, sweep
 from abnkit.jit.errors import BuildError
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 
 _COMMANDS = (doctor, compare, memory, overflow, bench, sweep, report)
 

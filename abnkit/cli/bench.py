@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 from abnkit.cli.arguments import add_device_and_out, positive
 from abnkit.cli.output import machine, shown_progress
-from abnkit.lab import results
-from abnkit.lab.card_steps import CardBenchmark, benchmark_card_steps
-from abnkit.lab.speed import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
-from abnkit.lab.step_speed import StepBenchmark, benchmark_steps
+from abnkit.lab.bench.card import CardBenchmark, benchmark_card_steps
+from abnkit.lab.bench.layers import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
+from abnkit.lab.bench.steps import StepBenchmark, benchmark_steps
+from abnkit.lab.common import results
 
 _PARTS = ("layers", "steps", "card")
 

@@ -4,11 +4,11 @@ import argparse
 
 from abnkit.cli.output import machine, print_table, shown_progress
 from abnkit.cli.workload import add_workload_arguments, natural, workload_from
-from abnkit.lab import overflow, results
-from abnkit.lab.compare import DEFAULT_METHODS, compare
-from abnkit.lab.comparison import Comparison
-from abnkit.lab.methods import DEFAULT_BUDGET, METHODS
-from abnkit.lab.workload import DTYPES
+from abnkit.lab.common import naive_statistics, results
+from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
+from abnkit.lab.compare.report import Comparison
+from abnkit.lab.workload.description import DTYPES
+from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def _print(comparison: Comparison) -> None:
     print(title, "meta device" if on_meta else machine(comparison.environment), table, "", sep="\n")
     if comparison.overflow:
         print_table(
-            f"Statistics of {overflow.COUNT:,} fp16 values",
+            f"Statistics of {naive_statistics.COUNT:,} fp16 values",
             ("method", "mean", "variance"),
             [(row.method, f"{row.mean:.6f}", f"{row.variance:.6f}") for row in comparison.overflow],
         )

@@ -11,8 +11,8 @@ import abnkit
 from abnkit.jit import cache, gpus, loader, toolchain
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, best_instruction_set, cpu_spec, cuda_spec
-from abnkit.lab.results import processor
-from abnkit.lab.self_check import self_check
+from abnkit.lab.bench.self_check import self_check
+from abnkit.lab.common.results import processor
 from abnkit.ops.backends import backend_for
 
 

@@ -7,13 +7,13 @@ import torch
 
 from abnkit.cli.output import print_table, shown_progress
 from abnkit.cli.workload import add_workload_arguments, workload_from
-from abnkit.lab import results
-from abnkit.lab.compare import memory_limit, settings_of
-from abnkit.lab.comparison import save_report
-from abnkit.lab.errors import InputError
-from abnkit.lab.methods import DEFAULT_BUDGET, METHODS
-from abnkit.lab.studies.parameters import one_of
-from abnkit.lab.workload import DTYPES, is_out_of_memory, precision_named, profile_step
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import one_of
+from abnkit.lab.compare.comparing import memory_limit, settings_of
+from abnkit.lab.compare.report import save_report
+from abnkit.lab.workload.description import DTYPES, is_out_of_memory, precision_named, profile_step
+from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
 from abnkit.memory.step import OPTIMIZERS, Precision
 from abnkit.precision import Policy
 from abnkit.reports import format_bytes

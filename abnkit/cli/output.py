@@ -10,7 +10,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Column, Table
 
-from abnkit.lab.measure import Progress
+from abnkit.lab.common.measure import Progress
 
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -11,10 +11,10 @@ import torch
 
 from abnkit.cli.arguments import add_device_and_out
 from abnkit.cli.output import machine, shown_progress
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import Parameter, checked_arguments, one_of, parameters_of
 from abnkit.lab.studies import STUDIES
-from abnkit.lab.studies.parameters import Parameter, checked_arguments, one_of, parameters_of
 from abnkit.reports import Report
 
 _TRACE = "abnkit.cli.trace"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from abnkit.cli.arguments import positive
 from abnkit.cli.output import shown_progress
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import no_progress
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import no_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abnkit.cli.arguments import add_device_and_out, positive
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
 
 if TYPE_CHECKING:
     from abnkit.precision import PrecisionReport
@@ -54,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from abnkit.lab.studies.parameters import DTYPES, one_of
-    from abnkit.lab.subjects import OPTIMIZERS, build_subject, seeded
-    from abnkit.lab.traces import DEFAULT_LOSS_SCALE, trace_steps
+    from abnkit.lab.common.parameters import DTYPES, one_of
+    from abnkit.lab.studies.traces import DEFAULT_LOSS_SCALE, trace_steps
+    from abnkit.lab.workload.subjects import OPTIMIZERS, build_subject, seeded
     from abnkit.precision import Policy
 
     known = [*Policy.LEVELS, _AS_BUILT]

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from abnkit.cli.arguments import positive
-from abnkit.lab.models import ACTIVATIONS, MODELS
-from abnkit.lab.studies.parameters import checked_device, one_of
+from abnkit.lab.common.parameters import checked_device, one_of
+from abnkit.lab.models.building import ACTIVATIONS, MODELS
 from abnkit.lab.workload import Workload
 
 

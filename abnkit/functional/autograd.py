@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from abnkit._torch_private import is_wrapper
-from abnkit.functional.calls import Call, Result, Saved, budgets_of, run_forward
-from abnkit.functional.keeping import Keep
+from abnkit.functional.checks import modified_error
+from abnkit.functional.gradients import Call, Result, Saved, budgets_of, run_forward
+from abnkit.functional.kept_channels import Keep
 from abnkit.functional.naming import describe
 from abnkit.functional.options import Options
 from abnkit.functional.plain import differentiable_gradients
-from abnkit.functional.recipes import Output
-from abnkit.functional.recomputing import Scope
-from abnkit.functional.watching import modified_error
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
+from abnkit.remat.recipes import Output
+from abnkit.remat.scope import Scope
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.processes import Exchange
 
@@ -152,7 +152,7 @@ def _outputs_of(results: Sequence[Result]) -> "list[weakref.ref[Output] | None]"
 
 
 def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[_Part]:
-    if any(watch.modified() for watch in getattr(ctx, "watches", ())):
+    if any(check.modified() for check in getattr(ctx, "version_checks", ())):
         raise modified_error(ctx.options.owner, ctx.inverts)
     try:
         tensors = ctx.saved_tensors

@@ -50,6 +50,17 @@ def one_value_error(owner: object, got: str) -> ValueError:
     )
 
 
+def modified_error(owner: object, saved_output: bool) -> RuntimeError:
+    saved = "output" if saved_output else "input"
+    return RuntimeError(
+        f"{describe(owner)} needs its {saved}, residual and parameters for backward, but one of "
+        "them has been modified by an inplace operation. In place of `out = layer(x); out += skip` "
+        "write `out = layer(x, residual=skip)`, which adds before the activation, or "
+        "`out = layer(x) + skip`. Give any dropout, activation or InPlaceABN that takes these "
+        "tensors inplace=False."
+    )
+
+
 def _check_running(x: Tensor, running: Running, options: Options) -> None:
     owner = options.owner
     if running.mean is None or running.var is None:

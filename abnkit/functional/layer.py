@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from abnkit.functional.autograd import ActivatedBatchNorm
-from abnkit.functional.calls import Call
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.guards import unguarded
-from abnkit.functional.keeping import plan_keeping
+from abnkit.functional.gradients import Call
+from abnkit.functional.kept_channels import plan_keeping
 from abnkit.functional.options import Options
 from abnkit.functional.overwriting import may_overwrite
-from abnkit.functional.plain import plain_layer, plain_ops_needed
-from abnkit.functional.recomputing import active_scope, enclosing_hooks
-from abnkit.functional.storages import before_write
-from abnkit.functional.watching import Watch
+from abnkit.functional.plain import plain_layer
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS
-from abnkit.ops.dispatch import is_concrete
+from abnkit.ops.dispatch import is_concrete, plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
 from abnkit.ops.layout import dense
+from abnkit.remat.guards import unguarded
+from abnkit.remat.scope import active_scope, enclosing_hooks
+from abnkit.remat.storages import before_write
+from abnkit.remat.version_check import VersionCheck
 
 
 def run_layer(
@@ -49,7 +49,7 @@ def run_layer(
         out: Tensor = ActivatedBatchNorm.apply(*call, None, None)
         if torch.compiler.is_compiling():
             return out[0]
-        watch_saved([call], [out])
+        add_version_checks([call], [out])
         return out
 
 
@@ -81,15 +81,15 @@ def plan_call(
     return Call(x, residual, weight, bias, running, options, keep, overwrite, scope)
 
 
-def watch_saved(calls: Sequence[Call], outs: Sequence[Tensor]) -> None:
+def add_version_checks(calls: Sequence[Call], outs: Sequence[Tensor]) -> None:
     """Stands in for autograd's check of one node's saved tensors, where hooks turn that off."""
     node = outs[0].grad_fn
     if node is None or not is_concrete(outs[0]) or enclosing_hooks() is None:
         return
-    node.watches = [  # type: ignore[attr-defined]
-        Watch(tensor)
+    node.version_checks = [  # type: ignore[attr-defined]
+        VersionCheck(tensor)
         for call, out in zip(calls, outs, strict=True)
-        if call.scope is None  # a scope watches what it is told of
+        if call.scope is None  # a scope checks what it is told of
         for tensor in (call.x if call.keep is None else out, call.residual)
         if tensor is not None and is_concrete(tensor)
     ]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from abnkit import _torch_private as private
-from abnkit.functional.recomputing import enclosing_hooks
 from abnkit.ops.dispatch import is_concrete
+from abnkit.remat.scope import enclosing_hooks
 
 
 def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:

@@ -6,16 +6,9 @@ That is export and tracing, `torch.func`, forward-mode differentiation, and doub
 import torch
 from torch import Tensor
 
-from abnkit._torch_private import in_function_transform, is_exporting
 from abnkit.functional.options import Options
 from abnkit.ops import Running, formulas
 from abnkit.ops.activations import ACTIVATIONS
-
-
-def plain_ops_needed() -> bool:
-    if is_exporting() or in_function_transform():
-        return True
-    return not torch.compiler.is_compiling() and bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 
 
 def plain_layer(

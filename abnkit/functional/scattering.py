@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from abnkit.functional.checks import FLOAT_DTYPES
-from abnkit.functional.plain import plain_ops_needed
 from abnkit.ops import scatter_reference
+from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.scatter import TRACEABLE
 from abnkit.ops.scatter_reference import REDUCTIONS
 

@@ -12,14 +12,14 @@ from abnkit import _torch_private as private
 from abnkit import ops
 from abnkit.functional.autograd import ActivatedBatchNorm, ReplicatedBatchNorm, naming_failures
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.guards import unguarded
-from abnkit.functional.layer import needs_gradient, plan_call, run_layer, watch_saved
+from abnkit.functional.layer import add_version_checks, needs_gradient, plan_call, run_layer
 from abnkit.functional.naming import describe
 from abnkit.functional.options import Options
 from abnkit.functional.overwriting import may_be_run_again
-from abnkit.functional.plain import plain_ops_needed
 from abnkit.ops import Running
+from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.layout import dense
+from abnkit.remat.guards import unguarded
 from abnkit.sync.groups import GroupChoice, announced_ranks, default_group
 from abnkit.sync.moments import merge
 from abnkit.sync.pairing import Identity
@@ -143,7 +143,7 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
         calls[1:] = [call._replace(running=Running()) for call in calls[1:]]
         tensors = [tensor for call in calls for tensor in call[:4]]
         outs = ReplicatedBatchNorm.apply(calls, moments, exchange, *tensors)
-    watch_saved(calls, outs)
+    add_version_checks(calls, outs)
     return outs
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from abnkit._torch_private import is_compiled
-from abnkit.rewrite.evaluator import Evaluator
+from abnkit.rewrite.fusion.evaluator import Evaluator
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from abnkit.functional.recomputing import active_scope, enclosing_hooks, recompute
 from abnkit.memory import _private as private
 from abnkit.memory.ledger import Ledger
 from abnkit.memory.timeline import Block
+from abnkit.remat.scope import active_scope, enclosing_hooks, recompute
 
 
 @dataclass(frozen=True)

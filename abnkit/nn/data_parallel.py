@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from abnkit import _torch_private as private
-from abnkit.functional.plain import plain_ops_needed
-from abnkit.functional.recomputing import active_scope, recompute
 from abnkit.nn import batches
+from abnkit.ops.dispatch import plain_ops_needed
+from abnkit.remat.scope import active_scope, recompute
 from abnkit.sync.replicas import current_replica, run_replicas
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from abnkit import _torch_private as private
 from abnkit.functional.checks import FLOAT_DTYPES
-from abnkit.functional.keeping import Budgets
-from abnkit.functional.plain import plain_ops_needed
+from abnkit.functional.kept_channels import Budgets
 from abnkit.ops import Running
-from abnkit.ops.dispatch import Uncounted, is_concrete
+from abnkit.ops.dispatch import Uncounted, is_concrete, plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
 from abnkit.sync.replicas import current_replica
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abnkit._torch_private import in_backward
+from abnkit._torch_private import in_backward, in_function_transform, is_exporting
 from abnkit.ops import fake
 from abnkit.ops.backends import Kernels, backend_for
 from abnkit.ops.schemas import PURE_FORWARD, TAGS, define_ops
@@ -28,6 +28,13 @@ class Uncounted(Running):
 def is_concrete(x: Tensor) -> bool:
     """Whether `x` is an ordinary tensor in eager mode, and not a tracer's or a subclass's."""
     return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
+
+
+def plain_ops_needed() -> bool:
+    """Whether a tracer or a transform is active that no custom op can serve."""
+    if is_exporting() or in_function_transform():
+        return True
+    return not torch.compiler.is_compiling() and bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
 
 
 def kernels_for(x: Tensor) -> Kernels:

@@ -1,10 +1,10 @@
 """Precision policies, and instruments that find where 16 bits fail in any PyTorch model."""
 
-from abnkit.precision.findings import Finding
 from abnkit.precision.policy import Policy
-from abnkit.precision.ranges import LayerRange
-from abnkit.precision.report import PrecisionReport
 from abnkit.precision.stepper import Stepper
-from abnkit.precision.tracing import trace_precision
+from abnkit.precision.trace.findings import Finding
+from abnkit.precision.trace.ranges import LayerRange
+from abnkit.precision.trace.report import PrecisionReport
+from abnkit.precision.trace.tracing import trace_precision
 
 __all__ = ["Finding", "LayerRange", "Policy", "PrecisionReport", "Stepper", "trace_precision"]

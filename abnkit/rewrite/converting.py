@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from abnkit.functional.recomputing import check_bits
 from abnkit.nn import ABN, ABNSync
-from abnkit.rewrite import known
+from abnkit.remat.scope import check_bits
 from abnkit.rewrite._private import BatchNorm, buffers_of
-from abnkit.rewrite.bindings import installed_on
-from abnkit.rewrite.classes import (
+from abnkit.rewrite.fusion import known
+from abnkit.rewrite.fusion.bindings import installed_on
+from abnkit.rewrite.fusion.classes import (
     extended,
     original_class,
     set_class,
     why_class_stays,
     why_forward_stays,
 )
-from abnkit.rewrite.entries import (
+from abnkit.rewrite.fusion.installing import (
     Entry,
     Settings,
     Unguarded,
@@ -30,8 +30,8 @@ from abnkit.rewrite.entries import (
     convert_norm,
     why_left_alone,
 )
-from abnkit.rewrite.norms import GuardedNorm
-from abnkit.rewrite.routing import routed
+from abnkit.rewrite.fusion.norms import GuardedNorm
+from abnkit.rewrite.fusion.routing import routed
 from abnkit.rewrite.stock import NormAddActivate
 from abnkit.sync.pairing import Identity
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
 from abnkit.rewrite._private import BatchNorm
-from abnkit.rewrite.classes import original_class, set_class, why_class_stays
 from abnkit.rewrite.converting import Module, check_model
+from abnkit.rewrite.fusion.classes import original_class, set_class, why_class_stays
 from abnkit.rewrite.narrowing import merged_fit
 from abnkit.rewrite.reverting import has_abnkits_forward, revert
 from abnkit.rewrite.stock import AddActivate, activation_module

@@ -9,13 +9,13 @@ from torch import nn
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
 from abnkit.nn.state import STATISTICS, NormState
-from abnkit.rewrite import known
 from abnkit.rewrite._private import buffers_of, children_of, is_observed
-from abnkit.rewrite.bindings import uninstall
-from abnkit.rewrite.classes import original_class, set_class
 from abnkit.rewrite.converting import Module, check_model
+from abnkit.rewrite.fusion import known
+from abnkit.rewrite.fusion.bindings import uninstall
+from abnkit.rewrite.fusion.classes import original_class, set_class
+from abnkit.rewrite.fusion.norms import GuardedNorm
 from abnkit.rewrite.narrowing import statistics_fit
-from abnkit.rewrite.norms import GuardedNorm
 from abnkit.rewrite.stock import NormAddActivate, activation_module
 from abnkit.rewrite.usage import Usage
 

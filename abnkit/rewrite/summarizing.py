@@ -9,9 +9,9 @@ from torch import nn
 from abnkit.nn import ABN, ABNSync, InPlaceABN
 from abnkit.reports import Report, Row
 from abnkit.rewrite.converting import check_model, is_batch_norm, why_not_followed
-from abnkit.rewrite.entries import why_left_alone
-from abnkit.rewrite.norms import CALLED_FROM_OUTSIDE, GuardedNorm, Outcome
-from abnkit.rewrite.surveying import expected_outcomes
+from abnkit.rewrite.fusion.dry_run import expected_outcomes
+from abnkit.rewrite.fusion.installing import why_left_alone
+from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, GuardedNorm, Outcome
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

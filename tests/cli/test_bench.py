@@ -12,8 +12,10 @@ from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
-from abnkit.lab import card_steps, speed, step_speed
-from abnkit.lab.speed import LayerBenchmark, Timing
+from abnkit.lab.bench import card as card_steps
+from abnkit.lab.bench import layers as speed
+from abnkit.lab.bench import steps as step_speed
+from abnkit.lab.bench.layers import LayerBenchmark, Timing
 
 
 def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):

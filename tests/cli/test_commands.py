@@ -8,7 +8,8 @@ from PIL import Image
 
 from abnkit.cli import main
 from abnkit.jit import loader
-from abnkit.lab import compare, photos
+from abnkit.lab.compare import comparing as compare
+from abnkit.lab.data import photos
 from abnkit.ops import backends
 from abnkit.reports import format_bytes
 from tests.conftest import BEST

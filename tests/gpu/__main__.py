@@ -18,7 +18,7 @@ import torch
 
 import abnkit
 from abnkit.jit import toolchain
-from abnkit.lab import results
+from abnkit.lab.common import results
 from tests.processes import ROOT
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]

@@ -8,7 +8,7 @@ import torch
 
 import abnkit
 from abnkit import ABN, InPlaceABN
-from abnkit.lab import card_steps
+from abnkit.lab.bench import card as card_steps
 from tests.oracle import LAYOUTS, assert_close, check_layer, randomise, sample
 from tests.processes import run
 

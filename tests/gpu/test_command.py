@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from abnkit.lab.gpu_speed import gpu_benchmark
+from abnkit.lab.bench.gpu import gpu_benchmark
 from tests.gpu import __main__ as command
 from tests.processes import ROOT, run
 

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit import profile_memory
-from abnkit.lab.compare import DEFAULT_METHODS
-from abnkit.lab.methods import apply_method
+from abnkit.lab.compare.comparing import DEFAULT_METHODS
 from abnkit.lab.models import build_model
+from abnkit.lab.workload.methods import apply_method
 from abnkit.memory.saved import bytes_held
 from abnkit.memory.sizes import parse_size
 from abnkit.precision import Policy

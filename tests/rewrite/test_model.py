@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.optim import swa_utils
 
 import abnkit
-from abnkit.rewrite.norms import GuardedNorm
+from abnkit.rewrite.fusion.norms import GuardedNorm
 from tests.rewrite.same import (
     STRATEGIES,
     Block,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import abnkit
-from abnkit.lab.methods import apply_method
+from abnkit.lab.workload.methods import apply_method
 from tests.processes import ROOT
 from tests.rewrite.same import images, scrambled, step
 
@@ -84,7 +84,7 @@ def test_feature_extractor():
 def test_pretrained_weights():
     import timm
 
-    from abnkit.lab.photos import crop_batch, sample_photos
+    from abnkit.lab.data.photos import crop_batch, sample_photos
 
     stock = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True).double()
     x = crop_batch(sample_photos(), 3, 96)[0].double()

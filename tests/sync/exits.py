@@ -1,6 +1,6 @@
 """Fails a rank whose gloo threads outlive its group. As a script, it runs another under that rule.
 
-Such threads abort or hang the process, but too rarely to test for: see abnkit/lab/groups.py.
+Such threads abort or hang the process, but too rarely to test for.
 """
 
 import atexit

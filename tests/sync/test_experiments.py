@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.launched import process_group
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.torchrun import process_group
 from tests.processes import ROOT
 from tests.sync.ranks import child_environment
 

@@ -5,11 +5,11 @@ from typing import Literal, get_args
 
 import torch
 
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import one_of
 from abnkit.lab.data.dataset import Dataset, Split, split_by_class
 from abnkit.lab.data.folder import read_folder
 from abnkit.lab.data.idx import read_fashion_mnist
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import one_of
 
 __all__ = ["Dataset", "Source", "Split", "load_data"]
 

@@ -9,9 +9,9 @@ import torch
 from PIL import ImageOps
 from torch import Tensor
 
-from abnkit.lab import photos
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.data import photos
 from abnkit.lab.data.dataset import Dataset, Split, split_by_class
-from abnkit.lab.errors import InputError
 
 DEFAULT_RESOLUTION = 32
 MOST_BYTES_IN_MEMORY = 2**30  # for each split; a larger one is read batch by batch

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.data.dataset import Dataset, Split
-from abnkit.lab.errors import InputError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.overflow import COUNT
-from abnkit.lab.studies import joining, verdicts
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.naive_statistics import COUNT
+from abnkit.lab.common.parameters import Range, checked
+from abnkit.lab.studies import accuracy, joining
+from abnkit.lab.studies.accuracy import LARGEST_FLOAT16, OUTPUT_TOLERANCES, HalfDtype
 from abnkit.lab.studies.joining import Joined
-from abnkit.lab.studies.parameters import Range, checked
 from abnkit.lab.studies.ranks import run_on_ranks
-from abnkit.lab.studies.verdicts import LARGEST_FLOAT16, OUTPUT_TOLERANCES, HalfDtype
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class _Batch(NamedTuple):
     def values(self) -> Tensor:
         # A drift along the batch makes the shares differ, so no rank is right on its own.
         means = self.mean + torch.linspace(-1, 1, self.size).unsqueeze(1)
-        x = verdicts.normal_values((self.size, 1), means, 1.0, self.dtype, self.seed)
+        x = accuracy.normal_values((self.size, 1), means, 1.0, self.dtype, self.seed)
         return x.to(self.device)
 
 
@@ -139,15 +139,15 @@ def run(
     if min(counts) < ranks:
         raise InputError(f"{min(counts)} values are too few to give each of {ranks} ranks one")
     batches = [_Batch(*case, mean, seed, device) for case in itertools.product(dtypes, counts)]
-    exact = [verdicts.exact_statistics(batch.values()) for batch in batches]
+    exact = [accuracy.exact_statistics(batch.values()) for batch in batches]
     outcomes = []
     for index, transport in enumerate(transports):
         progress(f"{transport}: joining {ranks} shares", index / len(transports))
         results = _joined(transport, batches, ranks)
         for (dtype, count, *_), truth, result in zip(batches, exact, results, strict=True):
             for method, (held, found) in (result | {"float64": Joined(count, truth)}).items():
-                error = verdicts.statistics_error(found, truth)
-                verdict = verdicts.verdict(error, OUTPUT_TOLERANCES[dtype])
+                error = accuracy.statistics_error(found, truth)
+                verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
                 outcomes.append(
                     Outcome(transport, dtype, count, method, held, *found, error, verdict)
                 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from abnkit.functional import abn
-from abnkit.lab.studies.verdicts import Statistics, exact_statistics
+from abnkit.lab.studies.accuracy import Statistics, exact_statistics
 
 _LANES = 1024
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from abnkit import ops
-from abnkit.functional.keeping import keep_limit_for
-from abnkit.lab.measure import relative_error
+from abnkit.functional.kept_channels import keep_limit_for
+from abnkit.lab.common.measure import relative_error
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import per_channel
 from abnkit.ops.layout import dense

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.functional.layer import absolute_scale
-from abnkit.lab import photos
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.models import build_model
-from abnkit.lab.studies import verdicts
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.data import photos
+from abnkit.lab.models.building import build_model
+from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.gradients import Layer, gradient_errors
 from abnkit.lab.studies.inversion_reports import LayersReport, Outcome, RatiosReport
-from abnkit.lab.studies.parameters import DTYPES, Range, checked
 from abnkit.nn import ABN
 
 _RATIOS = (0.25, 1.0, 4.0, 7.0, 16.0, 23.0, 64.0, 250.0, 1000.0, 4000.0)
@@ -64,12 +64,12 @@ def run(
         slopes = (1.0,) if activation == "elu" else (0.01,) if model else (0.2, 0.01, 1e-5)
     study = partial(_outcomes, dtypes, activation, slopes, seed)
     if model is None:
-        x = verdicts.normal_values(_SHAPE, 0.0, 1.0, "float32", seed).to(device)
+        x = accuracy.normal_values(_SHAPE, 0.0, 1.0, "float32", seed).to(device)
         bias = x.new_tensor(_SIGNS[biases]).repeat(_SHAPE[1] // 2)
         outcomes: list[Outcome] = []
         for index, ratio in enumerate(ratios):
             progress(f"bias / weight {ratio:g}", index / len(ratios))
-            outcomes += study(None, x, bias.abs() / ratio, bias, verdicts.EPS)
+            outcomes += study(None, x, bias.abs() / ratio, bias, accuracy.EPS)
         return RatiosReport(activation, tuple(outcomes))
 
     paths = photos.sample_photos() if images is None else photos.photos_in(images)
@@ -97,10 +97,10 @@ def _outcomes(
     for dtype, slope in itertools.product(dtypes, slopes):
         layer = Layer(x.to(DTYPES[dtype]), weight, bias, eps, activation, slope)
         for method, errors in gradient_errors(layer, seed).items():
-            tolerance = verdicts.GRADIENT_TOLERANCES[dtype]
-            worst = max(errors.weight, errors.x, key=verdicts.severity)
+            tolerance = accuracy.GRADIENT_TOLERANCES[dtype]
+            worst = max(errors.weight, errors.x, key=accuracy.severity)
             yield Outcome(
-                name, ratio, dtype, slope, method, *errors, verdicts.verdict(worst, tolerance)
+                name, ratio, dtype, slope, method, *errors, accuracy.verdict(worst, tolerance)
             )
 
 

@@ -5,8 +5,8 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from abnkit.lab.studies.accuracy import GRADIENT_TOLERANCES, severity
 from abnkit.lab.studies.gradients import METHODS
-from abnkit.lab.studies.verdicts import GRADIENT_TOLERANCES, severity
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:

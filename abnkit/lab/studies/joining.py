@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from abnkit.lab.studies.verdicts import Statistics
+from abnkit.lab.studies.accuracy import Statistics
 from abnkit.nn import DataParallel, InPlaceABNSync
 
 

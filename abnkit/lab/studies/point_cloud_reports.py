@@ -5,9 +5,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from abnkit.lab.studies.verdicts import OUTPUT_TOLERANCES
-from abnkit.lab.voxel_training import Training
-from abnkit.lab.voxels import LARGEST_INTENSITY, SHAPES
+from abnkit.lab.data.voxels import LARGEST_INTENSITY, SHAPES
+from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES
+from abnkit.lab.studies.voxel_training import Training
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:

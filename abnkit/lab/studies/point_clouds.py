@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from abnkit.functional.scattering import scatter
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.studies import verdicts
-from abnkit.lab.studies.parameters import DTYPES, Range, checked
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.data.voxels import intensities
+from abnkit.lab.models.voxel_network import Scatter, torch_scatter
+from abnkit.lab.studies import accuracy
+from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES, HalfDtype
 from abnkit.lab.studies.point_cloud_reports import MeansReport, PointCloudReport, VoxelMean
 from abnkit.lab.studies.ranks import run_on_ranks
-from abnkit.lab.studies.verdicts import OUTPUT_TOLERANCES, HalfDtype
-from abnkit.lab.voxel_network import Scatter, torch_scatter
-from abnkit.lab.voxel_training import (
+from abnkit.lab.studies.voxel_training import (
     TOOLS,
     Setup,
     Task,
@@ -25,7 +26,6 @@ from abnkit.lab.voxel_training import (
     train_on_this_rank,
     uneven_shares,
 )
-from abnkit.lab.voxels import intensities
 
 _COUNTS = (10, 30, 100, 300, 1_000, 3_000, 10_000, 100_000)
 
@@ -53,7 +53,7 @@ def _voxel_means(
         for method, mean_of in _MEANS.items():
             found = mean_of(src, index, 1, "mean")[0].double()
             error = float((found - exact).norm() / exact.norm())
-            verdict = verdicts.verdict(error, OUTPUT_TOLERANCES[dtype])
+            verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
             yield VoxelMean(dtype, count, method, float(found.mean()), error, verdict)
 
 

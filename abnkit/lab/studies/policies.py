@@ -10,17 +10,24 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import Progress, interleaved_medians, no_progress, seconds
-from abnkit.lab.methods import apply_method
-from abnkit.lab.studies.parameters import DTYPES, Range, checked
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
+from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.studies.accuracy import HalfDtype
 from abnkit.lab.studies.policy_report import Outcome, PolicyReport
-from abnkit.lab.studies.verdicts import HalfDtype
-from abnkit.lab.subjects import OPTIMIZERS, STEREO, Subject, build_subject, describe, seeded
+from abnkit.lab.workload.methods import apply_method
+from abnkit.lab.workload.subjects import (
+    OPTIMIZERS,
+    STEREO,
+    Subject,
+    build_subject,
+    describe,
+    seeded,
+)
 from abnkit.memory import profile_memory
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, trace_precision
-from abnkit.precision.findings import module_label
+from abnkit.precision.trace.findings import module_label
 
 Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
 Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8"]

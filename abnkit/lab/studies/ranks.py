@@ -17,8 +17,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.groups import default_process_group
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.process_group import default_process_group
 
 Result = TypeVar("Result")
 

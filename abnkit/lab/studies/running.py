@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from abnkit.lab.measure import Progress, no_progress, relative_error
-from abnkit.lab.studies import verdicts
-from abnkit.lab.studies.parameters import Range, checked
-from abnkit.lab.studies.verdicts import OUTPUT_TOLERANCES, HalfDtype
+from abnkit.lab.common.measure import Progress, no_progress, relative_error
+from abnkit.lab.common.parameters import Range, checked
+from abnkit.lab.studies import accuracy
+from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES, HalfDtype
 from abnkit.nn import ABN
 from abnkit.reports import Report, Row
 
@@ -158,10 +158,10 @@ def _judge(dtype: str, deviation: float, method: str, found: _Trained, exact: _T
         *(dtype, deviation, method, running_mean, running_var),
         overflow_step=overflows[0] + 1 if overflows else None,
         stalled_share=0.0 if math.isnan(stalled) else stalled,
-        training=verdicts.verdict(
+        training=accuracy.verdict(
             relative_error([found.last_output], [exact.last_output]), tolerance
         ),
-        eval="raises" if eval_error is None else verdicts.verdict(eval_error, tolerance),
+        eval="raises" if eval_error is None else accuracy.verdict(eval_error, tolerance),
         eval_error=eval_error,
         message=found.message,
     )
@@ -184,7 +184,7 @@ def run(
     outcomes, histories = [], []
     for index, (dtype, deviation) in enumerate(cases):
         progress(f"{dtype}, deviation {deviation:g}", index / len(cases))
-        x = verdicts.normal_values((steps + 1, _BATCH, 1), mean, deviation, dtype, seed).to(device)
+        x = accuracy.normal_values((steps + 1, _BATCH, 1), mean, deviation, dtype, seed).to(device)
         trained = {
             method: _train(
                 make(momentum, x.dtype).to(device), x.double() if method == "float64" else x

@@ -4,12 +4,12 @@ import itertools
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.overflow import COUNT
-from abnkit.lab.studies import verdicts
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.naive_statistics import COUNT
+from abnkit.lab.common.parameters import Range, checked
+from abnkit.lab.studies import accuracy
+from abnkit.lab.studies.accuracy import LARGEST_FLOAT16, OUTPUT_TOLERANCES, VERDICTS, HalfDtype
 from abnkit.lab.studies.estimators import ESTIMATORS
-from abnkit.lab.studies.parameters import Range, checked
-from abnkit.lab.studies.verdicts import LARGEST_FLOAT16, OUTPUT_TOLERANCES, VERDICTS, HalfDtype
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -125,11 +125,11 @@ def run(
     for index, (dtype, mean, deviation) in enumerate(inputs):
         progress(f"{dtype}, mean {mean:g}, deviation {deviation:g}", index / len(inputs))
         for count in counts:
-            x = verdicts.normal_values((count,), mean, deviation, dtype, seed).to(device)
+            x = accuracy.normal_values((count,), mean, deviation, dtype, seed).to(device)
             results = {method: way.estimate(x) for method, way in ESTIMATORS.items()}
             for method, found in results.items():
-                error = verdicts.statistics_error(found, results["float64"])
-                verdict = verdicts.verdict(error, OUTPUT_TOLERANCES[dtype])
+                error = accuracy.statistics_error(found, results["float64"])
+                verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
                 estimates.append(
                     Estimate(dtype, count, mean, deviation, method, *found, error, verdict)
                 )

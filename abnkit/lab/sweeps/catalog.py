@@ -7,15 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import one_of
 from abnkit.lab.studies import STUDIES
-from abnkit.lab.studies.parameters import one_of
 
 Study = Callable[..., Any]
 
 _FUNCTIONS = {
-    "memory": "abnkit.lab.compare:measure_memory",
-    "speed": "abnkit.lab.compare:measure_speed",
+    "memory": "abnkit.lab.compare.comparing:measure_memory",
+    "speed": "abnkit.lab.compare.comparing:measure_speed",
     "training": "abnkit.lab.training:run",
 }
 

@@ -21,9 +21,9 @@ from typing import Any
 import numpy
 import torch
 
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import parameters_of
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import parameters_of
 from abnkit.lab.sweeps.catalog import Study, is_built_in, load_study
 from abnkit.lab.sweeps.folder import Folder, Result
 from abnkit.lab.sweeps.grid import Config, wants_gpu

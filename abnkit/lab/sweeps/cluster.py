@@ -12,7 +12,7 @@ import filelock
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.cell import Task
 from abnkit.lab.sweeps.folder import Result
 from abnkit.lab.sweeps.grid import Config, cell_id

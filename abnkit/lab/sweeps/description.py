@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import Parameter, Range, parameters_of
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import Parameter, Range, parameters_of
 from abnkit.lab.sweeps import catalog, settings
 from abnkit.lab.sweeps.folder import Manifest, refuse_newer
 from abnkit.lab.sweeps.grid import Grid, checked_grid, defaults_of, size_of

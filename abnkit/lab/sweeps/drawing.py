@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.curves import draw_curves
 from abnkit.lab.sweeps.labels import key_text
 from abnkit.lab.sweeps.maps import draw_map, has_names

@@ -11,8 +11,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from abnkit.lab import results
-from abnkit.lab.errors import InputError
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.drawing import draw
 from abnkit.lab.sweeps.grid import cell_id, one_value
 from abnkit.lab.sweeps.report import SweepReport, readable

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.methods import METHODS
-from abnkit.lab.models import ACTIVATIONS, MODELS, find_factory
-from abnkit.lab.studies.parameters import Parameter, one_of
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import Parameter, one_of
+from abnkit.lab.models.building import ACTIVATIONS, MODELS, find_factory
 from abnkit.lab.sweeps.catalog import is_built_in
 from abnkit.lab.sweeps.reading import as_list, named
+from abnkit.lab.workload.methods import METHODS
 
 Config = dict[str, Any]  # one cell's arguments, as JSON holds them
 Grid = dict[str, list[Any]]  # the values that each argument takes

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.cell import Task
 from abnkit.lab.sweeps.grid import Config, wants_gpu
 from abnkit.lab.sweeps.supervisor import visible_gpus

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import one_of
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import one_of
 
 _LARGEST_FILE = 2**22
 # Strings and comments come first, so that nothing inside them is mended.

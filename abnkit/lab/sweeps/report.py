@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.folder import Folder, Manifest, Result
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, describe_cell, one_value
 from abnkit.lab.sweeps.settings import plot_settings
@@ -89,7 +89,7 @@ class SweepReport(Report):
 
     def plot(self, name: str | None = None, **settings: Any) -> "Figure":
         """The first figure, the one called `name`, or a new one from the keys of a `[[plot]]`."""
-        from abnkit.lab.studies.parameters import one_of
+        from abnkit.lab.common.parameters import one_of
         from abnkit.lab.sweeps.drawing import draw
         from abnkit.lab.sweeps.series import named_plots
 

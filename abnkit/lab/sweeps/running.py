@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.studies.parameters import Parameter, Range
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.parameters import Parameter, Range
 from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import Task
 from abnkit.lab.sweeps.description import Description, Source, describe

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import one_of
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import one_of
 from abnkit.lab.sweeps.grid import cell_id, singular
 from abnkit.lab.sweeps.settings import Plot
 from abnkit.reports import Row

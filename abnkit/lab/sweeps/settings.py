@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from abnkit.lab.errors import InputError
-from abnkit.lab.studies.parameters import Parameter, Range
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import Parameter, Range
 from abnkit.lab.sweeps.reading import as_list, named
 
 EXECUTORS = ("local", "slurm", "submitit-local")

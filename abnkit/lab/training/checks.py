@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.training.loop import Feed
 from abnkit.lab.training.placement import Placement
 from abnkit.nn import ABN

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from abnkit.lab.common.measure import Progress
 from abnkit.lab.data import Dataset, Split
-from abnkit.lab.measure import Progress
 from abnkit.lab.training.augmentation import draw_moves, moved
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import Epoch

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from abnkit.lab.networks import BasicBlock
+from abnkit.lab.models.resnets import BasicBlock
 
 
 def resnet6(classes: int = 10, channels: int = 1) -> nn.Module:

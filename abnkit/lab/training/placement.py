@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from abnkit.lab.errors import InputError
+from abnkit.lab.common.errors import InputError
 from abnkit.nn import DataParallel
 from abnkit.sync.groups import default_group
 

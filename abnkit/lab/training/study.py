@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 import torch
 from torch import nn
 
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.common.results import prepare_folder, write_whole
 from abnkit.lab.data import Source, load_data
-from abnkit.lab.errors import InputError
-from abnkit.lab.measure import Progress, no_progress
-from abnkit.lab.methods import apply_method
-from abnkit.lab.models import build_model
-from abnkit.lab.results import prepare_folder, write_whole
-from abnkit.lab.studies.parameters import DTYPES, Range, checked
+from abnkit.lab.models.building import build_model
 from abnkit.lab.training.checks import check_fit, check_placement
 from abnkit.lab.training.loop import Feed, Optimizer, Recipe, Trainer
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
+from abnkit.lab.workload.methods import apply_method
 from abnkit.precision import Policy
 
 Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "compile"]

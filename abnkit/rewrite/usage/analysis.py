@@ -12,8 +12,8 @@ from typing import Any, cast
 
 from torch import nn
 
-from abnkit.rewrite import known
 from abnkit.rewrite._private import children_of
+from abnkit.rewrite.fusion import known
 from abnkit.rewrite.usage.layers import Findings, LayerReader, is_norm, names_in
 from abnkit.rewrite.usage.values import (
     Known,

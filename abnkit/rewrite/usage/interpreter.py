@@ -5,9 +5,9 @@ import builtins
 import operator
 from typing import Any
 
-from abnkit.rewrite import harmless, known
-from abnkit.rewrite.liveness import reads
-from abnkit.rewrite.sources import mangled
+from abnkit.rewrite.fusion import harmless, known
+from abnkit.rewrite.fusion.liveness import reads
+from abnkit.rewrite.fusion.sources import mangled
 from abnkit.rewrite.usage.objects import Objects
 from abnkit.rewrite.usage.values import (
     UNKNOWN,

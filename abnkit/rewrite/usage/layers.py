@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from abnkit.nn import ABN
-from abnkit.rewrite import known
 from abnkit.rewrite._private import BatchNorm, children_of, forward_hooks_of, is_observed
-from abnkit.rewrite.bindings import BoundForward
-from abnkit.rewrite.sources import nested_codes
+from abnkit.rewrite.fusion import known
+from abnkit.rewrite.fusion.bindings import BoundForward
+from abnkit.rewrite.fusion.sources import nested_codes
 from abnkit.rewrite.usage.interpreter import Interpreter
 from abnkit.rewrite.usage.values import (
     UNKNOWN,

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from abnkit.rewrite import harmless, known
-from abnkit.rewrite.sources import definition_of
+from abnkit.rewrite.fusion import harmless, known
+from abnkit.rewrite.fusion.sources import definition_of
 from abnkit.rewrite.usage.values import (
     UNKNOWN,
     Arguments,

@@ -1,0 +1,1 @@
+"""The parts of `abnkit bench`, and the speed experiments."""

@@ -1,0 +1,82 @@
+"""The benchmark's figures."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from matplotlib.figure import Figure
+
+from abnkit.lab.bench.layers import Timing
+from abnkit.reports import Row
+from abnkit.reports.figures import look_of, new_figure
+
+_SERIES = {
+    "stock": "BatchNorm + LeakyReLU",
+    "compile": "torch.compile",
+    "inplace_abn": "inplace_abn",
+    "inplace": "InPlaceABN",
+    "copy": "one copy",
+}
+
+
+def layer_figure(timings: Sequence[Timing]) -> Figure:
+    layouts = list(dict.fromkeys(timing.layout for timing in timings))
+    dtypes = list(dict.fromkeys(timing.dtype for timing in timings))
+    figure = new_figure(2.5 + 3.2 * len(dtypes), 1.2 + 2.6 * len(layouts))
+    grid = figure.subplots(len(layouts), len(dtypes), sharex=True, sharey=True, squeeze=False)
+    lines = {}
+    for row, layout in zip(grid, layouts, strict=True):
+        for axes, dtype in zip(row, dtypes, strict=True):
+            shown = [t for t in timings if (t.layout, t.dtype) == (layout, dtype)]
+            names = [f"{t.shape[1]} x {t.shape[2]}²" for t in shown]
+            for index, (name, label) in enumerate(_SERIES.items()):
+                if all(name in t.seconds for t in shown):
+                    look = look_of(name, index)
+                    times = [1e9 * t.seconds[name] / math.prod(t.shape) for t in shown]
+                    (lines[label],) = axes.plot(names, times, color=look.colour, marker=look.marker)
+            axes.set(title=f"{layout}, {dtype}", yscale="log")
+            axes.tick_params("x", rotation=90)
+            axes.grid(axis="y", alpha=0.3)
+    figure.supxlabel("ResNet-50's shapes (channels x pixels)")
+    figure.supylabel("forward plus backward (ns a value)")
+    figure.legend(lines.values(), lines, loc="outside right center")
+    return figure
+
+
+def step_figure(seconds: Mapping[str, Mapping[str, float]], batch: int) -> Figure:
+    layouts, looks = list(seconds["stock"]), [look_of(method) for method in seconds]
+    figure = new_figure(4.5 * len(layouts))
+    for axes, layout in zip(
+        figure.subplots(1, len(layouts), sharey=True, squeeze=False)[0], layouts, strict=True
+    ):
+        bars = axes.bar(
+            list(seconds),
+            [times[layout] for times in seconds.values()],
+            color=[look.colour for look in looks],
+            hatch=[look.hatch for look in looks],
+        )
+        axes.bar_label(bars, fmt="{:.3g}")
+        axes.set_title(layout)
+        axes.margins(y=0.1)
+        axes.tick_params("x", rotation=20)
+    figure.supylabel("training step (s)")
+    figure.suptitle(f"ResNet-50 with ReLU, float32, batch {batch}")
+    return figure
+
+
+def cost_figure(rows: Sequence[Row]) -> Figure:
+    cases = list(dict.fromkeys(row["case"] for row in rows)) or ["nothing was measured"]
+    figure = new_figure(3.6 * len(cases) + 1.5)
+    panels = figure.subplots(1, len(cases), sharex=True, sharey=True, squeeze=False)[0]
+    points = {}
+    for axes, case in zip(panels, cases, strict=True):
+        for row in (row for row in rows if row["case"] == case):
+            look = look_of(row["method"])
+            points[row["method"]] = axes.scatter(
+                row["peak_share"], row["wall_share"], color=look.colour, marker=look.marker
+            )
+        axes.set_title(case, fontsize="small")
+        axes.grid(alpha=0.3)
+    figure.supxlabel("peak memory (share of stock)")
+    figure.supylabel("wall time (share of stock)")
+    figure.legend(points.values(), points, loc="outside right center")
+    return figure

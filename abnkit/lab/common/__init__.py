@@ -1,0 +1,1 @@
+"""What every part of the lab uses: errors, parameters, timing, result files and ranks."""

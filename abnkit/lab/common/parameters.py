@@ -1,0 +1,223 @@
+"""Reads a `run` function's signature, and turns text, TOML or Python values into its arguments.
+
+A parameter is a str, int, float, bool, Path or Literal, a `tuple[..., ...]` of one of those, or
+any of them `| None`. `Annotated` may add a `Range` for a number, and a string of help.
+"""
+
+import difflib
+import functools
+import inspect
+import math
+import numbers
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import torch
+
+from abnkit.lab.common.errors import InputError
+
+Choice = TypeVar("Choice")
+Run = TypeVar("Run", bound=Callable[..., Any])
+
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+_SYNONYMS = {
+    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
+    "bf16": "bfloat16",
+    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+}
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_EXPECTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    Path: "a path",
+}
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a number may take, both ends included."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __str__(self) -> str:
+        low, high = (f"{end:,}" for end in (self.low, self.high))
+        return f"at least {low}" if self.high == math.inf else f"from {low} to {high}"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    default: Any  # inspect.Parameter.empty if it must be given
+    kind: type = str  # of one value: str, int, float, bool or Path
+    choices: tuple[Any, ...] = ()
+    many: bool = False  # it takes a tuple
+    optional: bool = False  # it takes None
+    range: Range | None = None
+    help: str = ""
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    def convert(self, value: object) -> Any:
+        """The argument that `value` means. A tuple may come as one value or as `"a,b"`."""
+        if self.optional and (value is None or (isinstance(value, str) and _fold(value) == "none")):
+            return None
+        if not self.many:
+            return self.convert_one(value)
+        listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+        items = list(typing.cast(Iterable[object], value)) if listed else [value]
+        parts = [part for item in items for part in self._split(item)]
+        if not parts and self.default != ():
+            raise InputError(f"{self.name} needs at least one value")
+        return tuple(map(self.convert_one, parts))
+
+    def convert_one(self, value: object) -> Any:
+        if self.choices and self.kind is str:
+            return one_of(self.name, value, self.choices)
+        if self.name == "device":
+            return checked_device(value)
+        result = _read(self.kind, value)
+        if result is None:
+            raise InputError(f"{self.name} must be {_EXPECTED[self.kind]}, got {value!r}")
+        if self.range and not self.range.low <= result <= self.range.high:
+            raise InputError(f"{self.name} must be {self.range}, got {value!r}")
+        return one_of(self.name, result, self.choices) if self.choices else result
+
+    def _split(self, item: object) -> list[object]:
+        if not isinstance(item, str) or self.kind is Path:
+            return [item]
+        if self.kind in (int, float) and re.fullmatch(r"-?\d{1,3}(,\d{3})+", item.strip()):
+            raise InputError(
+                f"{self.name}: {item!r} could be one number or several. Write numbers without "
+                "commas in them, and put a space between two"
+            )
+        return [part.strip() for part in item.split(",") if part.strip()]
+
+
+def parameters_of(run: Callable[..., Any]) -> dict[str, Parameter]:
+    """Every parameter but `progress`, in the signature's order."""
+    listed = {n: p for n, p in inspect.signature(run).parameters.items() if n != "progress"}
+    # Only these annotations are evaluated: the others may name types that were never imported.
+    holder = types.SimpleNamespace(__annotations__={n: p.annotation for n, p in listed.items()})
+    hints = typing.get_type_hints(holder, inspect.unwrap(run).__globals__, include_extras=True)
+    return {name: _parameter(name, p.default, hints[name]) for name, p in listed.items()}
+
+
+def checked_arguments(run: Callable[..., Any], values: Mapping[str, object]) -> dict[str, Any]:
+    """`values` under the parameters' own names and types. Defaults are not added."""
+    parameters = parameters_of(run)
+    arguments: dict[str, Any] = {}
+    for key, value in values.items():
+        name = one_of("parameter", key, parameters)
+        if name in arguments:
+            raise InputError(f"{name} is given twice")
+        arguments[name] = parameters[name].convert(value)
+    if missing := [n for n, p in parameters.items() if p.required and n not in arguments]:
+        raise InputError(f"{' and '.join(missing)} must be given")
+    return arguments
+
+
+def checked(run: Run) -> Run:
+    """Decorates a `run`, so that a call from Python is read and checked as a command line is."""
+
+    @functools.wraps(run)
+    def checked_run(**values: Any) -> Any:
+        progress = {"progress": values.pop("progress")} if "progress" in values else {}
+        return run(**checked_arguments(run, values), **progress)
+
+    return typing.cast(Run, checked_run)
+
+
+def one_of(what: str, value: object, valid: Iterable[Choice]) -> Choice:
+    """The valid name that `value` spells, in any letter case and with `-` or `_`."""
+    by_spelling = {_fold(choice): choice for choice in valid}
+    if _fold(value) in by_spelling:
+        return by_spelling[_fold(value)]
+    synonyms = {word: by_spelling[name] for word, name in _SYNONYMS.items() if name in by_spelling}
+    known = by_spelling | synonyms
+    nearest = difflib.get_close_matches(_fold(value), known, n=1, cutoff=0.5)
+    hint = f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
+    choices = ", ".join(map(str, by_spelling.values()))
+    raise InputError(f"unknown {what} {value!r}.{hint} Choose from {choices}")
+
+
+def checked_device(value: object) -> str:
+    name = str(value).strip().lower()
+    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name != "cpu" and ("cuda:0" if name == "cuda" else name) not in cards:
+        raise InputError(f"device {name!r} is not available; there is {', '.join(['cpu', *cards])}")
+    return name
+
+
+def _parameter(name: str, default: object, hint: Any) -> Parameter:
+    parameter = _described(Parameter(name, default), hint)
+    if parameter.kind not in _EXPECTED:
+        raise TypeError(f"the parameter {name} has a type that text cannot give: {hint}")
+    if name in ("dtype", "dtypes") and not parameter.choices:
+        return replace(parameter, choices=tuple(DTYPES))
+    if name == "seed" and parameter.range is None:
+        return replace(parameter, range=Range(0, 2**32 - 1))
+    return parameter
+
+
+def _described(parameter: Parameter, hint: Any) -> Parameter:
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        parameter = _described(parameter, inner[0])
+        for extra in inner[1:]:
+            if isinstance(extra, Range):
+                parameter = replace(parameter, range=extra)
+            elif isinstance(extra, str):
+                parameter = replace(parameter, help=extra)
+        return parameter
+    if origin in (typing.Union, types.UnionType):
+        options = [option for option in inner if option not in (types.NoneType, torch.device)]
+        widest = next((o for o in options if o is Path or typing.get_origin(o) is tuple), None)
+        return _described(
+            replace(parameter, optional=types.NoneType in inner), widest or options[0]
+        )
+    if origin is tuple:
+        return _described(replace(parameter, many=True), inner[0])
+    if origin is Literal:
+        return replace(parameter, kind=type(inner[0]), choices=inner)
+    return replace(parameter, kind=hint)
+
+
+def _read(kind: type, value: object) -> Any:
+    """None if `value` cannot mean a `kind`."""
+    if kind is bool:
+        return _TRUTHS.get(_fold(value))
+    if kind is Path:
+        given = isinstance(value, str | os.PathLike) and str(value).strip()
+        return Path(os.path.expanduser(given)) if given else None
+    if kind is str:
+        return value.strip() if isinstance(value, str) else None
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return None
+    if kind is int and isinstance(value, str | numbers.Integral):
+        with suppress(ValueError):
+            return int(value)  # without a float between, which would round a large one
+    with suppress(ValueError, OverflowError):
+        number = float(value)
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return kind(number)
+    return None
+
+
+def _fold(name: object) -> str:
+    spelling = str(name).strip().casefold().replace("_", "-").removeprefix("torch.")
+    return _SYNONYMS.get(spelling, spelling)

@@ -1,0 +1,5 @@
+"""The built-in models, and loading the user's own."""
+
+from abnkit.lab.models.building import build_model
+
+__all__ = ["build_model"]

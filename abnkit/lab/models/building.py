@@ -1,0 +1,169 @@
+"""Builds a model by name: a built-in one, or the user's own from `package.module:factory`."""
+
+import difflib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
+
+_small_resnet = partial(ResNet, BasicBlock, width=16, small_images=True, classes=10)
+
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    "resnet8": partial(_small_resnet, (1, 1, 1)),
+    "resnet14": partial(_small_resnet, (2, 2, 2)),
+    "resnet20": partial(_small_resnet, (3, 3, 3)),
+    "resnet18": partial(ResNet, BasicBlock, (2, 2, 2, 2)),
+    "resnet34": partial(ResNet, BasicBlock, (3, 4, 6, 3)),
+    "resnet50": partial(ResNet, Bottleneck, (3, 4, 6, 3)),
+    "resnet101": partial(ResNet, Bottleneck, (3, 4, 23, 3)),
+    "resnet152": partial(ResNet, Bottleneck, (3, 8, 36, 3)),
+}
+
+# In place where that saves memory, as careful stock code has them.
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "relu": partial(nn.ReLU, inplace=True),
+    "leaky_relu": partial(nn.LeakyReLU, inplace=True),
+    "elu": partial(nn.ELU, inplace=True),
+    "relu6": nn.ReLU6,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "hardswish": nn.Hardswish,
+    "mish": nn.Mish,
+}
+
+
+def build_model(
+    name: str,
+    *,
+    weights: Path | str | None = None,
+    classes: int | None = None,
+    channels: int = 3,
+    activation: str | None = None,
+) -> nn.Module:
+    """A model in training mode, initialised from torch's global generator.
+
+    A factory gets `classes` and `channels` if it has a parameter for them under a usual name.
+    `activation` replaces every `nn.ReLU`. `weights` is a file that holds a state dict.
+    """
+    if activation is not None:
+        check_choice("activation", activation, ACTIVATIONS)
+    factory = find_factory(name)
+    try:
+        model = factory(**_shape_arguments(factory, classes, channels))
+    except Exception as error:
+        raise InputError(f"calling {name} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returned {type(model).__name__}, not a torch.nn.Module")
+    if activation is not None and not _replace_relus(model, ACTIVATIONS[activation]):
+        raise InputError(f"{name} has no nn.ReLU module to replace with {activation}")
+    if weights is not None:
+        _load_weights(model, Path(weights).expanduser())
+    return model.train()
+
+
+def check_choice(kind: str, name: str, choices: Collection[str], otherwise: str = "") -> None:
+    if name not in choices:
+        nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InputError(
+            f"unknown {kind} {name!r}.{hint} Choose from {', '.join(choices)}{otherwise}"
+        )
+
+
+def find_factory(name: str) -> Callable[..., Any]:
+    """Checks a model's name without building the model."""
+    if ":" not in name:
+        check_choice("model", name, MODELS, ", or give package.module:factory")
+        return MODELS[name]
+    # `python -m abnkit` sees the modules of the working folder, so the `abnkit` script should too.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    module, _, attribute = name.rpartition(":")
+    try:
+        factory: object = pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
+    except Exception as error:
+        raise InputError(
+            f"cannot load the model {name} (package.module:factory): "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise InputError(f"{name} must be a function or class that returns a new model")
+    return factory
+
+
+def _shape_arguments(
+    factory: Callable[..., Any], classes: int | None, channels: int
+) -> dict[str, int]:
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    arguments = {}
+    if classes is not None:
+        names = [name for name in ("classes", "num_classes") if name in parameters]
+        if names or takes_any:  # torchvision's and timm's factories pass num_classes on
+            arguments[names[0] if names else "num_classes"] = classes
+    for name in ("in_channels", "in_chans", "channels"):
+        if name in parameters and (
+            channels != 3 or parameters[name].default is inspect.Parameter.empty
+        ):
+            return arguments | {name: channels}
+    return arguments
+
+
+def _replace_relus(model: nn.Module, activation: Callable[[], nn.Module]) -> bool:
+    relus = [
+        (name, module)
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name and isinstance(module, nn.ReLU)
+    ]
+    for name, relu in relus:
+        replacement = activation()
+        if not relu.inplace and hasattr(replacement, "inplace"):
+            replacement.inplace = False  # type: ignore[assignment]
+        model.set_submodule(name, replacement)
+    return bool(relus)
+
+
+def _load_weights(model: nn.Module, path: Path) -> None:
+    state, expected = _read_state(path), model.state_dict().keys()
+    for prefix in ("module.", "_orig_mod."):  # saved through DataParallel or torch.compile
+        if not state.keys() & expected:
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        causes = [line.strip()[:200] for line in str(error).splitlines()[1:4]]
+        raise InputError(f"{path} does not fit the model: {' '.join(causes)}") from error
+
+
+def _read_state(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"there is no file of weights at {path}")
+    if path.suffix == ".safetensors" and find_spec("safetensors") is None:
+        raise InputError(f"reading {path} needs another package: pip install safetensors")
+    try:
+        # weights_only runs no code from the file. torch.load hands .safetensors to that package.
+        stored = torch.load(str(path), map_location="cpu", weights_only=True)
+    except Exception as error:
+        cause = (
+            str(error).partition("\n")[0][:120] if isinstance(error, OSError | ImportError) else ""
+        )
+        raise InputError(
+            f"cannot read weights from {path} ({cause or type(error).__name__}). "
+            "Save them with torch.save(model.state_dict(), path)"
+        ) from error
+    for key in ("state_dict", "model", "model_state_dict"):
+        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
+            stored = stored[key]
+    if not isinstance(stored, Mapping) or not all(isinstance(key, str) for key in stored):
+        raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
+    return dict(stored)

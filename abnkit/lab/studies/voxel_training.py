@@ -1,0 +1,142 @@
+"""Trains the voxel network, alone or as one rank of several, and says how it went."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from abnkit.functional.scattering import scatter
+from abnkit.lab.data.voxels import Scan, Voxels, random_scans, voxelise
+from abnkit.lab.models.voxel_network import SparseConvolution, VoxelNetwork, torch_scatter
+from abnkit.precision import Policy
+from abnkit.precision.float32 import float32_op
+
+# Each adds one of abnkit's tools to the one before.
+TOOLS = ("neither", "float32_op", "both")
+_HELD_OUT_SCANS = 256
+_LEARNING_RATE = 0.1  # for half the steps; then it falls to 0
+
+
+class Setup(NamedTuple):
+    policy: str
+    dtype: str
+    tools: str
+
+
+class Task(NamedTuple):
+    steps: int
+    batch: int
+    crowd: int
+    seed: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Training:
+    setup: Setup
+    shares: tuple[int, ...]  # of the batch, for each rank
+    outcome: str  # "finished", "non-finite" or "dtype mismatch"
+    losses: tuple[float, ...]  # of the whole batch, up to the first that is not finite
+    skipped_steps: int
+    accuracy: float | None = None  # on held-out scans
+    message: str | None = None  # torch's, for a mismatch
+
+
+def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
+    """Each rank takes three quarters of what is left. Of three or more, the last gets nothing."""
+    busy = ranks if ranks < 3 else ranks - 1
+    ends = [batch - batch // 4**rank for rank in range(busy)] + [batch] * (ranks - busy + 1)
+    return tuple(end - start for start, end in itertools.pairwise(ends))
+
+
+class Trainer:
+    """With several `shares`, every rank of the default process group must make one."""
+
+    def __init__(self, task: Task, shares: tuple[int, ...] = ()) -> None:
+        self.task, self.shares = task, shares or (task.batch,)
+        self.synced = len(self.shares) > 1
+        rank = dist.get_rank() if self.synced else 0
+        own = slice(sum(self.shares[:rank]), sum(self.shares[: rank + 1]))
+        generator = torch.Generator().manual_seed(task.seed)
+
+        def scans(count: int) -> list[Scan]:
+            return random_scans(count, task.crowd, generator)
+
+        self.held_out = voxelise(scans(_HELD_OUT_SCANS), task.device)
+        self.batches = [voxelise(scans(task.batch)[own], task.device) for _ in range(task.steps)]
+
+    def train(self, setup: Setup) -> tuple[Training, nn.Module]:
+        policy = Policy(setup.policy, getattr(torch, setup.dtype))
+        network = policy.prepare(self._network(setup.tools))
+        model = DistributedDataParallel(network) if self.synced else network
+        optimizer = torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE, momentum=0.9)
+        stepper = policy.stepper(optimizer, loss_scale=2.0**10)
+        losses: list[float] = []
+
+        def ended(outcome: str) -> Training:
+            return Training(setup, self.shares, outcome, tuple(losses), stepper.skipped_steps)
+
+        for step, batch in enumerate(self.batches):
+            decay = min(1, 2 - 2 * step / self.task.steps)
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * decay
+            try:
+                loss = self._loss(model, policy, batch)
+            except RuntimeError as error:
+                if "Float" not in str(error):
+                    raise
+                return replace(ended("dtype mismatch"), message=str(error)), network
+            losses.append(self._total(loss))
+            if not math.isfinite(losses[-1]):
+                return ended("non-finite"), network
+            # DistributedDataParallel averages over ranks what has to be added.
+            stepper.backward(loss * len(self.shares))
+            stepper.step()
+        return replace(ended("finished"), accuracy=self._accuracy(network, policy)), network
+
+    def _network(self, tools: str) -> nn.Module:
+        convolve = SparseConvolution.apply
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.task.seed)
+            return VoxelNetwork(
+                scatter if tools == "both" else torch_scatter,
+                convolve if tools == "neither" else float32_op(convolve),
+                sync=self.synced,
+            ).to(self.task.device)
+
+    def _loss(self, model: nn.Module, policy: Policy, batch: Voxels) -> torch.Tensor:
+        """This rank's part of the batch's mean. A mean of its own would be NaN with no scans."""
+        with policy.context(self.task.device):
+            logits = model(batch)
+        return F.cross_entropy(logits.float(), batch.labels, reduction="sum") / self.task.batch
+
+    def _total(self, loss: torch.Tensor) -> float:
+        total = loss.detach().clone()
+        if self.synced:
+            dist.all_reduce(total)
+        return float(total)
+
+    def _accuracy(self, network: nn.Module, policy: Policy) -> float:
+        with torch.no_grad(), policy.context(self.task.device):
+            guesses = network.eval()(self.held_out).argmax(1)
+        return float((guesses == self.held_out.labels).double().mean())
+
+
+def train_on_this_rank(
+    task: Task, shares: tuple[int, ...], setups: Sequence[Setup]
+) -> list[tuple[Training, list[float]]]:
+    """Each run, and the weights and statistics that it ended with."""
+    trainer = Trainer(task, shares)
+    return [
+        (
+            training,
+            [v for tensor in network.state_dict().values() for v in tensor.view(-1).tolist()],
+        )
+        for training, network in map(trainer.train, setups)
+    ]

@@ -1,0 +1,146 @@
+"""Each layer's magnitudes, and what float16 would make of them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from abnkit.precision.trace.scans import Extent, sample_of
+
+Quantity = Literal["activation", "running statistics", "gradient", "weight gradient"]
+
+FLOAT16_MAX = 65504.0
+FLOAT16_ZERO = 2.0**-25  # half the smallest subnormal, which rounds to 0
+FLOAT16_NORMAL = 2.0**-14
+_ROUNDS_TO_INF = 65520.0
+_MASK_SIZES = {torch.float16: FLOAT16_MAX}  # the other dtypes go past 3e38
+_NOISE = 2.0**-20  # beside its module's largest, such a gradient is float32's rounding of 0
+_TOLERATED = 0.01  # share of values flushed, or relative error from underflow
+
+# Bin i holds the magnitudes from _EDGES[i] to twice that: those with float32 exponent bits i + 1.
+_EDGES = 2.0 ** np.arange(-126, 128)
+_MIDDLES = _EDGES * math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class LayerRange:
+    """One quantity of one module. Gradients are unscaled. Shares are estimated from a sample."""
+
+    module: str
+    quantity: Quantity
+    largest: float  # exact, in magnitude
+    _parts: NDArray[np.float64] = field(repr=False, compare=False)  # a histogram for each op
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.quantity.endswith("gradient")
+
+    def quantile(self, share: float) -> float:
+        """Of the magnitudes that are not 0, within a factor of 2."""
+        total = np.cumsum(self._parts.sum(0))
+        return min(float(_MIDDLES[np.searchsorted(total, share * total[-1])]), self.largest)
+
+    def overflows(self, loss_scale: float = 1.0) -> bool:
+        return self.largest * self._factor(loss_scale) >= _ROUNDS_TO_INF
+
+    def flushed(self, loss_scale: float = 1.0) -> float:
+        """The share of the values, zeros aside, that float16 rounds to 0."""
+        lost = _MIDDLES * self._factor(loss_scale) < FLOAT16_ZERO
+        return float(self._parts[:, lost].sum() / self._parts.sum())
+
+    def underflow_error(self, loss_scale: float = 1.0) -> float:
+        """The relative L2 error from values that are flushed or subnormal in float16.
+
+        For gradients it is that of the worst op, since all that comes after depends on each.
+        """
+        values = _MIDDLES * self._factor(loss_scale)
+        errors = np.where(values < FLOAT16_ZERO, values, FLOAT16_ZERO / math.sqrt(3))
+        errors[values >= FLOAT16_NORMAL] = 0
+        return math.sqrt(((self._parts @ errors**2) / (self._parts @ values**2)).max())
+
+    def verdict(self, loss_scale: float = 1.0) -> str:
+        """In float16: "overflows", "underflows", "partly flushed" or "fits"."""
+        if self.overflows(loss_scale):
+            return "overflows"
+        if self.underflow_error(loss_scale) > _TOLERATED:
+            return "underflows"
+        return "partly flushed" if self.flushed(loss_scale) > _TOLERATED else "fits"
+
+    def _factor(self, loss_scale: float) -> float:
+        return loss_scale if self.is_gradient else 1.0
+
+
+def scale_limits(ranges: list[LayerRange]) -> tuple[float, float] | None:
+    """The least power of 2 at which no gradient underflows, and the greatest with no overflow."""
+    gradients = [layer for layer in ranges if layer.is_gradient]
+    if not gradients:
+        return None
+    high = 2.0 ** math.floor(math.log2(FLOAT16_MAX / max(layer.largest for layer in gradients)))
+    low = high * 2.0**-60
+    for layer in gradients:
+        while layer.underflow_error(low) > _TOLERATED:
+            low *= 2
+    return low, high
+
+
+@dataclass
+class _Tally:
+    largest: float = 0.0
+    counts: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
+
+    def histogram(self) -> NDArray[np.float64]:
+        counts = self.counts[1:255].copy()
+        # The sample of a sparse tensor may have missed all that matters.
+        top = np.clip(np.searchsorted(_EDGES, self.largest, side="right") - 1, 0, len(counts) - 1)
+        counts[top] = max(counts[top], 1)
+        return counts
+
+
+@dataclass
+class Tallies:
+    _tallies: dict[tuple[str, Quantity], dict[object, _Tally]] = field(default_factory=dict)
+    saw_16_bits: bool = False
+
+    def add(
+        self,
+        module: str,
+        quantity: Quantity,
+        tensor: Tensor,
+        extent: Extent,
+        scale: float = 1.0,
+        part: object = None,
+    ) -> None:
+        if extent.nan:
+            return
+        self.saw_16_bits |= tensor.element_size() == 2
+        sample = sample_of(tensor)
+        largest = max(-extent.low, extent.high)
+        # Masks of inf or finfo.min say nothing of the range, and follow the dtype.
+        limit = _MASK_SIZES.get(tensor.dtype, 3e38)
+        if largest == math.inf or extent.low <= -limit:
+            sample = sample[np.abs(sample) < limit]
+            ends = [abs(end) for end in extent if abs(end) < limit]
+            largest = max([float(np.abs(sample).max(initial=0)), *ends])
+        if scale != 1:
+            with np.errstate(over="ignore", under="ignore"):
+                sample, largest = sample / np.float32(scale), largest / scale
+        if not largest or not sample.size:
+            return
+        parts = self._tallies.setdefault((module, quantity), {})
+        tally = parts.get(part) or parts.setdefault(part, _Tally())
+        tally.largest = max(tally.largest, largest)
+        exponents = (sample.view(np.int32) >> 23) & 255
+        tally.counts += np.bincount(exponents, minlength=256) * (tensor.numel() / sample.size)
+
+    def ranges(self) -> list[LayerRange]:
+        ranges = []
+        for (module, quantity), parts in self._tallies.items():
+            largest = max(tally.largest for tally in parts.values())
+            real = [tally for tally in parts.values() if tally.largest >= _NOISE * largest]
+            histograms = np.stack([tally.histogram() for tally in real])
+            ranges.append(LayerRange(module, quantity, largest, histograms))
+        return ranges

@@ -1,0 +1,131 @@
+"""The report of `trace_precision`."""
+
+import html
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from abnkit.precision.trace.findings import Finding, module_label
+from abnkit.precision.trace.ranges import LayerRange, Tallies, scale_limits
+from abnkit.precision.trace.suspects import Verdicts
+from abnkit.reports import Report, Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_SHOWN = 12
+_WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PrecisionReport(Report):
+    """It fills while the traced block runs, and holds neither tensors nor the model."""
+
+    _verdicts: Verdicts
+    _tallies: Tallies
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Each op that was the cause of a fault, in order. Ops that passed one on are left out."""
+        return self._verdicts.findings()
+
+    @property
+    def first(self) -> Finding | None:
+        return next(iter(self.findings), None)
+
+    @property
+    def layers(self) -> list[LayerRange]:
+        """The magnitudes of each module's activations and gradients, in the order of the run."""
+        return self._tallies.ranges()
+
+    @property
+    def safe_loss_scales(self) -> tuple[float, float] | None:
+        """The least and greatest power of 2 at which the traced gradients fit in float16.
+
+        None if there is no such scale, backward did not run, or the trace was not a clean one
+        in float32.
+        """
+        limits = scale_limits(self.layers) if self._predicts else None
+        return limits if limits and limits[0] <= limits[1] else None
+
+    def title(self) -> str:
+        if self.first is not None:
+            return f"First fault: {self.first}"
+        return "No op made a non-finite value or refused a dtype."
+
+    def rows(self) -> list[Row]:
+        return [
+            {
+                "module": module_label(layer.module),
+                "quantity": layer.quantity,
+                "largest": layer.largest,
+                "median": layer.quantile(0.5),
+                "flushed": layer.flushed(),
+                "float16": layer.verdict(),
+            }
+            for layer in self.layers
+        ]
+
+    def shown_rows(self) -> list[Row]:
+        """The layers that float16 would harm, the worst first."""
+        rows = self._rows_at_risk()[:_MOST_SHOWN]
+        return [{**row, "flushed": f"{row['flushed']:.0%}"} for row in rows]
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Later: {f.kind} in {f.op}, {f.phase}, in {module_label(f.module)}."
+            for f in self.findings[1:4]
+        ]
+        if len(self.findings) > 4:
+            notes.append(f"{len(self.findings) - 4} more are in .findings.")
+        if self._verdicts.unexplained:
+            notes.append(
+                f"NaN that no traced op made was first read by {self._verdicts.unexplained}. "
+                "Check the data and the weights."
+            )
+        if not self.layers:
+            return [*notes, *["No op of the model was measured."] * (self.first is None)]
+        return notes + (self._forecast() if self._predicts else [])
+
+    def plot(self) -> "Figure":
+        from abnkit.precision.trace.range_plot import plot_ranges
+
+        return plot_ranges(self.layers, self.safe_loss_scales, self.first)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    @property
+    def _predicts(self) -> bool:
+        """After a fault or a rounding to 16 bits, the values that matter are gone."""
+        return not (self._tallies.saw_16_bits or self.first or self._verdicts.unexplained)
+
+    def _rows_at_risk(self) -> list[Row]:
+        rows = [row for row in self.rows() if row["float16"] != "fits"] if self._predicts else []
+        return sorted(rows, key=lambda row: _WORST_FIRST.index(row["float16"]))
+
+    def _forecast(self) -> list[str]:
+        layers, hidden = self.layers, len(self._rows_at_risk()) - _MOST_SHOWN
+        notes = [f"{hidden} more are in .rows()."] if hidden > 0 else []
+        over = [layer for layer in layers if not layer.is_gradient and layer.overflows()]
+        if over:
+            notes.append(
+                f"All in float16, forward would first overflow in the {over[0].quantity} of "
+                f"{module_label(over[0].module)}, at {over[0].largest:.3g}.\n"
+                "No loss scale helps there: keep that module in float32, or use bfloat16."
+            )
+        else:
+            notes.append("In float16 no activation would overflow.")
+        if (limits := scale_limits(layers)) is None:
+            return [*notes, "Run backward inside the block to learn the safe loss scales."]
+        low, high = (f"2^{math.log2(limit):.0f}" for limit in limits)
+        if limits[0] <= limits[1]:
+            return [*notes, f"Loss scales from {low} to {high} are safe for these gradients."]
+        return [
+            *notes,
+            f"No loss scale is safe: gradients overflow above {high} and underflow below {low}. "
+            f"Use bfloat16, or {high} and accept the error in the smallest.",
+        ]

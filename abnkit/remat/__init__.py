@@ -1,0 +1,1 @@
+"""Rematerialisation: a tensor is made again in backward, in place of being saved."""

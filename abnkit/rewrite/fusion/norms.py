@@ -1,0 +1,242 @@
+"""The BatchNorm of a converted model, and one call of it that has not run yet."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from abnkit.functional.checks import FLOAT_DTYPES
+from abnkit.functional.kept_channels import Budgets
+from abnkit.functional.layer import run_layer
+from abnkit.functional.options import checked_options
+from abnkit.functional.synced import Part, run_synced_layer
+from abnkit.nn.state import STATISTICS, NormState, write_back
+from abnkit.ops import Running
+from abnkit.ops.activations import ACTIVATIONS, CODES
+from abnkit.ops.dispatch import plain_ops_needed
+from abnkit.ops.formulas import wide_dtype
+from abnkit.ops.layout import is_dense
+from abnkit.remat.guards import unguarded
+from abnkit.rewrite._private import BatchNorm, buffers_of, suggested_format
+from abnkit.rewrite.fusion.known import Activation
+from abnkit.rewrite.fusion.saving_check import note_call
+from abnkit.sync.groups import Group, GroupChoice
+from abnkit.sync.pairing import Identity
+
+IDENTITY = Activation("identity")
+CALLED_FROM_OUTSIDE = "it has a hook, or code that is not followed calls it"
+HOOKED = "a hook or a wrapper on {} would see it"
+_CUT_OFF = (CALLED_FROM_OUTSIDE, HOOKED.partition("{")[0])
+_STATE = "_inverts _identity _skipped _uncounted _record _group_choice _keep_budgets"
+
+
+class Outcome(NamedTuple):
+    """What became of a call."""
+
+    activation: str
+    adds: bool
+    inverts: bool
+    stopped_by: str  # what kept it from taking in more
+
+
+class Record:
+    """A norm's latest outcome. Replicas share it."""
+
+    outcome: Outcome | None = None
+    has_warned = False
+
+
+class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
+    """A BatchNorm that runs abnkit's kernels and guards its statistics as `ABN` does.
+
+    It has no activation. It comes last among a converted norm's bases, where `super()` finds it.
+    """
+
+    _inverts = False
+    _identity: Identity | None = None  # only a norm that synchronises has one
+    _record: Record
+    _group_choice: GroupChoice
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._keep_budgets = Budgets()
+        super(NormState, self).__init__(*args, **kwargs)
+        self._configure(inverts=False, sync=isinstance(self, nn.SyncBatchNorm))
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        return self._site(input).run(CALLED_FROM_OUTSIDE)
+
+    def set_group(self, group: Group) -> None:
+        """The ranks to join, if it synchronises. See `abnkit.ABNSync`."""
+        self._group_choice = GroupChoice(group)
+        if "process_group" in vars(self):
+            self.process_group = group
+
+    def _configure(self, inverts: bool, sync: bool) -> None:
+        self._inverts, self._record, self._keep_budgets = inverts, Record(), Budgets()
+        self._identity = (self._identity or Identity()) if sync else None
+        vars(self).setdefault("_group_choice", GroupChoice())
+        for key in () if self._owns_forward else STATISTICS:
+            if (old := buffers_of(self).get(key)) is not None:
+                buffers_of(self)[key] = old.to(wide_dtype(old.dtype))
+        self._place_counters()
+
+    def _release(self) -> None:
+        """Leaves the state of a stock BatchNorm."""
+        for key in _STATE.split():
+            vars(self).pop(key, None)
+
+    def _synchronises(self) -> bool:
+        return self._identity is not None and self.training
+
+    def _site(self, x: Tensor) -> "Site":
+        running, training = self._running()
+        return Site(self, x, self.weight, self.bias, running, training, self.momentum, self.eps)
+
+    def _group(self) -> GroupChoice:
+        group = getattr(self, "process_group", self._group_choice.group)
+        if group is not self._group_choice.group:
+            self._group_choice = GroupChoice(group)
+        return self._group_choice
+
+
+class GuardedSyncNorm(GuardedNorm, nn.SyncBatchNorm):  # type: ignore[misc]
+    pass
+
+
+class Site:
+    """`activation(norm(x) + residual)`, to be run once."""
+
+    activation = IDENTITY
+    residual: Tensor | None = None
+    owns_input = False
+
+    def __init__(
+        self,
+        norm: GuardedNorm,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running: Running,
+        training: bool,
+        momentum: float | None,
+        eps: float,
+    ) -> None:
+        self.norm, self.x, self.weight, self.bias = norm, x, weight, bias
+        self.running, self.training, self.momentum, self.eps = running, training, momentum, eps
+
+    @property
+    def syncs(self) -> bool:
+        return self.training and self.norm._synchronises()
+
+    def outcome(self, stopped_by: str, stays_unmodified: bool) -> Outcome:
+        """Inverting saves the output, so it needs to know that nothing will write to it."""
+        name, param, inplace = self.activation
+        invertible = ACTIVATIONS[CODES[name]].inverse is not None and param != 0
+        # An in-place activation saved its output in the original too.
+        inverts = self.norm._inverts and invertible and (inplace or stays_unmodified)
+        return Outcome(name, self.residual is not None, inverts, stopped_by)
+
+    def is_plain(self) -> bool:
+        """Whether it normalises the norm's channels, or some of them, and not a reshaped batch."""
+        x, (mean, var) = self.x, self.running[:2]
+        if not isinstance(x, Tensor) or x.dim() < 2 or (mean is None) != (var is None):
+            return False
+        if mean is None:
+            return self.training and x.size(1) == self.norm.num_features
+        return x.size(1) <= self.norm.num_features
+
+    def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
+        outcome = self.outcome(stopped_by, stays_unmodified)
+        if not torch.compiler.is_compiling():
+            self.norm._record.outcome = outcome
+            is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
+            note_call(self.norm._record, is_cut_off)
+        with unguarded():
+            return self._run(outcome.inverts)
+
+    def _run(self, inverts: bool) -> Tensor:
+        norm, syncs, compiling = self.norm, self.syncs, torch.compiler.is_compiling()
+        if not (syncs or compiling or is_ordinary(self.x)) and self._suits_stock():
+            return self._stock()
+        if not compiling and self.eps <= 0:
+            _let_stock_refuse(self.eps, self.training)
+        running = norm._for_kernel(self.running, self.training, self.momentum)
+        if running.mean is None and running.batches is not None and norm.training:
+            running.batches.add_(1)  # stock counts even when its statistics were set to None
+        name, param, inplace = self.activation
+        options = checked_options(norm, self.training, self.momentum, self.eps, name, param, None)
+        if name == "relu" or inplace:
+            options = options._replace(slope_from_output=True)
+        x = _in_stocks_layout(self.x)
+        part = Part(
+            x, self.residual, self.weight, self.bias, running, options, inverts, self.owns_input
+        )
+        out = run_synced_layer(part, norm._group(), norm._identity) if syncs else run_layer(*part)
+        write_back(self.running, running, self.training)
+        return out
+
+    def _suits_stock(self) -> bool:
+        dtypes = {t.dtype for t in (self.weight, self.running.mean) if t is not None}
+        return len(dtypes) < 2
+
+    def _stock(self) -> Tensor:
+        """For tracers and tensor subclasses, which know this op and may not know ours."""
+        mean, var, batches, _ = self.running
+        momentum = self.momentum
+        if self.training and batches is not None:
+            batches.add_(1)
+            momentum = 1 / float(batches) if momentum is None else momentum
+        return F.batch_norm(
+            self.x, mean, var, self.weight, self.bias, self.training, momentum or 0.0, self.eps
+        )
+
+
+def functional_site(
+    norm: Any,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Site:
+    """For a call of `F.batch_norm` in the norm's own forward."""
+    running = Running(running_mean, running_var)
+    return Site(norm, input, weight, bias, running, training, momentum, eps)
+
+
+def _let_stock_refuse(eps: float, training: bool) -> None:
+    """Which values it takes depends on its version."""
+    ones = torch.ones(2, 1, device="cpu")
+    F.batch_norm(
+        ones, torch.zeros_like(ones[0]), torch.ones_like(ones[0]), None, None, training, 0.1, eps
+    )
+
+
+def _in_stocks_layout(x: Tensor) -> Tensor:
+    """Our output has the layout of our input, and a later view may rely on that of stock's."""
+    if x.dim() not in (4, 5):
+        return x.contiguous()
+    if torch.compiler.is_compiling():
+        return x
+    if not is_dense(x):
+        x = x.contiguous(memory_format=suggested_format(x))
+    if 1 not in x.shape or not x.is_cpu:
+        return x
+    # A dimension of one may have any stride, from which the next op would guess another layout.
+    if x.is_contiguous():
+        usual = x.view(-1).view(x.shape)
+    else:
+        last = x.movedim(1, -1)
+        usual = last.view(-1).view(last.shape).movedim(-1, 1)
+    return x if usual.stride() == x.stride() else usual
+
+
+def is_ordinary(x: object) -> bool:
+    if type(x) is not Tensor and type(x) is not nn.Parameter:
+        return False
+    return x.dtype in FLOAT_DTYPES and x.layout == torch.strided and not plain_ops_needed()

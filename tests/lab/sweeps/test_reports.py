@@ -1,0 +1,169 @@
+"""Tables, figures and the page, from made-up results whose right picture is known."""
+
+import base64
+import csv
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from matplotlib.colors import to_hex
+from PIL import Image
+
+from abnkit.cli import main
+from abnkit.lab import read_sweep, sweep
+from abnkit.lab.common.errors import InputError
+from abnkit.reports.figures import look_of
+from tests.lab.sweeps.helpers import made_up, toy
+
+FROZEN = Path(__file__).parent / "version-1"
+CURVES = {"study": "training", "grid": {"method": ["stock", "inplace"], "seed": [0, 1, 5]}}
+
+
+def curve(cell):
+    lead = 10 * (cell["method"] == "inplace") + cell["batch"] - 64
+    return [
+        {"epoch": e, "loss": float(e + lead + cell["seed"]), "held_bytes": 2**22} for e in (1, 2)
+    ]
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_a_curve_is_the_mean_over_seeds_in_a_band_of_their_range(tmp_path):
+    figure = made_up(tmp_path, CURVES, curve).plot(x="Epoch", y="loss")
+    (axes,) = figure.axes
+    assert [list(line.get_ydata()) for line in axes.lines] == [[3, 4], [13, 14]]
+    assert [line.get_color() for line in axes.lines] == [
+        look_of(method).colour for method in legend_of(figure)
+    ]
+    corners = {tuple(point) for point in axes.collections[0].get_paths()[0].vertices}
+    assert corners == {(1, 1), (1, 6), (2, 2), (2, 7)}
+    assert "mean and range of 3 seeds" in figure.get_suptitle()
+
+
+def test_nothing_but_seeds_is_averaged(tmp_path):
+    source = CURVES | {"case": [{"batch": 64}, {"batch": 164, "seed": 9, "method": "stock"}]}
+    report = made_up(tmp_path, source, curve)
+    figure = report.plot(x="epoch", y="loss", series="method")
+    assert legend_of(figure) == ["stock, batch: 64", "inplace, batch: 64", "stock, batch: 164"]
+    assert len({(line.get_color(), line.get_linestyle()) for line in figure.axes[0].lines}) == 3
+
+    (axes,) = report.plot(x="method", y="loss", last=True, where={"batch": 64}).axes
+    assert [(line.get_ydata()[0], line.get_color()) for line in axes.lines] == [
+        (4, look_of("stock").colour),
+        (14, look_of("inplace").colour),
+    ]
+
+
+def test_bytes_get_a_unit(tmp_path):
+    (axes,) = made_up(tmp_path, CURVES, curve).plot(x="epoch", y="held_bytes").axes
+    assert axes.get_ylabel() == "held memory (MiB)" and list(axes.lines[0].get_ydata()) == [4, 4]
+
+
+def test_what_a_log_axis_cannot_show_is_marked(tmp_path):
+    errors = {1: 0.0, 2: 1e-3, 3: math.inf, 4: math.nan}
+    report = made_up(tmp_path, toy(size=list(errors)), lambda c: [{"error": errors[c["size"]]}])
+    figure = report.plot(x="size", y="error", log_y=True)
+    assert [list(line.get_xdata()) for line in figure.axes[0].lines[1:]] == [[3, 4], [1]]
+    assert len(legend_of(figure)) == 2
+
+
+def test_a_map_of_numbers_and_one_of_names(tmp_path):
+    def measure(cell):
+        error = math.inf if cell["size"] == 2 and cell["sync"] else cell["size"] - 1.0
+        return [{"error": error, "verdict": "inf" if error == math.inf else "right"}]
+
+    report = made_up(tmp_path, toy(size=[1, 2], sync=[False, True]), measure)
+    assert [row["verdict"] for row in report.rows()] == ["right", "right", "right", "inf"]
+    squares = report.plot(x="size", y="sync", color="error").axes[0].patches
+    looks = {
+        square.get_xy(): (to_hex(square.get_facecolor()), square.get_hatch()) for square in squares
+    }
+    assert looks[-0.5, 0.5] == ("#440154", "") and looks[0.5, -0.5] == ("#fde725", "")
+    assert looks[0.5, 0.5][1]
+    assert legend_of(report.plot(x="size", y="sync", colour="verdict")) == ["right", "inf"]
+
+
+def test_the_report_keeps_a_users_text_as_text(tmp_path, capsys):
+    labels = ['=cmd|"x",\ny', "<script>alert(1)</script>", r"$\nonsense$ [/b]"]
+    source = toy(label=labels, size=[1, 2]) | {"title": "<i>$_$</i>"}
+    failing = {"label": labels[0], "size": 1}.items()
+    made_up(tmp_path, source, lambda c: "crashed" if failing <= c.items() else [{"area": -1.5}])
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "paper")]) == 0
+    assert "6 cells (1 crashed, 5 ok)" in capsys.readouterr().out
+
+    with (tmp_path / "paper/results.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["label"] for row in rows[::2]] == ["'" + labels[0], *labels[1:]]
+    assert [(row["cell_status"], row["area"]) for row in rows[:2]] == [
+        ("crashed", ""),
+        ("ok", "-1.5"),
+    ]
+    assert rows[1]["environment_torch"] == "2"
+
+    svg = (tmp_path / "paper/area.svg").read_bytes()
+    assert {*labels[1:], "<i>$_$</i>"} <= set(ElementTree.fromstring(svg).itertext())
+    assert Image.open(tmp_path / "paper/area.png").width > 600
+    page = (tmp_path / "paper/report.html").read_text("utf-8")
+    assert not re.search("<script|<i>|<b>|<link|href|url\\(", page)
+    (picture,) = re.findall('src="(.*?)"', page)
+    assert base64.b64decode(picture.removeprefix("data:image/svg+xml;base64,")) == svg
+
+
+def test_a_wrong_plot_is_named_and_the_rest_is_written(tmp_path):
+    plots = [{"x": "size", "y": "aera"}, {"x": "size", "y": "area", "name": "good"}]
+    report = made_up(tmp_path, toy(plots, size=[1, 2]), lambda cell: [{"area": 1}])
+    with pytest.raises(InputError, match="Did you mean 'area'"):
+        report.save()
+    assert (tmp_path / "good.png").exists() and (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("finished", [(), (1,)])
+def test_an_unfinished_sweep_has_a_report(tmp_path, finished):
+    source = toy({"x": "size", "y": "area", "where": {"size": 2}}, size=[1, 2])
+    report = made_up(tmp_path, source, lambda c: [{"area": 1}] if c["size"] in finished else None)
+    assert [path.name for path in report.save()] == ["results.csv", "report.html"]
+
+
+def test_results_outside_the_grid_are_kept_but_left_out(tmp_path):
+    made_up(tmp_path, toy(size=[1, 2]), lambda cell: [{"area": 1}])
+    assert "left out: 1" in str(sweep(toy(size=2), tmp_path))
+    assert [row["size"] for row in read_sweep(tmp_path).rows()] == [2]
+    assert [row["size"] for row in read_sweep(tmp_path, everything=True).rows()] == [2, 1]
+
+
+def test_a_folder_that_is_no_sweeps(tmp_path, capsys):
+    assert main(["report", str(tmp_path / "absent")]) == 2
+    assert "no sweep.json" in capsys.readouterr().err
+
+
+def test_version_1_still_opens(tmp_path):
+    """Never rewrite these files. A new format gets a sample of its own beside them."""
+    report = read_sweep(FROZEN / "results")
+    assert [(row["cell_status"], row["size"], row.get("area")) for row in report.rows()] == [
+        ("ok", 3, 9.0),
+        ("ok", 300, math.inf),
+        ("crashed", 3, None),
+    ]
+    assert "squares.svg" in [path.name for path in report.save(tmp_path)]
+    # The study has gained a parameter since, and still no cell has to run again.
+    assert "label" not in report.cells[0].config
+    resumed = sweep(FROZEN / "sweep.toml", FROZEN / "results", dry_run=True)
+    assert resumed.planned == [] and len(resumed.cells) == 3
+
+
+@pytest.mark.parametrize("pattern", ["sweep.json", "cells/*.json"])
+def test_a_newer_format_is_refused_and_left_alone(tmp_path, pattern):
+    folder = shutil.copytree(FROZEN / "results", tmp_path / "results")
+    path = next(folder.glob(pattern))
+    newer = json.dumps(json.loads(path.read_text()) | {"format_version": 2})
+    path.write_text(newer)
+    for attempt in (lambda: read_sweep(folder), lambda: sweep(FROZEN / "sweep.toml", folder)):
+        with pytest.raises(InputError, match="format version 2"):
+            attempt()
+    assert path.read_text() == newer

@@ -1,0 +1,205 @@
+"""Real processes: crashes, kills, resuming, two runs at once, GPUs and submitit."""
+
+import math
+import os
+import signal
+import sys
+from itertools import combinations
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import submitit
+import torch
+
+import abnkit
+from abnkit.lab import read_sweep, sweep
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.sweeps import cluster
+from abnkit.lab.sweeps.cell import Task
+from abnkit.lab.sweeps.description import describe
+from abnkit.lab.sweeps.folder import Folder
+from abnkit.lab.sweeps.supervisor import visible_gpus
+from tests import processes
+from tests.lab.sweeps.helpers import TOY, has_ended, made_up, toy, wait_until
+
+FATES = {
+    "raise": ("error", "KeyError: 'missing'"),
+    "refuse": ("refused", "not with this size"),
+    "abort": ("crashed", "signal 9"),
+    "exit": ("crashed", "status 7"),
+    "allocate": ("out-of-memory", "allocate"),
+    "tensor": ("error", "the column area holds a Tensor"),
+    "fine": ("ok", ""),
+}
+
+
+def starts(diary):
+    lines = diary.read_text().splitlines() if diary.exists() else []
+    return [tuple(map(int, line.split())) for line in lines]
+
+
+def test_a_failure_is_a_result_and_the_sweep_goes_on(tmp_path):
+    shown = []
+    source = toy(fate=list(FATES), size=300, dtype="half", seed=5)
+    report = sweep(source, tmp_path, progress=lambda doing, share: shown.append((doing, share)))
+    for cell, (status, message) in zip(report.cells, FATES.values(), strict=True):
+        assert cell.status == status and message in cell.message
+        assert cell.config["seed"] == 5 and cell.config["dtype"] == "float16"
+        assert cell.environment["torch"] == torch.__version__ and cell.environment["device"]
+        assert cell.environment["abnkit"] == abnkit.__version__
+    assert "Traceback" in Folder(tmp_path).log_of(report.cells[0].config).read_text()
+    assert shown[-1] == ("7/7 ok fate=fine", 1) and len(shown) == 8
+
+    (row,) = report.cells[-1].rows
+    assert row["area"] == math.inf and row["pid"] != os.getpid()
+    assert row["noise"] == float(torch.rand((), generator=torch.Generator().manual_seed(5)))
+    assert sweep(source, tmp_path, dry_run=True).planned == []
+    assert len(sweep(source, tmp_path, dry_run=True, retry=True).planned) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, starting takes most of the limit")
+def test_the_time_limit_ends_a_cell_and_what_it_started(tmp_path):
+    (hung,) = sweep(toy(fate="hang"), tmp_path, time_limit=3).cells
+    assert hung.status == "timeout" and "3 s" in hung.message and hung.seconds >= 3
+    rank = int(Folder(tmp_path).log_of(hung.config).read_text().split()[-1])
+    wait_until(lambda: has_ended(rank))
+
+
+def test_only_new_failed_and_damaged_cells_run(tmp_path):
+    diary, out = tmp_path / "diary", tmp_path / "out"
+    earlier = made_up(
+        out, toy(size=[1, 2, 3], diary=diary), lambda cell: "error" if cell["size"] == 2 else []
+    )
+    Folder(out).file_of(earlier.cells[2].config).write_text('{"format": "abnk')
+    larger = toy(size=[5, 4, 3, 2, 1, 6], seed=[0, 1], diary=diary)
+    report = sweep(larger, out, retry=True, only={"seed": 0}, limit=4, jobs=2)
+    assert sorted(size for size, _ in starts(diary)) == [2, 3, 4, 5]
+    assert len({pid for _, pid in starts(diary)}) == 4
+    assert report.title().endswith("12 cells (5 ok, 7 pending)")
+
+
+def start_command(folder, sizes):
+    """The study lies beside the sweep file, whose paths are relative to it."""
+    (folder / "mine.py").write_text("from tests.lab.sweeps.toys import square\n")
+    (folder / "a.toml").write_text(
+        f'study = "mine:square"\n[grid]\nsize = {sizes}\ndiary = "diary"\ngate = "gate"\n'
+    )
+    arguments = ["sweep", str(folder / "a.toml"), "--out", str(folder / "out")]
+    return processes.start(f"import sys, abnkit.cli; sys.exit(abnkit.cli.main({arguments}))")
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_stopped_sweep_leaves_no_process_and_resumes(tmp_path, stop, status):
+    diary, out = tmp_path / "diary", tmp_path / "out"
+    command = start_command(tmp_path, [1, 2, 3, 4])
+    try:
+        wait_until(lambda: len(starts(diary)) == 3 or command.poll() is not None)
+    finally:
+        command.send_signal(stop)
+    processes.finish(command, status)
+    wait_until(lambda: has_ended(starts(diary)[-1][1]))
+    stopped = read_sweep(out).cells
+    assert [cell.status for cell in stopped] == ["ok", "ok", "pending", "pending"]
+    if stop == signal.SIGKILL:
+        (tmp_path / "gate").touch()
+        resumed = sweep(tmp_path / "a.toml", out).cells
+        assert [size for size, _ in starts(diary)] == [1, 2, 3, 3, 4]
+        assert resumed[:2] == stopped[:2]
+        assert [cell.rows[0]["area"] for cell in resumed] == [1, 4, 9, 16]
+
+
+def test_two_runs_share_a_folder(tmp_path):
+    sizes, diary = list(range(3, 11)), tmp_path / "diary"
+    commands = [start_command(tmp_path, sizes)]
+    commands.append(processes.start(commands[0].args[-1]))
+    try:
+        # Each run is now inside a cell, which the other has to pass over.
+        wait_until(lambda: len(starts(diary)) == 2 or any(c.poll() for c in commands))
+    finally:
+        (tmp_path / "gate").touch()
+    for command in commands:
+        assert "8 cells (8 ok)" in processes.finish(command)[0]
+    assert sorted(size for size, _ in starts(diary)) == sizes
+
+
+def test_a_folder_holds_one_study(tmp_path):
+    made_up(tmp_path, toy(), lambda cell: [])
+    with pytest.raises(InputError, match=f"holds a sweep of {TOY}, not of training"):
+        sweep({"study": "training"}, tmp_path)
+    with pytest.raises(InputError, match="cannot write results"):
+        sweep(toy(), tmp_path / "sweep.json")
+
+
+def test_cells_are_spread_over_the_visible_gpus(tmp_path, monkeypatch):
+    """With pretend cards: this shows who is given which, not that CUDA works."""
+    monkeypatch.setenv("PRETEND_GPUS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert visible_gpus() == ["3", "5"]
+    cases = [{"seed": [0, 1]}, {"ranks": 4}]
+    report = sweep({"study": "tests.lab.sweeps.toys:cards", "case": cases}, tmp_path)
+    rows = report.rows()
+    assert [set(row["cards"].split(",")) for row in rows] == [{"3"}, {"5"}, {"3", "5"}]
+    assert [cell.environment["gpus"] for cell in report.cells] == [1, 1, 2]
+    for first, second in combinations(rows, 2):
+        assert second["ranks"] == 1 or second["from"] > first["to"]
+    with pytest.raises(InputError, match="every cell on the first GPU"):
+        sweep(
+            {"study": "tests.lab.sweeps.toys:cards"}, tmp_path / "other", executor="submitit-local"
+        )
+
+
+def test_submitit_runs_cells_and_records_a_crash(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
+    source = toy(fate=["fine", "exit"], size=3) | {"slurm": {"partition": "unused"}}
+    fine, crashed = sweep(source, tmp_path, executor="submitit-local", jobs=2).cells
+    assert fine.rows[0]["area"] == 9 and crashed.status == "crashed"
+    assert len(list(tmp_path.glob("logs/submitit/*_result.pkl"))) == 2
+
+
+def test_submitit_takes_the_slurm_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda cls: 2))
+    slurm = {"Partition": "gpu", "mem_gb": 32, "cpus_per_task": 4, "setup": "module load cuda"}
+    slurm |= {"account": "a", "qos": "q", "constraint": "c", "exclude": "n1"}
+    described = describe(toy() | {"slurm": slurm | {"sbatch": {"nice": 5}}})
+    task = Task(TOY, Folder(tmp_path), tmp_path, [], 1800, 8)
+    executor = submitit.AutoExecutor(tmp_path, cluster="slurm")
+    executor.update_parameters(**cluster.submitit_parameters(task, described.slurm, 2, 4))
+    script = executor._executor._make_submission_file_text("true", "")
+    flags = "partition=gpu mem=32GB cpus-per-task=4 gpus-per-node=2 time=40 nice=5 exclude=n1"
+    assert all(f"#SBATCH --{flag}\n" in script for flag in flags.split())
+    assert "\nmodule load cuda\n" in script
+
+
+@pytest.mark.parametrize(
+    ("state", "status"),
+    [("OUT_OF_MEMORY", "out-of-memory"), ("FAILED", "crashed"), ("CANCELLED by 7", "pending")],
+)
+def test_a_job_that_slurm_ended(tmp_path, state, status):
+    cells = made_up(
+        tmp_path, toy(size=[1, 2]), lambda cell: [] if cell["size"] == 1 else None
+    ).cells
+    task = Task(TOY, Folder(tmp_path), Path(), [], 1, 1)
+    for cell in cells:
+        cluster.record_if_lost(task, cell.config, SimpleNamespace(state=state, job_id="1"))
+    assert [cell.status for cell in read_sweep(tmp_path).cells] == ["ok", status]
+
+
+def test_slurm_must_be_there(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="needs sbatch"):
+        sweep(toy(), tmp_path / "out", executor="slurm")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("study", "device"), [("memory", "meta"), ("speed", "cpu")])
+def test_the_memory_and_speed_studies(tmp_path, study, device):
+    grid = {"model": "ResNet8", "method": ["stock", "recompute"], "batch": 2, "resolution": 16}
+    report = sweep({"study": study, "grid": grid | {"device": device}}, tmp_path)
+    stock, recompute = report.rows()
+    if study == "memory":
+        assert 0 < recompute["held_bytes"] < stock["held_bytes"]
+    else:
+        assert stock["time_ratio"] == 1 and recompute["step_seconds"] > 0
+    assert report.plot().axes[0].get_xlabel() == "method"

@@ -1,0 +1,180 @@
+"""`recompute(bits=8)`: an exact forward, and gradients within the rounding to 255 steps."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from abnkit import ABN, ABNSync, DataParallel, ops, recompute
+from abnkit.memory.saved import bytes_held
+from abnkit.ops import packing
+from abnkit.ops.activations import CODES
+from tests.oracle import ACTIVATIONS, HALVES, LAYOUTS, Oracle, assert_close, randomise, sample
+from tests.remat.networks import Stage, stock_gradients
+
+# 256 normal values span 5.7 deviations, so rounding them to 255 steps is off by 0.0065 (rms).
+# A weight's gradient is a sum over few channels here, so it scatters around that.
+APPROXIMATE = 0.02
+SHAPES = [(2, 5, 7, 7), (2, 3, 23, 23), (300, 9), (3, 43, 17), (1, 530, 4, 4), (2, 1, 3, 3, 32)]
+
+
+def check_packed(layer, x, residual=None, call=None):
+    inputs = {"x": x, "residual": residual, "weight": layer.weight, "bias": layer.bias}
+    inputs = {name: t.requires_grad_() for name, t in inputs.items() if t is not None}
+    oracle = Oracle(layer, x, residual)
+    with recompute(bits=8):
+        out = (call or layer)(x, residual)
+    grad = oracle.cotangent(out)
+    gradients = torch.autograd.grad(out, list(inputs.values()), grad, retain_graph=True)
+    for (name, truth), value in zip(oracle.gradients(grad).items(), gradients, strict=True):
+        if name in ("weight", "bias"):  # by the size of its terms, which may happen to cancel
+            assert (value.cpu() - truth).norm() <= APPROXIMATE * grad.float().norm(), name
+        else:
+            assert_close(value, truth, APPROXIMATE, name)
+    assert_close(layer.running_var, oracle.var, 1e-5)
+    return out, oracle
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
+def test_shapes_and_dtypes(backend, layout, shape, dtype):
+    layer = randomise(ABN(shape[1], activation="relu"))
+    x, residual = sample(shape, dtype, layout, mean=5), sample(shape, dtype, layout)
+    out, _ = check_packed(layer, x, residual)
+    assert out.grad_fn.saved_tensors[0].dtype == torch.uint8
+    assert out.stride() == x.stride() and layer.num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("training", [True, False])
+def test_activations(backend, layout, activation, training):
+    shape = (3, 11, 9, 9)
+    layer = randomise(
+        ABN(
+            11,
+            activation=activation,
+            activation_param=0.3 if activation in ("elu", "leaky_relu") else None,
+        )
+    ).train(training)
+    out, oracle = check_packed(layer, sample(shape, layout=layout), sample(shape, std=4))
+    assert_close(out, oracle.out, 1e-5)
+    with recompute(bits=8):
+        rebuilt = out.sin().grad_fn._saved_self
+    assert 0 < (rebuilt - out).norm() < APPROXIMATE * out.norm()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu"])
+def test_the_side_of_each_kink_is_exact(backend, layout, activation):
+    layer, gradients = randomise(ABN(11, activation=activation)).eval(), []
+    x = sample((3, 11, 9, 9), layout=layout, std=5).requires_grad_()
+    outs = [layer(x)]
+    with recompute(bits=8):
+        outs.append(layer(x))
+    gradients = [torch.autograd.grad(out.sum(), x)[0] for out in outs]
+    assert torch.equal(*outs)
+    assert_close(*gradients, 1e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_image_and_channel_has_its_own_range(backend, layout):
+    x = sample((3, 4, 20, 20), layout=layout)
+    x[0] *= 1e4
+    x[:, 1] *= 1e-4
+    x[1, 2] = 7
+    with recompute(bits=8):
+        out = ABN(4, activation="identity").eval()(x)
+        error = (out.sin().grad_fn._saved_self - out).abs().amax((2, 3))
+    span = out.amax((2, 3)) - out.amin((2, 3))
+    assert (error <= span / 509).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("training", [True, False])
+def test_values_that_are_not_finite_reach_the_gradients(backend, layout, value, training):
+    layer, x = ABN(4, activation="relu").train(training), sample((2, 4, 7, 7), layout=layout)
+    x[1, 2, 6, 6] = value
+    with recompute(bits=8):
+        layer(x).backward(torch.ones_like(x))
+    assert layer.weight.grad.isfinite().tolist() == [True, True, False, True]
+    assert layer.skipped_batches == training
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
+def test_backends_share_the_format(native, layout, shape):
+    x = sample(shape, layout=layout)
+    table = torch.ones(4, shape[1], dtype=torch.float64)
+    arguments = (x, None, table, CODES["relu"], 1.0)
+    _, codes, ranges, sides = ops.kernels_for(x).pack(*arguments)
+    _, *expected = packing.pack(*arguments)
+    assert (codes.int() - expected[0]).abs().max() <= 1
+    assert_close(ranges, expected[1], 1e-6)
+    assert torch.equal(sides, expected[2])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_opcheck(best, layout):
+    x, residual, grad = (sample((2, 5, 7, 7), torch.float16, layout) for _ in range(3))
+    operands = (residual, torch.ones(4, 5, dtype=torch.float64))
+    traceable, activation = torch.ops.abnkit, (CODES["elu"], 1.0)
+    _, codes, ranges, sides = traceable.pack(x, *operands, *activation)
+    saved = (grad, codes, *operands, ranges, sides, *activation)
+    for op, arguments in [
+        (traceable.rebuild, (x, *operands, *activation)),
+        (traceable.pack, (x, *operands, *activation)),
+        (traceable.unpack, (codes, *operands, ranges, *activation, x.dtype)),
+        (traceable.packed_sums, saved),
+        (traceable.packed_backward, (*saved, None, [True, False])),
+    ]:
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4, 6, 5, 5), torch.float64), ((9, 6, 3), torch.float32), ((0, 6, 9, 9), torch.float32)],
+)
+def test_float64_and_tiny_planes_stay_exact(best, shape, dtype):
+    with recompute(bits=8):
+        out = ABN(6)(sample(shape, dtype))
+    assert out.grad_fn.saved_tensors[0].dtype == dtype
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_holds_nine_bits_and_the_ranges(device):
+    stage, x = Stage(4, 8).to(device), sample((2, 8, 32, 32)).to(device)
+
+    def forward():
+        with recompute(bits=8):
+            return stage(x)
+
+    each = x.numel() * 9 // 8 + x.numel() // 256 * 8 + 4 * 8 * 8
+    assert bytes_held(stage, forward) == x.nbytes + 4 * each
+
+
+def test_a_chain_under_a_checkpoint(best):
+    stage, x, grad = Stage(4, 16), sample((4, 16, 9, 9)).requires_grad_(), sample((4, 16, 9, 9))
+
+    def forward(x):
+        with recompute(bits=8):
+            return stage(x)
+
+    out = checkpoint(forward, x, use_reentrant=False)
+    gradients = torch.autograd.grad(out, [x, *stage.parameters()], grad)
+    for value, truth in zip(gradients, stock_gradients(stage, x, grad), strict=True):
+        assert_close(value, truth, APPROXIMATE)
+    assert stage.norms[0].num_batches_tracked == 1
+
+
+def test_replicas(best):
+    layer = randomise(ABNSync(5, activation="relu"))
+    x, residual = sample((5, 5, 7, 7)), sample((5, 5, 7, 7))
+    check_packed(layer, x, residual, DataParallel(layer, ["cpu"] * 2))
+
+
+def test_double_backward_is_refused(best):
+    x = sample((2, 5, 7, 7)).requires_grad_()
+    with recompute(bits=8), pytest.raises(RuntimeError, match=r"saved 8 bits.*bits=None"):
+        torch.autograd.grad(ABN(5)(x).sum(), x, create_graph=True)

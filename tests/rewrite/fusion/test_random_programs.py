@@ -1,0 +1,69 @@
+"""Random models against stock. ABNKIT_TEST_EXAMPLES sets how many."""
+
+import copy
+import os
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import abnkit
+from tests.rewrite.fusion.programs import program
+from tests.rewrite.same import STRATEGIES, assert_close, fused, images, pair, scrambled, step
+
+EXAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "50"))
+pytestmark = pytest.mark.filterwarnings("ignore:This converted model is saving little")
+
+
+@contextmanager
+def naming(case):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in {case}")
+        raise
+
+
+def stock_step(model, x, backward, run=None):
+    """None where stock refuses the program. Then its state is put back."""
+    state = copy.deepcopy(model.state_dict())
+    try:
+        return step(model, x, run, backward)
+    except RuntimeError:
+        model.load_state_dict(state)
+        return None
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_converted(strategy, tmp_path):
+    patterns, with_gradients = set(), 0
+    for seed in range(EXAMPLES):
+        torch.manual_seed(seed)
+        stock, converted = pair(program(seed, tmp_path), strategy=strategy)
+        abnkit.summary(converted)
+        for training, backward in ((True, False), (False, False), (True, True), (False, True)):
+            x = images(2, 4, 3, 3)
+            if (expected := stock_step(stock.train(training), x, backward)) is None:
+                continue
+            with naming(f"{tmp_path}/program{seed}.py, {training=}, {backward=}"):
+                assert_close(step(converted.train(training), x, backward=backward), expected)
+            patterns.update(fused(converted).values())
+            with_gradients += training and backward
+    assert {"elu", "leaky_relu", "add relu", "add silu", "add leaky_relu"} <= patterns
+    assert with_gradients > EXAMPLES / 3
+
+
+def test_folded(tmp_path):
+    outcomes = set()
+    for seed in range(EXAMPLES):
+        torch.manual_seed(seed)
+        stock = scrambled(program(seed, tmp_path)).eval()
+        folded = abnkit.fold(stock)
+        for run in (None, lambda model, x: model.other(x), lambda model, x: model.head(x)):
+            for x in (images(2, 4, 3, 3).abs(), -images(2, 4, 3, 3).abs()):
+                if (expected := stock_step(stock, x, False, run)) is not None:
+                    got = step(folded, x, run, backward=False)["outputs"]
+                    with naming(f"{tmp_path}/program{seed}.py"):
+                        assert_close(got, expected["outputs"])
+        outcomes.update((n, type(folded.get_submodule(n))) for n in ("bn2", "unit.1", "chain.1"))
+    assert len(outcomes) == 6  # each was merged in some program, and stayed in another
