@@ -14,8 +14,9 @@ from abnkit.cli.arguments import add_device_and_out, positive
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import interleaved_medians, seconds
+from abnkit.lab.workload.description import synthetic_step
 from abnkit.lab.workload.methods import apply_method
-from abnkit.lab.workload.subjects import OPTIMIZERS, build_subject
+from abnkit.memory.step import OPTIMIZERS
 from abnkit.reports import Row
 from abnkit.reports.report import text_table
 
@@ -39,18 +40,18 @@ def transformer() -> nn.Module:
 
 def measure(case: str, rounds: int, device: torch.device) -> Row:
     name, shape, method, optimizer_name = CASES[case]
-    subject = build_subject(name, device=device, shape=shape)
-    model = apply_method(subject.model, method)
+    step = synthetic_step(name, device=device, shape=shape)
+    model = apply_method(step.model, method)
     optimizer = OPTIMIZERS[optimizer_name](model.parameters(), lr=1e-4)
 
-    def step(traced: bool) -> None:
+    def train(traced: bool) -> None:
         with abnkit.trace_precision(model) if traced else nullcontext():
-            subject.loss(subject.output()).backward()
+            step.loss(step.output()).backward()
             optimizer.step()
             optimizer.zero_grad()
 
     kinds = {"plain": False, "traced": True}
-    timers = {kind: partial(seconds, partial(step, on), device) for kind, on in kinds.items()}
+    timers = {kind: partial(seconds, partial(train, on), device) for kind, on in kinds.items()}
     times = interleaved_medians(timers, rounds)
     return {
         "case": case,

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from abnkit.cli.output import machine, shown_progress
+from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.jit.errors import BuildError
 from abnkit.lab import training
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import checked_arguments, parameters_of
 from abnkit.lab.common.torchrun import process_group
-from abnkit.reports.figures import png_bytes
 
 
 def read_arguments() -> tuple[dict[str, Any], Path]:
@@ -60,12 +59,9 @@ def main() -> None:
 
     environment = results.environment(device)
     print(report, machine(environment), sep="\n")
-    plain = {key: str(v) if isinstance(v, Path) else v for key, v in settings.items()}
-    content = {"settings": plain | {"ranks": report.ranks}, "environment": environment}
-    data, figure = folder / "training.json", folder / "training.png"
-    results.write_json(data, "training", content | {"rows": report.rows(), "notes": report.notes()})
-    results.write_whole(figure, png_bytes(report.plot()))
-    print(f"Wrote {data} and {figure}")
+    content = {"settings": settings | {"ranks": report.ranks}, "environment": environment}
+    rows = {"rows": report.rows(), "notes": report.notes()}
+    print_written(results.save_report(report, content | rows, folder, "training"))
 
 
 if __name__ == "__main__":

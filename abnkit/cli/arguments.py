@@ -22,6 +22,10 @@ def _device(text: str) -> torch.device:
 
 def add_device_and_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=_device, default="cpu", help="cpu (default) or cuda[:N]")
+    add_out(parser)
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out",
         type=Path,

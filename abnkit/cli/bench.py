@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from abnkit.cli.arguments import add_device_and_out, positive
-from abnkit.cli.output import machine, shown_progress
+from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.lab.bench.card import CardBenchmark, benchmark_card_steps
 from abnkit.lab.bench.layers import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
 from abnkit.lab.bench.steps import StepBenchmark, benchmark_steps
@@ -36,8 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from abnkit.reports.figures import png_bytes
-
     results.prepare_folder(options.out)
     environment = results.environment(options.device)
     print(machine(environment))
@@ -45,11 +43,10 @@ def run(options: argparse.Namespace) -> int:
         batch = options.batch or {"layers": 32, "steps": 16}.get(part)
         report = _measure(part, batch, options)
         settings = {"batch": batch, "rounds": options.rounds}
-        data, figure = (options.out / f"bench-{part}.{suffix}" for suffix in ("json", "png"))
         content = {"settings": settings, "environment": environment, "summary": report.rows()}
-        results.write_json(data, f"bench-{part}", content | asdict(report))
-        results.write_whole(figure, png_bytes(report.plot()))
-        print(f"\n{report}\nWrote {data} and {figure}")
+        paths = results.save_report(report, content | asdict(report), options.out, f"bench-{part}")
+        print(f"\n{report}")
+        print_written(paths)
     return 0
 
 

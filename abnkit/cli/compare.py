@@ -2,13 +2,14 @@
 
 import argparse
 
-from abnkit.cli.output import machine, print_table, shown_progress
+from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.cli.workload import add_workload_arguments, natural, workload_from
 from abnkit.lab.common import naive_statistics, results
 from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
 from abnkit.lab.compare.report import Comparison
 from abnkit.lab.workload.description import DTYPES
 from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
+from abnkit.reports.report import text_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             progress=progress,
         )
     _print(comparison)
-    print("Wrote", " and ".join(map(str, comparison.save(options.out))))
+    print_written(comparison.save(options.out))
     return int(any(row.failure for row in comparison.methods))
 
 
@@ -66,8 +67,9 @@ def _print(comparison: Comparison) -> None:
     on_meta = comparison.settings["device"] == "meta"
     print(title, "meta device" if on_meta else machine(comparison.environment), table, "", sep="\n")
     if comparison.overflow:
-        print_table(
-            f"Statistics of {naive_statistics.COUNT:,} fp16 values",
-            ("method", "mean", "variance"),
-            [(row.method, f"{row.mean:.6f}", f"{row.variance:.6f}") for row in comparison.overflow],
-        )
+        rows = [
+            {"method": row.method, "mean": f"{row.mean:.6f}", "variance": f"{row.variance:.6f}"}
+            for row in comparison.overflow
+        ]
+        title = f"Statistics of {naive_statistics.COUNT:,} fp16 values"
+        print(title, text_table(rows), "", sep="\n")

@@ -86,8 +86,8 @@ def _check_device(device: torch.device) -> bool:
         _show("library", backend.library)
     checks = self_check(device)
     failures = [check for check in checks if not check.passed]
-    verdict = "FAILED" if failures else "passed"
-    _show("self-check", f"{verdict}: {len(checks) - len(failures)} of {len(checks)} match float64")
+    status = "FAILED" if failures else "passed"
+    _show("self-check", f"{status}: {len(checks) - len(failures)} of {len(checks)} match float64")
     for check in failures:
         _show("", check)
     return not failures

@@ -5,18 +5,18 @@ from dataclasses import asdict, replace
 
 import torch
 
-from abnkit.cli.output import print_table, shown_progress
+from abnkit.cli.output import print_written, shown_progress
 from abnkit.cli.workload import add_workload_arguments, workload_from
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
 from abnkit.lab.compare.comparing import memory_limit, settings_of
-from abnkit.lab.compare.report import save_report
 from abnkit.lab.workload.description import DTYPES, is_out_of_memory, precision_named, profile_step
 from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
 from abnkit.memory.step import OPTIMIZERS, Precision
 from abnkit.precision import Policy
 from abnkit.reports import format_bytes
+from abnkit.reports.report import text_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,11 +68,8 @@ def run(options: argparse.Namespace) -> int:
     largest = report.largest_batch(limit)
 
     print(report, f"Largest batch in {format_bytes(limit)}: {largest:,}.", "", sep="\n")
-    print_table(
-        "Held for backward, by op",
-        ("op", "held"),
-        [(op.name, format_bytes(op.saved_bytes)) for op in report.ops],
-    )
+    rows = [{"op": op.name, "held": format_bytes(op.saved_bytes)} for op in report.ops]
+    print("Held for backward, by op", text_table(rows), "", sep="\n")
     settings = {"method": method, "optimizer": optimizer, "memory_bytes": limit}
     content = {
         "settings": settings_of(workload)
@@ -83,7 +80,7 @@ def run(options: argparse.Namespace) -> int:
         "total_peak_bytes": report.total_peak_bytes,
         **asdict(report),
     }
-    print("Wrote", " and ".join(map(str, save_report(report, content, options.out, "memory"))))
+    print_written(results.save_report(report, content, options.out, "memory"))
     return 0
 
 

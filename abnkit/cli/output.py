@@ -1,26 +1,20 @@
-"""Tables on stdout and progress on stderr."""
+"""What the commands print beside their reports: files, machine and progress."""
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from rich import box, progress
+from rich import progress
 from rich.console import Console
-from rich.table import Column, Table
 
 from abnkit.lab.common.measure import Progress
 
 
-def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    columns = [Column(text, justify="right" if i else "left") for i, text in enumerate(headers)]
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    print(title)
-    Console(markup=False, highlight=False, emoji=False).print(table)
-    print()
+def print_written(paths: list[Path]) -> None:
+    print("Wrote", " and ".join(map(str, paths)))
 
 
 def machine(environment: dict[str, Any]) -> str:

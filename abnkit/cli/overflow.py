@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,20 +9,19 @@ from typing import Any
 import torch
 
 from abnkit.cli.arguments import add_device_and_out
-from abnkit.cli.output import machine, shown_progress
+from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import Parameter, checked_arguments, one_of, parameters_of
 from abnkit.lab.studies import STUDIES
-from abnkit.reports import Report
 
-_TRACE = "abnkit.cli.trace"
+_NAMES = (*STUDIES, "trace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     # A study's flags are read only once it is chosen, so that other commands import no study.
     parser.add_argument(
-        "study", nargs="?", metavar="STUDY", help=f"{', '.join(_names())}; with none, lists them"
+        "study", nargs="?", metavar="STUDY", help=f"{', '.join(_NAMES)}; with none, lists them"
     )
     parser.add_argument(
         "flags", nargs=argparse.REMAINDER, metavar="...", help="see abnkit overflow STUDY --help"
@@ -32,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.study is None:
-        for name in _names():
+        for name in _NAMES:
             print(f"{name:<14}{_summary(_module(name))}")
         print("\nRun one with `abnkit overflow STUDY`. Add --help to see its parameters.")
         return 0
-    name = one_of("study", options.study, _names())
+    name = one_of("study", options.study, _NAMES)
     module = _module(name)
     parser = argparse.ArgumentParser(
         prog=f"abnkit overflow {name}", description=_summary(module), allow_abbrev=False
@@ -47,12 +45,8 @@ def run(options: argparse.Namespace) -> int:
     return _run_study(name, parser, options.flags)
 
 
-def _names() -> list[str]:
-    return [*STUDIES, *(["trace"] if importlib.util.find_spec(_TRACE) else [])]
-
-
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(_TRACE) if name == "trace" else STUDIES[name]
+    return importlib.import_module("abnkit.cli.trace") if name == "trace" else STUDIES[name]
 
 
 def _summary(module: ModuleType) -> str:
@@ -80,7 +74,9 @@ def _run_study(name: str, parser: argparse.ArgumentParser, flags: list[str]) -> 
     environment = results.environment(torch.device(arguments["device"]))
     print(report, machine(environment), sep="\n")
     settings = {parameter.name: parameter.default for parameter in parameters.values()} | arguments
-    print("Wrote", " and ".join(map(str, _save(name, report, settings, environment, folder))))
+    content = {"study": name, "settings": settings, "environment": environment}
+    content |= {"rows": report.rows(), "notes": report.notes()}
+    print_written(results.save_report(report, content, folder, name, "overflow"))
     return 0
 
 
@@ -101,18 +97,3 @@ def _add_flag(parser: argparse.ArgumentParser, parameter: Parameter) -> None:
         facts.append(f"default: {' '.join(map(str, defaults))}")
     text = "; ".join(filter(None, facts)).replace("%", "%%")
     parser.add_argument(_flag(parameter.name), default=argparse.SUPPRESS, help=text, **form)
-
-
-def _save(
-    name: str, report: Report, settings: dict[str, Any], environment: dict[str, Any], folder: Path
-) -> list[Path]:
-    from abnkit.reports.figures import png_bytes
-
-    data, figure = folder / f"{name}.json", folder / f"{name}.png"
-    plain = {
-        key: str(value) if isinstance(value, Path) else value for key, value in settings.items()
-    }
-    content = {"study": name, "settings": plain, "environment": environment}
-    results.write_json(data, "overflow", content | {"rows": report.rows(), "notes": report.notes()})
-    results.write_whole(figure, png_bytes(report.plot()))
-    return [data, figure]

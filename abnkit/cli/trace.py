@@ -54,19 +54,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from abnkit.lab.common.measure import seeded
     from abnkit.lab.common.parameters import DTYPES, one_of
     from abnkit.lab.studies.traces import DEFAULT_LOSS_SCALE, trace_steps
-    from abnkit.lab.workload.subjects import OPTIMIZERS, build_subject, seeded
+    from abnkit.lab.workload.description import synthetic_workload
     from abnkit.precision import Policy
 
     known = [*Policy.LEVELS, _AS_BUILT]
     levels = sorted({one_of("policy", level, known) for level in options.policy}, key=known.index)
     dtype = DTYPES[one_of("dtype", options.dtype, ("float16", "bfloat16"))]
-    optimizer = one_of("optimizer", options.optimizer, OPTIMIZERS)
+    optimizer = one_of("optimizer", options.optimizer, ("sgd", "adam"))
     if not 0 <= options.seed < 2**32:
         raise InputError(f"seed must be from 0 to {2**32 - 1:,}, got {options.seed}")
     with seeded(options.seed, options.device):
-        subject = build_subject(
+        workload = synthetic_workload(
             options.model,
             device=options.device,
             shape=tuple(options.shape),
@@ -75,18 +76,16 @@ def run(options: argparse.Namespace) -> int:
             inputs=options.inputs,
             loss=options.loss,
         )
+        shape = workload.stock.shape  # builds it, under the seed
     results.prepare_folder(options.out)
 
-    print(f"{options.model} on an input of shape {subject.shape}")
+    print(f"{options.model} on an input of shape {shape}")
     reports, scale = {}, options.loss_scale or DEFAULT_LOSS_SCALE
     for level in levels:
         policy = None if level == _AS_BUILT else Policy(level, dtype)
         with seeded(options.seed, options.device):
             report = reports[level] = trace_steps(
-                *(subject, policy, options.device),
-                steps=options.steps,
-                optimizer=optimizer,
-                loss_scale=scale,
+                workload, policy, steps=options.steps, optimizer=optimizer, loss_scale=scale
             )
         print(f"\n== {policy or level} ==\n{report}", flush=True)
         if options.loss_scale is None and report.safe_loss_scales is not None:
@@ -106,9 +105,6 @@ def _size(text: str) -> float:
 
 
 def _save(reports: dict[str, "PrecisionReport"], options: argparse.Namespace) -> list[Path]:
-    from abnkit.reports.figures import png_bytes
-
-    data, figure = options.out / "trace.json", options.out / "trace.png"
     settings = {
         name: value if isinstance(value, list | tuple | int | float | None) else str(value)
         for name, value in vars(options).items()
@@ -126,6 +122,4 @@ def _save(reports: dict[str, "PrecisionReport"], options: argparse.Namespace) ->
             for level, report in reports.items()
         },
     }
-    results.write_json(data, "trace", content)
-    results.write_whole(figure, png_bytes(next(iter(reports.values())).plot()))
-    return [data, figure]
+    return results.save_report(next(iter(reports.values())), content, options.out, "trace")

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from abnkit.cli.arguments import positive
+from abnkit.cli.arguments import add_out, positive
 from abnkit.lab.common.parameters import checked_device, one_of
 from abnkit.lab.models.building import ACTIVATIONS, MODELS
 from abnkit.lab.workload import Workload
@@ -25,13 +25,7 @@ def add_workload_arguments(parser: argparse.ArgumentParser, batch: int, device: 
     add("--memory", metavar="SIZE", help="for the largest batch (default: the GPU's, or 16GiB)")
     add("--seed", type=natural, default=0, metavar="N", help="of weights and crops (default: 0)")
     add("--device", default=device, help="cpu, cuda[:N] or meta (default: %(default)s)")
-    add(
-        "--out",
-        type=Path,
-        default=Path("abnkit-results"),
-        metavar="DIR",
-        help="where to write the results (default: %(default)s)",
-    )
+    add_out(parser)
 
 
 def workload_from(options: argparse.Namespace, default_activation: str | None = None) -> Workload:

@@ -1,8 +1,8 @@
-"""One training step, described once so that each instrument runs the same one."""
+"""A built model, batch and loss: the training step that an instrument runs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
+from abnkit.memory._private import tree_map
 from abnkit.memory.meta_autocast import MetaAutocast
 from abnkit.memory.stand_ins import StandIns, standing_in
 from abnkit.memory.trees import tensors_in
@@ -21,7 +22,7 @@ Precision = torch.dtype | Policy | None
 OptimizerChoice = Optimizer | Callable[..., Optimizer] | str | None
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
+    "sgd": partial(torch.optim.SGD, lr=0.01, momentum=0.9),
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
 }
@@ -53,12 +54,27 @@ class Step:
         return tensors[0].device if tensors else torch.device("cpu")
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the first input."""
+        return next((tuple(x.shape) for x in tensors_in((self.inputs, self.kwargs))), ())
+
+    @property
     def policy(self) -> Policy | None:
         """A 16-bit dtype means autocast."""
         if self.precision in (torch.float16, torch.bfloat16):
             assert isinstance(self.precision, torch.dtype)
             return Policy("O1", self.precision)
         return self.precision if isinstance(self.precision, Policy) else None
+
+    def map_inputs(self, change: Callable[[Tensor], Tensor]) -> "Step":
+        batch = (self.inputs, dict(self.kwargs))
+        inputs, kwargs = tree_map(lambda x: change(x) if isinstance(x, Tensor) else x, batch)
+        return replace(self, inputs=inputs, kwargs=kwargs)
+
+    def output(self) -> Any:
+        """On a copy of the batch, which the model may write over. It applies no precision."""
+        own = self.map_inputs(Tensor.clone)
+        return self.model(*own.inputs, **own.kwargs)
 
     @contextmanager
     def rehearsal(self) -> Iterator["Step"]:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from abnkit.lab.bench.layers import Timing
 from abnkit.reports import Row
 from abnkit.reports.figures import look_of, new_figure
+
+if TYPE_CHECKING:
+    from abnkit.lab.bench.layers import Timing
 
 _SERIES = {
     "stock": "BatchNorm + LeakyReLU",
@@ -18,7 +21,7 @@ _SERIES = {
 }
 
 
-def layer_figure(timings: Sequence[Timing]) -> Figure:
+def layer_figure(timings: Sequence["Timing"]) -> Figure:
     layouts = list(dict.fromkeys(timing.layout for timing in timings))
     dtypes = list(dict.fromkeys(timing.dtype for timing in timings))
     figure = new_figure(2.5 + 3.2 * len(dtypes), 1.2 + 2.6 * len(layouts))

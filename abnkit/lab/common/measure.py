@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ Progress = Callable[[str, float], None]  # (what is being done, share finished)
 
 def no_progress(doing: str, share: float) -> None:
     pass
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
 
 
 def relative_error(values: Iterable[Tensor], exact: Iterable[Tensor]) -> float:

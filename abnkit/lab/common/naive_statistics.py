@@ -11,13 +11,13 @@ COUNT = SHAPE[0] * SHAPE[2] * SHAPE[3]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MeanAndVariance:
     method: str
     mean: float
     variance: float  # unbiased
 
 
-def sum_over_size(device: torch.device) -> list[Estimate]:
+def sum_over_size(device: torch.device) -> list[MeanAndVariance]:
     """The values are drawn with mean 3 and deviation 1."""
     generator = torch.Generator().manual_seed(0)
     x = (torch.randn(SHAPE, generator=generator) + 3).to(device, torch.float16)
@@ -28,7 +28,7 @@ def sum_over_size(device: torch.device) -> list[Estimate]:
     layer(x.clone())
     assert layer.running_mean is not None and layer.running_var is not None
     return [
-        Estimate("sum / size in fp16", float(naive_mean), float(naive_variance)),
-        Estimate("abnkit in fp16", float(layer.running_mean), float(layer.running_var)),
-        Estimate("float64", float(x.double().mean()), float(x.double().var())),
+        MeanAndVariance("sum / size in fp16", float(naive_mean), float(naive_variance)),
+        MeanAndVariance("abnkit in fp16", float(layer.running_mean), float(layer.running_var)),
+        MeanAndVariance("float64", float(x.double().mean()), float(x.double().var())),
     ]

@@ -10,6 +10,7 @@ import inspect
 import math
 import numbers
 import os
+import pkgutil
 import re
 import types
 import typing
@@ -142,17 +143,29 @@ def checked(run: Run) -> Run:
     return typing.cast(Run, checked_run)
 
 
-def one_of(what: str, value: object, valid: Iterable[Choice]) -> Choice:
-    """The valid name that `value` spells, in any letter case and with `-` or `_`."""
-    by_spelling = {_fold(choice): choice for choice in valid}
-    if _fold(value) in by_spelling:
-        return by_spelling[_fold(value)]
+def one_of(
+    what: str, value: object, valid: Iterable[Choice], *, exact: bool = False, otherwise: str = ""
+) -> Choice:
+    """The valid name that `value` spells: unless `exact`, in any case and with `-` or `_`."""
+    fold, cutoff = (str, 0.6) if exact else (_fold, 0.5)
+    by_spelling = {fold(choice): choice for choice in valid}
+    if fold(value) in by_spelling:
+        return by_spelling[fold(value)]
     synonyms = {word: by_spelling[name] for word, name in _SYNONYMS.items() if name in by_spelling}
     known = by_spelling | synonyms
-    nearest = difflib.get_close_matches(_fold(value), known, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(fold(value).lower(), known, n=1, cutoff=cutoff)
     hint = f" Did you mean {known[nearest[0]]!r}?" if nearest else ""
     choices = ", ".join(map(str, by_spelling.values()))
-    raise InputError(f"unknown {what} {value!r}.{hint} Choose from {choices}")
+    raise InputError(f"unknown {what} {value!r}.{hint} Choose from {choices}{otherwise}")
+
+
+def load_object(name: str, what: str) -> Any:
+    """What `package.module:name` names. An error calls it `what`."""
+    module, _, attribute = name.rpartition(":")
+    try:
+        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
+    except Exception as error:
+        raise InputError(f"cannot load {what}: {type(error).__name__}: {error}") from error
 
 
 def checked_device(value: object) -> str:

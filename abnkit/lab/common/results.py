@@ -8,12 +8,15 @@ import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import abnkit
 from abnkit.lab.common.errors import InputError
+
+if TYPE_CHECKING:
+    from abnkit.reports import Report
 
 FORMAT_VERSION = 1
 
@@ -64,10 +67,23 @@ def write_json(path: Path, study: str, content: dict[str, Any]) -> None:
     write_whole(path, (json.dumps(_strict(document), indent=1, allow_nan=False) + "\n").encode())
 
 
+def save_report(
+    report: "Report", content: dict[str, Any], folder: Path, name: str, study: str | None = None
+) -> list[Path]:
+    """Writes `name`.json, in the format of `study` or else of `name`, and the figure beside it."""
+    from abnkit.reports.figures import png_bytes
+
+    data, figure = folder / f"{name}.json", folder / f"{name}.png"
+    write_json(data, study or name, content)
+    write_whole(figure, png_bytes(report.plot()))
+    return [data, figure]
+
+
 def _strict(value: Any) -> Any:
     """JSON has no inf or NaN, so they become the strings that `float` reads back."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_strict(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    not_finite = isinstance(value, float) and not math.isfinite(value)
+    return str(value) if not_finite or isinstance(value, Path) else value

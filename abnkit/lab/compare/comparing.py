@@ -10,16 +10,15 @@ from typing import Annotated, Any, Literal
 import torch
 
 from abnkit.lab.common import naive_statistics, results
-from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.common.parameters import Range, one_of
 from abnkit.lab.compare.gradient_error import GradientCheck
-from abnkit.lab.compare.measurement import SingleMeasurement
+from abnkit.lab.compare.measurement import MethodReport
 from abnkit.lab.compare.report import Comparison, Measurement
 from abnkit.lab.workload.description import (
     DTYPES,
     Workload,
-    first_line,
     is_out_of_memory,
     precision_named,
     profile_step,
@@ -91,6 +90,9 @@ def memory_limit(memory: int | str | None, device: str) -> int:
 
 def settings_of(workload: Workload) -> dict[str, Any]:
     settings = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(workload).items()}
+    for name in ("synthetic", "input_scale", "inputs", "loss"):  # stored only where they are used
+        if settings[name] == getattr(Workload, name):
+            del settings[name]
     return settings | {"photographs": workload.photographs}
 
 
@@ -107,7 +109,7 @@ class _Trial:
         except Exception as error:
             if self.row.method == "stock" and isinstance(error, InputError):
                 raise
-            cause = "out of memory" if is_out_of_memory(error) else first_line(error)
+            cause = "out of memory" if is_out_of_memory(error) else first_line(error, brief=True)
             self.row = replace(self.row, failure=self.row.failure or f"{doing}: {cause}")
 
 
@@ -181,13 +183,13 @@ def measure_memory(
     memory: Annotated[str | None, "for the largest batch: the GPU's, or 16GiB"] = None,
     seed: int = 0,
     device: Annotated[str, "cpu, cuda or meta"] = "cpu",
-) -> SingleMeasurement:
+) -> MethodReport:
     """The bytes of one training step with SGD."""
     limit = memory_limit(memory, device)
     workload = _workload(model, activation, batch, resolution, channels_last, seed, device)
     step = workload.step(method, precision_named(one_of("dtype", dtype, DTYPES)), budget)
     with workload.explaining_failures():
-        return SingleMeasurement(workload.describe(), method, _memory_columns(step, limit))
+        return MethodReport(workload.describe(), method, _memory_columns(step, limit))
 
 
 def measure_speed(
@@ -204,7 +206,7 @@ def measure_speed(
     seed: int = 0,
     device: Annotated[str, "cpu or cuda"] = "cpu",
     progress: Progress = no_progress,
-) -> SingleMeasurement:
+) -> MethodReport:
     """The time of one training step with SGD, taken in turns with stock layers if those fit."""
     if device == "meta" or steps < 1:
         raise InputError("timing needs a real device and at least one step")
@@ -224,7 +226,7 @@ def measure_speed(
         "samples_per_second": batch / times[method],
         "time_ratio": times[method] / times["stock"] if "stock" in times else None,
     }
-    return SingleMeasurement(workload.describe(), method, columns)
+    return MethodReport(workload.describe(), method, columns)
 
 
 def _workload(

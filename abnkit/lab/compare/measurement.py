@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class SingleMeasurement(Report):
+class MethodReport(Report):
     description: str
     method: str
     columns: Row
@@ -22,6 +22,6 @@ class SingleMeasurement(Report):
         return [dict(self.columns)]
 
     def plot(self) -> "Figure":
-        from abnkit.lab.compare.plots import single_figure
+        from abnkit.lab.compare.plots import method_figure
 
-        return single_figure(self)
+        return method_figure(self)

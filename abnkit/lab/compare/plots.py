@@ -11,7 +11,7 @@ from abnkit.memory.plots import byte_unit
 from abnkit.reports.figures import as_text, look_of, new_figure
 
 if TYPE_CHECKING:
-    from abnkit.lab.compare.measurement import SingleMeasurement
+    from abnkit.lab.compare.measurement import MethodReport
     from abnkit.lab.compare.report import Comparison, Measurement
 
 
@@ -43,19 +43,19 @@ def comparison_figure(comparison: "Comparison") -> Figure:
     return figure
 
 
-def single_figure(single: "SingleMeasurement") -> Figure:
+def method_figure(report: "MethodReport") -> Figure:
     sizes = {
         name.removesuffix("_bytes").replace("_", " "): value
-        for name, value in single.columns.items()
+        for name, value in report.columns.items()
         if name.endswith("_bytes") and value is not None
     }
     unit, scale = byte_unit(max(sizes.values())) if sizes else ("s", 1)
-    values = sizes or {"training step": single.columns["step_seconds"]}
-    figure, look = new_figure(7, 2.6), look_of(single.method)
+    values = sizes or {"training step": report.columns["step_seconds"]}
+    figure, look = new_figure(7, 2.6), look_of(report.method)
     axes = figure.add_subplot(xlabel=f"{'memory' if sizes else 'time'} ({unit})")
     lengths = [value / scale for value in values.values()]
     axes.barh(list(values), lengths, color=look.colour, hatch=look.hatch)
-    figure.suptitle(as_text(single.title()), size=10)
+    figure.suptitle(as_text(report.title()), size=10)
     return figure
 
 

@@ -38,7 +38,7 @@ class Comparison(Report):
     settings: dict[str, Any]
     environment: dict[str, Any]
     methods: list[Measurement]  # for each dtype, stock first
-    overflow: list[naive_statistics.Estimate]
+    overflow: list[naive_statistics.MeanAndVariance]
 
     @property
     def dtypes(self) -> list[str]:
@@ -81,7 +81,7 @@ class Comparison(Report):
         return comparison_figure(self)
 
     def save(self, folder: Path) -> list[Path]:
-        return save_report(self, asdict(self), folder, "compare")
+        return results.save_report(self, asdict(self), folder, "compare")
 
     def _shown(self, row: Measurement) -> Row:
         def with_ratio(column: str) -> str | None:
@@ -99,12 +99,3 @@ class Comparison(Report):
             "step time": with_ratio("step_seconds"),
             "gradient error": None if row.gradient_error is None else f"{row.gradient_error:.1e}",
         }
-
-
-def save_report(report: Report, content: dict[str, Any], folder: Path, name: str) -> list[Path]:
-    from abnkit.reports.figures import png_bytes
-
-    data, figure = folder / f"{name}.json", folder / f"{name}.png"
-    results.write_json(data, name, content)
-    results.write_whole(figure, png_bytes(report.plot()))
-    return [data, figure]

@@ -1,10 +1,8 @@
 """Builds a model by name: a built-in one, or the user's own from `package.module:factory`."""
 
-import difflib
 import inspect
-import pkgutil
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import load_object, one_of
 from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
 
 _small_resnet = partial(ResNet, BasicBlock, width=16, small_images=True, classes=10)
@@ -56,7 +55,7 @@ def build_model(
     `activation` replaces every `nn.ReLU`. `weights` is a file that holds a state dict.
     """
     if activation is not None:
-        check_choice("activation", activation, ACTIVATIONS)
+        one_of("activation", activation, ACTIVATIONS, exact=True)
     factory = find_factory(name)
     try:
         model = factory(**_shape_arguments(factory, classes, channels))
@@ -71,31 +70,18 @@ def build_model(
     return model.train()
 
 
-def check_choice(kind: str, name: str, choices: Collection[str], otherwise: str = "") -> None:
-    if name not in choices:
-        nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise InputError(
-            f"unknown {kind} {name!r}.{hint} Choose from {', '.join(choices)}{otherwise}"
-        )
+def built_in_name(name: str, names: Iterable[str] = MODELS) -> str:
+    return one_of("model", name, names, exact=True, otherwise=", or give package.module:factory")
 
 
 def find_factory(name: str) -> Callable[..., Any]:
     """Checks a model's name without building the model."""
     if ":" not in name:
-        check_choice("model", name, MODELS, ", or give package.module:factory")
-        return MODELS[name]
+        return MODELS[built_in_name(name)]
     # `python -m abnkit` sees the modules of the working folder, so the `abnkit` script should too.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
-    module, _, attribute = name.rpartition(":")
-    try:
-        factory: object = pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
-    except Exception as error:
-        raise InputError(
-            f"cannot load the model {name} (package.module:factory): "
-            f"{type(error).__name__}: {error}"
-        ) from error
+    factory: object = load_object(name, f"the model {name} (package.module:factory)")
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(f"{name} must be a function or class that returns a new model")
     return factory

@@ -1,4 +1,4 @@
-"""How the studies judge a result: against float64, by the tolerances of docs/method.md."""
+"""The accuracy of a result against float64, by the tolerances of docs/method.md."""
 
 import math
 from typing import Literal, NamedTuple
@@ -15,7 +15,7 @@ EPS = 1e-5
 LARGEST_FLOAT16 = 65_504
 OUTPUT_TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 1e-5}
 GRADIENT_TOLERANCES = {"float16": 1e-2, "bfloat16": 3e-2, "float32": 1e-4}
-VERDICTS = ("right", "inaccurate", "non-finite")
+ACCURACY_CLASSES = ("right", "inaccurate", "non-finite")
 
 
 class Statistics(NamedTuple):
@@ -39,7 +39,7 @@ def statistics_error(found: Statistics, exact: Statistics) -> float:
     )
 
 
-def verdict(error: float, tolerance: float) -> str:
+def classify(error: float, tolerance: float) -> str:
     if not math.isfinite(error):
         return "non-finite"
     return "right" if error <= tolerance else "inaccurate"

@@ -26,7 +26,7 @@ _METHODS = ("total16", "counts16", "abnkit")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CountAccuracy:
     transport: str
     dtype: str
     count: int  # on all ranks together
@@ -41,7 +41,7 @@ class Outcome:
 @dataclass(frozen=True)
 class CountsReport(Report):
     ranks: int
-    outcomes: tuple[Outcome, ...] = field(repr=False)
+    outcomes: tuple[CountAccuracy, ...] = field(repr=False)
 
     def title(self) -> str:
         return f"Statistics of a 16-bit batch joined over {self.ranks} ranks or replicas"
@@ -147,8 +147,8 @@ def run(
         for (dtype, count, *_), truth, result in zip(batches, exact, results, strict=True):
             for method, (held, found) in (result | {"float64": Joined(count, truth)}).items():
                 error = accuracy.statistics_error(found, truth)
-                verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
+                verdict = accuracy.classify(error, OUTPUT_TOLERANCES[dtype])
                 outcomes.append(
-                    Outcome(transport, dtype, count, method, held, *found, error, verdict)
+                    CountAccuracy(transport, dtype, count, method, held, *found, error, verdict)
                 )
     return CountsReport(ranks, tuple(outcomes))

@@ -50,11 +50,9 @@ def by_stock_layers(layer: Layer, grad: Tensor) -> Gradients:
 
 def by_inverting(layer: Layer, grad: Tensor, keep_limit: float) -> Gradients:
     """The ops of `InPlaceABN`, called directly because the layer's limit cannot be changed."""
-    operands, activation = (None, layer.weight, layer.bias), (CODES[layer.activation], layer.slope)
-    settings = (0.0, layer.eps, *activation, keep_limit, None)
-    out, *saved = ops.forward(
-        dense(layer.x), *operands, None, False, ops.Running(), True, *settings
-    )
+    x, activation = dense(layer.x), (CODES[layer.activation], layer.slope)
+    settings = (ops.Running(), True, 0.0, layer.eps, *activation, keep_limit, None)
+    out, *saved = ops.forward(x, None, layer.weight, layer.bias, None, False, *settings)
     grad_x, _, grad_weight, _ = ops.kernels_for(out).backward(
         grad, out, None, *saved, *activation, None, True, (True, False), layer.weight.dtype, None
     )

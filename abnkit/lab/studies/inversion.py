@@ -17,7 +17,7 @@ from abnkit.lab.data import photos
 from abnkit.lab.models.building import build_model
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.gradients import Layer, gradient_errors
-from abnkit.lab.studies.inversion_reports import LayersReport, Outcome, RatiosReport
+from abnkit.lab.studies.inversion_reports import GradientAccuracy, LayersReport, RatiosReport
 from abnkit.nn import ABN
 
 _RATIOS = (0.25, 1.0, 4.0, 7.0, 16.0, 23.0, 64.0, 250.0, 1000.0, 4000.0)
@@ -26,7 +26,7 @@ _SIGNS = {"both": (1.0, -1.0), "positive": (1.0, 1.0), "negative": (-1.0, -1.0)}
 _Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm | ABN
 
 # (name, float32 input, weight, bias, eps) -> each dtype's, slope's and method's outcome
-_Study = Callable[[str | None, Tensor, Tensor, Tensor, float], Iterator[Outcome]]
+_Study = Callable[[str | None, Tensor, Tensor, Tensor, float], Iterator[GradientAccuracy]]
 
 
 @checked
@@ -66,7 +66,7 @@ def run(
     if model is None:
         x = accuracy.normal_values(_SHAPE, 0.0, 1.0, "float32", seed).to(device)
         bias = x.new_tensor(_SIGNS[biases]).repeat(_SHAPE[1] // 2)
-        outcomes: list[Outcome] = []
+        outcomes: list[GradientAccuracy] = []
         for index, ratio in enumerate(ratios):
             progress(f"bias / weight {ratio:g}", index / len(ratios))
             outcomes += study(None, x, bias.abs() / ratio, bias, accuracy.EPS)
@@ -78,8 +78,8 @@ def run(
         torch.manual_seed(seed)
         network = build_model(model, weights=weights, classes=classes).to(device, torch.float32)
         outcomes = _layer_by_layer(network, x, study, progress)
-    subject = f"{model} with {weights.name}" if weights else f"{model} as built"
-    return LayersReport(activation, tuple(outcomes), subject)
+    description = f"{model} with {weights.name}" if weights else f"{model} as built"
+    return LayersReport(activation, tuple(outcomes), description)
 
 
 def _outcomes(
@@ -92,21 +92,21 @@ def _outcomes(
     weight: Tensor,
     bias: Tensor,
     eps: float,
-) -> Iterator[Outcome]:
+) -> Iterator[GradientAccuracy]:
     ratio = float(f"{(bias / weight).abs().nan_to_num(0, torch.inf).max():.6g}")
     for dtype, slope in itertools.product(dtypes, slopes):
         layer = Layer(x.to(DTYPES[dtype]), weight, bias, eps, activation, slope)
         for method, errors in gradient_errors(layer, seed).items():
             tolerance = accuracy.GRADIENT_TOLERANCES[dtype]
             worst = max(errors.weight, errors.x, key=accuracy.severity)
-            yield Outcome(
-                name, ratio, dtype, slope, method, *errors, accuracy.verdict(worst, tolerance)
+            yield GradientAccuracy(
+                name, ratio, dtype, slope, method, *errors, accuracy.classify(worst, tolerance)
             )
 
 
 def _layer_by_layer(
     model: nn.Module, x: Tensor, study: _Study, progress: Progress
-) -> list[Outcome]:
+) -> list[GradientAccuracy]:
     """Each norm alone, on the input that it first gets in a float32 pass in training mode."""
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _Norm)}
     inputs: dict[str, Tensor] = {}
@@ -128,7 +128,7 @@ def _layer_by_layer(
         ) from error
     if not inputs:
         raise InputError("the model ran no BatchNorm or ABN layer, so there is nothing to invert")
-    outcomes: list[Outcome] = []
+    outcomes: list[GradientAccuracy] = []
     for index, (name, given) in enumerate(inputs.items()):
         progress(name, index / len(inputs))
         outcomes += study(name, given, *_parameters(norms[name], given), norms[name].eps)

@@ -16,7 +16,7 @@ _MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GradientAccuracy:
     layer: str | None
     ratio: float  # the largest |bias / weight| of the layer's channels
     dtype: str
@@ -35,7 +35,7 @@ class Outcome:
 @dataclass(frozen=True)
 class _InversionReport(Report):
     activation: str
-    outcomes: tuple[Outcome, ...] = field(repr=False)
+    outcomes: tuple[GradientAccuracy, ...] = field(repr=False)
 
     def notes(self) -> list[str]:
         return [
@@ -45,8 +45,8 @@ class _InversionReport(Report):
             "channels that it cannot invert well.",
         ]
 
-    def _groups(self) -> dict[tuple[str, float, str], list[Outcome]]:
-        groups: dict[tuple[str, float, str], list[Outcome]] = {}
+    def _groups(self) -> dict[tuple[str, float, str], list[GradientAccuracy]]:
+        groups: dict[tuple[str, float, str], list[GradientAccuracy]] = {}
         for o in self.outcomes:
             groups.setdefault((o.dtype, o.slope, o.method), []).append(o)
         return groups
@@ -108,10 +108,10 @@ class RatiosReport(_InversionReport):
 
 @dataclass(frozen=True)
 class LayersReport(_InversionReport):
-    subject: str
+    description: str
 
     def title(self) -> str:
-        return f"Gradient error of each norm of {self.subject}, under {self.activation}"
+        return f"Gradient error of each norm of {self.description}, under {self.activation}"
 
     def rows(self) -> list[Row]:
         return [asdict(outcome) for outcome in self.outcomes]

@@ -20,9 +20,9 @@ from abnkit.lab.studies.ranks import run_on_ranks
 from abnkit.lab.studies.voxel_training import (
     TOOLS,
     Setup,
-    Task,
-    Trainer,
     Training,
+    VoxelTask,
+    VoxelTrainer,
     train_on_this_rank,
     uneven_shares,
 )
@@ -53,11 +53,11 @@ def _voxel_means(
         for method, mean_of in _MEANS.items():
             found = mean_of(src, index, 1, "mean")[0].double()
             error = float((found - exact).norm() / exact.norm())
-            verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
+            verdict = accuracy.classify(error, OUTPUT_TOLERANCES[dtype])
             yield VoxelMean(dtype, count, method, float(found.mean()), error, verdict)
 
 
-def _on_uneven_ranks(task: Task, ranks: int, setups: list[Setup]) -> list[Training]:
+def _on_uneven_ranks(task: VoxelTask, ranks: int, setups: list[Setup]) -> list[Training]:
     work = partial(train_on_this_rank, task, uneven_shares(task.batch, ranks), setups)
     results = run_on_ranks(work, ranks)
     if len(set(map(repr, results))) > 1:  # as text, where NaN equals NaN
@@ -83,8 +83,8 @@ def run(
     means = [mean for dtype in dtypes for mean in _voxel_means(dtype, counts, seed, device)]
     halves = [Setup(*case) for case in itertools.product(policies, dtypes, TOOLS)]
     setups = [Setup("O0", "float32", "neither"), *halves]
-    task = Task(steps, batch, crowd, seed, device)
-    trainer, trainings = Trainer(task), []
+    task = VoxelTask(steps, batch, crowd, seed, device)
+    trainer, trainings = VoxelTrainer(task), []
     for done, setup in enumerate(setups):
         progress(f"{setup.policy} {setup.dtype}, tools: {setup.tools}", done / (2 * len(setups)))
         trainings.append(trainer.train(setup)[0])

@@ -4,27 +4,20 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
-from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
+from abnkit.lab.common.errors import InputError, first_line
+from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.studies.accuracy import HalfDtype
-from abnkit.lab.studies.policy_report import Outcome, PolicyReport
-from abnkit.lab.workload.methods import apply_method
-from abnkit.lab.workload.subjects import (
-    OPTIMIZERS,
-    STEREO,
-    Subject,
-    build_subject,
-    describe,
-    seeded,
-)
-from abnkit.memory import profile_memory
+from abnkit.lab.studies.policy_report import PolicyMeasurement, PolicyReport
+from abnkit.lab.workload.description import STEREO, profile_step, synthetic_workload
+from abnkit.memory.step import OPTIMIZERS, Step
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, trace_precision
 from abnkit.precision.trace.findings import module_label
@@ -39,12 +32,12 @@ class _Run:
     """Trains one copy of the model. Each step has its own seed, so a rerun repeats it."""
 
     def __init__(
-        self, subject: Subject, policy: Policy, optimizer: str, seed: int, device: torch.device
+        self, step: Step, policy: Policy, optimizer: str, seed: int, device: torch.device
     ) -> None:
-        self._start = (subject, policy, optimizer, seed, device)
+        self._start = (step, policy, optimizer, seed, device)
         self._policy, self._seed, self._device = policy, seed, device
-        self._subject = subject.with_model(policy.prepare(copy.deepcopy(subject.model)))
-        self._model = self._subject.model
+        self._step = replace(step, model=policy.prepare(copy.deepcopy(step.model)))
+        self._model = self._step.model
         self.stepper = policy.stepper(OPTIMIZERS[optimizer](self._model.parameters()))
         self.losses: list[float] = []
         self.failure: tuple[int, str] | None = None  # the step, and what was not finite
@@ -56,9 +49,9 @@ class _Run:
             return math.nan
         try:
             with seeded(self._seed + len(self.losses), self._device):
-                taken = seconds(self._step, self._device)
+                taken = seconds(self._train_once, self._device)
         except Exception as error:  # any model may refuse any dtype, and that is a result
-            self.error = describe(error)
+            self.error = first_line(error)
             return math.nan
         self._check("loss", [torch.tensor(self.losses[-1])])
         self._check("weights", self._model.parameters())
@@ -70,9 +63,9 @@ class _Run:
         self._model.eval()
         try:
             with torch.no_grad(), self._policy.context(self._device):
-                taken = seconds(lambda: outputs.append(self._subject.output()), self._device)
+                taken = seconds(lambda: outputs.append(self._step.output()), self._device)
         except Exception as error:
-            self.error = self.error or f"in eval, {describe(error)}"
+            self.error = self.error or f"in eval, {first_line(error)}"
             return math.nan
         self._check("eval output", tensors_in(outputs))
         return taken
@@ -94,9 +87,9 @@ class _Run:
             return None
         return f"{found.kind} in {found.op} of {module_label(found.module)}"
 
-    def _step(self) -> None:
+    def _train_once(self) -> None:
         with self._policy.context(self._device):
-            loss = self._subject.loss(self._subject.output())
+            loss = self._step.loss(self._step.output())
         self.stepper.backward(loss)
         self.stepper.step()
         self.losses.append(loss.item())
@@ -116,43 +109,39 @@ def _policies(levels: Iterable[str], dtypes: Iterable[str], cudnn: Iterable[bool
     )
 
 
-def _check_that_it_trains(subject: Subject, device: torch.device) -> None:
-    if not any(parameter.requires_grad for parameter in subject.model.parameters()):
+def _check_that_it_trains(step: Step, device: torch.device) -> None:
+    if not any(parameter.requires_grad for parameter in step.model.parameters()):
         raise InputError("the model has no parameter to train")
-    run = _Run(subject, Policy("O0"), "sgd", 0, device)
+    run = _Run(step, Policy("O0"), "sgd", 0, device)
     run.train()
     if run.error is not None:
         raise InputError(
-            f"the model fails in float32 on an input of shape {subject.shape}: {run.error}. "
+            f"the model fails in float32 on an input of shape {step.shape}: {run.error}. "
             "Give its input with shape or inputs"
         )
 
 
 def _measure(
-    subjects: dict[str, Subject],
+    by_method: dict[str, Step],
     policy: Policy,
     optimizer: str,
     steps: int,
     seed: int,
     device: torch.device,
-) -> list[Outcome]:
-    runs = {name: _Run(each, policy, optimizer, seed, device) for name, each in subjects.items()}
+) -> list[PolicyMeasurement]:
+    runs = {name: _Run(each, policy, optimizer, seed, device) for name, each in by_method.items()}
     training = interleaved_medians({name: run.train for name, run in runs.items()}, steps - 1)
     inference = interleaved_medians({n: run.infer for n, run in runs.items()}, _INFERENCE_ROUNDS)
     outcomes = []
     for method, run in runs.items():
-        subject, memory = subjects[method], None
+        step, memory = by_method[method], None
         if run.losses:
-            memory = profile_memory(
-                *(copy.deepcopy(subject.model), *subject.args),
-                kwargs=subject.kwargs,
-                loss=subject.loss,
-                precision=policy,
-            )
-        frames = subject.shape[0] if subject.shape else 1
+            model = copy.deepcopy(step.model)
+            memory = profile_step(replace(step, model=model, precision=policy, optimizer=None))
+        frames = step.shape[0] if step.shape else 1
         rates = [frames / times[method] for times in (training, inference)]
         outcomes.append(
-            Outcome(
+            PolicyMeasurement(
                 *(policy.level, str(policy.dtype).removeprefix("torch."), policy.cudnn, method),
                 train_fps=rates[0] if len(run.losses) == steps else None,
                 inference_fps=None if math.isnan(rates[1]) else rates[1],
@@ -192,7 +181,7 @@ def run(
     """Every run starts from the same weights and trains on the same batch."""
     where = torch.device(device)
     with seeded(seed, where):
-        subject = build_subject(
+        workload = synthetic_workload(
             model,
             device=where,
             shape=shape,
@@ -200,13 +189,10 @@ def run(
             weights=weights,
             inputs=inputs,
         )
-        _check_that_it_trains(subject, where)
-        subjects: dict[str, Subject] = {
-            method: subject.with_model(apply_method(copy.deepcopy(subject.model), method))
-            for method in methods
-        }
+        _check_that_it_trains(workload.stock, where)
+        by_method: dict[str, Step] = {method: workload.step(method) for method in methods}
         grid, outcomes = _policies(policies, dtypes, cudnn), []
         for index, policy in enumerate(grid):
             progress(str(policy), index / len(grid))
-            outcomes += _measure(subjects, policy, optimizer, steps, seed, where)
-    return PolicyReport(model, subject.shape, optimizer, steps, where.type, tuple(outcomes))
+            outcomes += _measure(by_method, policy, optimizer, steps, seed, where)
+    return PolicyReport(model, workload.batch_shape, optimizer, steps, where.type, tuple(outcomes))

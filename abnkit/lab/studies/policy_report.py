@@ -17,7 +17,7 @@ _PANELS = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PolicyMeasurement:
     policy: str
     dtype: str
     cudnn: bool
@@ -51,7 +51,7 @@ class PolicyReport(Report):
     optimizer: str
     steps: int
     device: str
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[PolicyMeasurement, ...]
 
     def title(self) -> str:
         shape = "x".join(map(str, self.shape))
@@ -112,7 +112,7 @@ class PolicyReport(Report):
     def _methods(self) -> list[str]:
         return list(dict.fromkeys(outcome.method for outcome in self.outcomes))
 
-    def _position(self, outcome: Outcome, settings: list[str]) -> float:
+    def _position(self, outcome: PolicyMeasurement, settings: list[str]) -> float:
         within = (self._methods.index(outcome.method) + 0.5) / len(self._methods) - 0.5
         return settings.index(outcome.setting) + 0.8 * within
 

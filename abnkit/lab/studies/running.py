@@ -54,7 +54,7 @@ _NORMS: dict[str, Callable[[float, torch.dtype], nn.BatchNorm1d | ABN]] = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunningAccuracy:
     dtype: str
     deviation: float
     method: str
@@ -62,8 +62,8 @@ class Outcome:
     running_var: float
     overflow_step: int | None  # the first with a statistic that is not finite
     stalled_share: float  # of the finite updates, those that changed nothing
-    training: str  # the verdict on the last step's output
-    eval: str  # the verdict on a new batch, or "raises"
+    training: str  # the accuracy of the last step's output
+    eval: str  # the accuracy of a new batch, or "raises"
     eval_error: float | None
     message: str | None  # what eval raised
 
@@ -72,7 +72,7 @@ class Outcome:
 class RunningReport(Report):
     mean: float
     momentum: float
-    outcomes: tuple[Outcome, ...] = field(repr=False)
+    outcomes: tuple[RunningAccuracy, ...] = field(repr=False)
     histories: tuple[list[list[float]], ...] = field(repr=False)  # each one's means and variances
 
     def title(self) -> str:
@@ -145,7 +145,9 @@ def _train(norm: nn.BatchNorm1d | ABN, batches: Tensor) -> _Trained:
     return _Trained(torch.stack(history, 1).double(), output, eval_output, message)
 
 
-def _judge(dtype: str, deviation: float, method: str, found: _Trained, exact: _Trained) -> Outcome:
+def _accuracy_of(
+    dtype: str, deviation: float, method: str, found: _Trained, exact: _Trained
+) -> RunningAccuracy:
     tolerance, history = OUTPUT_TOLERANCES[dtype], found.history
     finite = history.isfinite()
     overflows = (~finite.all(0)).nonzero().flatten().tolist()
@@ -154,14 +156,14 @@ def _judge(dtype: str, deviation: float, method: str, found: _Trained, exact: _T
     if found.eval_output is not None and exact.eval_output is not None:
         eval_error = relative_error([found.eval_output], [exact.eval_output])
     running_mean, running_var = history[:, -1].tolist()
-    return Outcome(
+    return RunningAccuracy(
         *(dtype, deviation, method, running_mean, running_var),
         overflow_step=overflows[0] + 1 if overflows else None,
         stalled_share=0.0 if math.isnan(stalled) else stalled,
-        training=accuracy.verdict(
+        training=accuracy.classify(
             relative_error([found.last_output], [exact.last_output]), tolerance
         ),
-        eval="raises" if eval_error is None else accuracy.verdict(eval_error, tolerance),
+        eval="raises" if eval_error is None else accuracy.classify(eval_error, tolerance),
         eval_error=eval_error,
         message=found.message,
     )
@@ -192,6 +194,6 @@ def run(
             for method, make in _NORMS.items()
         }
         for method, found in trained.items():
-            outcomes.append(_judge(dtype, deviation, method, found, trained["float64"]))
+            outcomes.append(_accuracy_of(dtype, deviation, method, found, trained["float64"]))
             histories.append(found.history.tolist())
     return RunningReport(mean, momentum, tuple(outcomes), tuple(histories))

@@ -8,7 +8,12 @@ from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.naive_statistics import COUNT
 from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.studies import accuracy
-from abnkit.lab.studies.accuracy import LARGEST_FLOAT16, OUTPUT_TOLERANCES, VERDICTS, HalfDtype
+from abnkit.lab.studies.accuracy import (
+    ACCURACY_CLASSES,
+    LARGEST_FLOAT16,
+    OUTPUT_TOLERANCES,
+    HalfDtype,
+)
 from abnkit.lab.studies.estimators import ESTIMATORS
 from abnkit.reports import Report, Row
 
@@ -18,7 +23,7 @@ if TYPE_CHECKING:
 
 _COUNTS = (16, 64, 256, 1024, 4096, 16_384, LARGEST_FLOAT16, 180_000, COUNT)
 _MOST_ROWS_SHOWN = 42
-_VERDICT_LOOKS = {
+_ACCURACY_LOOKS = {
     "right": {"marker": "o", "color": "#bbbbbb", "s": 14},
     "inaccurate": {"marker": "^", "color": "#d55e00", "s": 36},
     "non-finite": {"marker": "x", "color": "#000000", "s": 30},
@@ -26,7 +31,7 @@ _VERDICT_LOOKS = {
 
 
 @dataclass(frozen=True)
-class Estimate:
+class SumAccuracy:
     dtype: str
     count: int
     mean: float  # of the distribution, like the deviation
@@ -40,7 +45,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class SumSizeReport(Report):
-    estimates: tuple[Estimate, ...] = field(repr=False)
+    estimates: tuple[SumAccuracy, ...] = field(repr=False)
 
     def title(self) -> str:
         return "Mean and variance of 16-bit values"
@@ -53,7 +58,7 @@ class SumSizeReport(Report):
             return self.rows()
         return [
             {"dtype": dtype, "method": method}
-            | {verdict: sum(e.verdict == verdict for e in group) for verdict in VERDICTS}
+            | {verdict: sum(e.verdict == verdict for e in group) for verdict in ACCURACY_CLASSES}
             | {
                 "fails from count": min(
                     (e.count for e in group if e.verdict != "right"), default=None
@@ -91,15 +96,15 @@ class SumSizeReport(Report):
         charts.add_legend(figure, self.title())
         return figure
 
-    def _groups(self) -> dict[tuple[str, str], list[Estimate]]:
-        groups: dict[tuple[str, str], list[Estimate]] = {}
+    def _groups(self) -> dict[tuple[str, str], list[SumAccuracy]]:
+        groups: dict[tuple[str, str], list[SumAccuracy]] = {}
         for estimate in self.estimates:
             groups.setdefault((estimate.dtype, estimate.method), []).append(estimate)
         return groups
 
 
-def _draw_map(axes: "Axes", group: list[Estimate], inputs: list[tuple[float, float]]) -> None:
-    for verdict, look in _VERDICT_LOOKS.items():
+def _draw_map(axes: "Axes", group: list[SumAccuracy], inputs: list[tuple[float, float]]) -> None:
+    for verdict, look in _ACCURACY_LOOKS.items():
         found = [e for e in group if e.verdict == verdict]
         heights = [inputs.index((e.mean, e.deviation)) for e in found]
         axes.scatter([e.count for e in found], heights, label=verdict, zorder=3, **look)  # type: ignore[arg-type]
@@ -129,8 +134,8 @@ def run(
             results = {method: way.estimate(x) for method, way in ESTIMATORS.items()}
             for method, found in results.items():
                 error = accuracy.statistics_error(found, results["float64"])
-                verdict = accuracy.verdict(error, OUTPUT_TOLERANCES[dtype])
+                verdict = accuracy.classify(error, OUTPUT_TOLERANCES[dtype])
                 estimates.append(
-                    Estimate(dtype, count, mean, deviation, method, *found, error, verdict)
+                    SumAccuracy(dtype, count, mean, deviation, method, *found, error, verdict)
                 )
     return SumSizeReport(tuple(estimates))

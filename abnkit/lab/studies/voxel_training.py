@@ -30,7 +30,7 @@ class Setup(NamedTuple):
     tools: str
 
 
-class Task(NamedTuple):
+class VoxelTask(NamedTuple):
     steps: int
     batch: int
     crowd: int
@@ -56,10 +56,10 @@ def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
     return tuple(end - start for start, end in itertools.pairwise(ends))
 
 
-class Trainer:
+class VoxelTrainer:
     """With several `shares`, every rank of the default process group must make one."""
 
-    def __init__(self, task: Task, shares: tuple[int, ...] = ()) -> None:
+    def __init__(self, task: VoxelTask, shares: tuple[int, ...] = ()) -> None:
         self.task, self.shares = task, shares or (task.batch,)
         self.synced = len(self.shares) > 1
         rank = dist.get_rank() if self.synced else 0
@@ -129,10 +129,10 @@ class Trainer:
 
 
 def train_on_this_rank(
-    task: Task, shares: tuple[int, ...], setups: Sequence[Setup]
+    task: VoxelTask, shares: tuple[int, ...], setups: Sequence[Setup]
 ) -> list[tuple[Training, list[float]]]:
     """Each run, and the weights and statistics that it ended with."""
-    trainer = Trainer(task, shares)
+    trainer = VoxelTrainer(task, shares)
     return [
         (
             training,

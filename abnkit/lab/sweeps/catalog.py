@@ -1,14 +1,13 @@
 """The studies that a sweep can name."""
 
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import one_of
+from abnkit.lab.common.parameters import load_object, one_of
 from abnkit.lab.studies import STUDIES
 
 Study = Callable[..., Any]
@@ -33,10 +32,8 @@ def study_name(given: object) -> str:
                 f"a cell's process cannot import {given}. Define it at the top level of a module"
             )
         return given.strip()
-    try:
-        return one_of("study", given, [*_FUNCTIONS, *STUDIES])
-    except InputError as error:
-        raise InputError(f"{error}, or give package.module:function") from None
+    otherwise = ", or give package.module:function"
+    return one_of("study", given, [*_FUNCTIONS, *STUDIES], otherwise=otherwise)
 
 
 def search_for_modules_in(base: Path) -> None:
@@ -45,18 +42,11 @@ def search_for_modules_in(base: Path) -> None:
 
 
 def load_study(study: str) -> Study:
-    if is_built_in(study):
-        built_in: Study = (
-            STUDIES[study].run if study in STUDIES else pkgutil.resolve_name(_FUNCTIONS[study])
-        )
-        return built_in
-    module, _, attribute = study.rpartition(":")
-    try:
-        function: Study = pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
-    except Exception as error:
-        raise InputError(
-            f"cannot load the study {study}: {type(error).__name__}: {error}"
-        ) from error
+    function: Study = (
+        STUDIES[study].run
+        if study in STUDIES
+        else load_object(_FUNCTIONS.get(study, study), f"the study {study}")
+    )
     if not callable(function):
         raise InputError(f"the study {study} is not a function")
     return function

@@ -25,7 +25,7 @@ from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import parameters_of
 from abnkit.lab.sweeps.catalog import Study, is_built_in, load_study
-from abnkit.lab.sweeps.folder import Folder, Result
+from abnkit.lab.sweeps.folder import CellResult, Folder
 from abnkit.lab.sweeps.grid import Config, wants_gpu
 from abnkit.reports import Report, Row
 
@@ -33,7 +33,7 @@ _LONGEST_MESSAGE = 400
 
 
 @dataclass(frozen=True)
-class Task:
+class SweepTask:
     """What the cells of one run share."""
 
     study: str
@@ -50,10 +50,10 @@ class Task:
         return min(ranks if isinstance(ranks, int) else 1, self.most_gpus) * wants_gpu(config)
 
 
-def run_cell(task: Task, config: Config, supervisor: Connection) -> None:
+def run_cell(task: SweepTask, config: Config, supervisor: Connection) -> None:
     _isolate(task.folder.log_of(config))
     os.chdir(task.base)
-    result, started = Result(task.study, config, "ok"), time.monotonic()
+    result, started = CellResult(task.study, config, "ok"), time.monotonic()
     try:
         study = load_study(task.study)
         result = replace(result, environment=environment(task.gpus_for(config)))

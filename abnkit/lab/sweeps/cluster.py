@@ -13,8 +13,8 @@ import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.sweeps.cell import Task
-from abnkit.lab.sweeps.folder import Result
+from abnkit.lab.sweeps.cell import SweepTask
+from abnkit.lab.sweeps.folder import CellResult
 from abnkit.lab.sweeps.grid import Config, cell_id
 from abnkit.lab.sweeps.supervisor import supervise
 
@@ -32,7 +32,7 @@ def check_slurm() -> None:
 
 
 def submitit_parameters(
-    task: Task, slurm: Mapping[str, Any], gpus: int, jobs: int | None
+    task: SweepTask, slurm: Mapping[str, Any], gpus: int, jobs: int | None
 ) -> dict[str, Any]:
     names = {"sbatch": "slurm_additional_parameters", "mem_gb": "mem_gb"}
     return {
@@ -45,7 +45,7 @@ def submitit_parameters(
 
 
 def run_on_cluster(
-    task: Task,
+    task: SweepTask,
     cells: Sequence[Config],
     jobs: int | None,
     tick: Callable[[], None],
@@ -82,7 +82,7 @@ def run_on_cluster(
 
 
 def _submit(
-    task: Task, cells: list[Config], executor: str, parameters: dict[str, Any]
+    task: SweepTask, cells: list[Config], executor: str, parameters: dict[str, Any]
 ) -> list[Job]:
     cluster = "slurm" if executor == "slurm" else "local"
     submitter = submitit.AutoExecutor(task.folder.logs / "submitit", cluster=cluster)
@@ -93,7 +93,7 @@ def _submit(
         raise InputError(f"the jobs could not be submitted: {error}") from error
 
 
-def record_if_lost(task: Task, config: Config, job: Job) -> None:
+def record_if_lost(task: SweepTask, config: Config, job: Job) -> None:
     """For a job that was ended before its supervisor could say why."""
     folder, state = task.folder, job.state.upper()
     if cell_id(config) in folder.finished_ids() or state.startswith(_NOT_THE_CELLS_FAULT):
@@ -102,5 +102,5 @@ def record_if_lost(task: Task, config: Config, job: Job) -> None:
         if cell_id(config) not in folder.finished_ids():
             message = f"job {job.job_id} ended as {state} with no result; see logs/submitit"
             folder.store(
-                Result(task.study, config, _STATUS_OF_STATE.get(state, "crashed"), message)
+                CellResult(task.study, config, _STATUS_OF_STATE.get(state, "crashed"), message)
             )

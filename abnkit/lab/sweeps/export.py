@@ -6,7 +6,7 @@ import html
 import io
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -14,12 +14,13 @@ from matplotlib.figure import Figure
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.drawing import draw
-from abnkit.lab.sweeps.grid import cell_id, one_value
-from abnkit.lab.sweeps.report import SweepReport, readable
+from abnkit.lab.sweeps.grid import cell_id
 from abnkit.lab.sweeps.series import NothingToDrawError, named_plots
-from abnkit.reports import Row
 from abnkit.reports.figures import png_bytes
 from abnkit.reports.report import html_table
+
+if TYPE_CHECKING:
+    from abnkit.lab.sweeps.report import SweepReport
 
 _MOST_ROWS_ON_PAGE = 5000
 _STYLE = """
@@ -33,7 +34,7 @@ tr:nth-child(even) { background: #8881 }
 """
 
 
-def save(report: SweepReport, folder: Path) -> list[Path]:
+def save(report: "SweepReport", folder: Path) -> list[Path]:
     """A plot that cannot be drawn is an error, raised once all else is written."""
     results.prepare_folder(folder)
     files, pictures, problems = {"results.csv": _csv(report)}, {}, []
@@ -56,7 +57,7 @@ def save(report: SweepReport, folder: Path) -> list[Path]:
     return [folder / name for name in files]
 
 
-def _csv(report: SweepReport) -> bytes:
+def _csv(report: "SweepReport") -> bytes:
     machines = {cell_id(cell.config): cell.environment for cell in report.cells}
     rows = [
         row | {f"environment_{name}": value for name, value in machines[row["cell"]].items()}
@@ -85,7 +86,7 @@ def _svg(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _page(report: SweepReport, pictures: dict[str, bytes], problems: list[str]) -> str:
+def _page(report: "SweepReport", pictures: dict[str, bytes], problems: list[str]) -> str:
     title = html.escape(report.manifest.title)
     texts = [f"Study: {report.manifest.study}. {report.title()}", *report.notes(), *problems]
     parts = [
@@ -101,7 +102,7 @@ def _page(report: SweepReport, pictures: dict[str, bytes], problems: list[str]) 
         f"<h2>Cells</h2><div>{html_table(report.shown_rows())}</div>",
     ]
     if any(len(cell.rows) > 1 for cell in report.cells):
-        rows = _measurements(report)
+        rows = report.shown_measurements()
         cut = f" (the first {_MOST_ROWS_ON_PAGE:,} of {len(rows):,})"
         parts.append(
             f"<h2>Measurements{cut * (len(rows) > _MOST_ROWS_ON_PAGE)}</h2>"
@@ -110,13 +111,3 @@ def _page(report: SweepReport, pictures: dict[str, bytes], problems: list[str]) 
     machines = Counter(tuple(c.environment.items()) for c in report.cells if c.environment)
     table = html_table([{"cells": count, **dict(facts)} for facts, count in machines.items()])
     return "\n".join([*parts, f"<h2>Hardware and libraries</h2><div>{table}</div></html>\n"])
-
-
-def _measurements(report: SweepReport) -> list[Row]:
-    axes = report.axes
-    return [
-        {name: one_value(cell.config.get(name)) for name in axes}
-        | {name: readable(name, value) for name, value in row.items()}
-        for cell in report.cells
-        for row in cell.rows
-    ]

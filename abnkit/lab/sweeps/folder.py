@@ -15,7 +15,7 @@ from abnkit.lab.sweeps.settings import Plot
 from abnkit.reports import Row
 
 FOLDER_VERSION = 1
-Stored = TypeVar("Stored", "Manifest", "Result", Plot)
+Stored = TypeVar("Stored", "Manifest", "CellResult", Plot)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Result:
+class CellResult:
     study: str
     config: Config  # every argument, the seed and the defaults among them
     status: str  # ok, refused, error, out-of-memory, timeout, crashed; or pending, never stored
@@ -108,7 +108,7 @@ class Folder:
         names = os.listdir(cells) if cells.is_dir() else []
         return {n.removesuffix(".json") for n in names if n.endswith(".json") and n[0] != "."}
 
-    def store(self, result: Result) -> None:
+    def store(self, result: CellResult) -> None:
         # JSON holds inf and NaN as text, so the reader must know which columns are numbers.
         floats = {n for row in result.rows for n, value in row.items() if isinstance(value, float)}
         content = asdict(result) | {"format_version": FOLDER_VERSION}
@@ -116,17 +116,17 @@ class Folder:
             self.file_of(result.config), "sweep-cell", content | {"float_columns": sorted(floats)}
         )
 
-    def load(self, name: str) -> Result:
+    def load(self, name: str) -> CellResult:
         path = self.path / "cells" / f"{name}.json"
         content = _read(path, "sweep-cell")
-        result = _built(Result, content, path)
+        result = _built(CellResult, content, path)
         for row in result.rows:
             for column in content.get("float_columns", []):
                 if row.get(column) in ("inf", "-inf", "nan"):
                     row[column] = float(row[column])
         return result
 
-    def load_all(self, defaults: Config) -> tuple[dict[str, Result], list[str]]:
+    def load_all(self, defaults: Config) -> tuple[dict[str, CellResult], list[str]]:
         """The results by their cells' ids, and the names of damaged files.
 
         A parameter that a study gained after a result was stored counts as having had its default.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.sweeps.cell import Task
+from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.grid import Config, wants_gpu
 from abnkit.lab.sweeps.supervisor import visible_gpus
 
@@ -23,7 +23,7 @@ def check_gpus(cells: Sequence[Config]) -> None:
 
 
 def run_locally(
-    task: Task, cells: Sequence[Config], jobs: int | None, tick: Callable[[], None]
+    task: SweepTask, cells: Sequence[Config], jobs: int | None, tick: Callable[[], None]
 ) -> None:
     gpus = visible_gpus()
     jobs = min(jobs or (len(gpus) if all(map(wants_gpu, cells)) else 1), len(cells))

@@ -21,7 +21,7 @@ Fill = tuple[Any, str]  # a colour and a hatch
 Painter = Callable[[list[Any]], Fill]  # from the values of one square's seeds
 
 _NOT_FINITE = ("#333333", "xxx")
-_VERDICT_FILLS = {
+_ACCURACY_FILLS = {
     "none": ("#f0f0f0", ""),
     "right": ("#dddddd", ""),
     "inaccurate": ("#e69f00", "//"),
@@ -59,7 +59,7 @@ def draw_map(figure: Figure, axes: list[Axes], panels: list[list[Row]], table: T
 def _name_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -> Painter:
     others = cycle(_OTHER_FILLS)
     names = table.values(column)
-    fills = {name: fill for name, fill in _VERDICT_FILLS.items() if name in names}
+    fills = {name: fill for name, fill in _ACCURACY_FILLS.items() if name in names}
     fills |= {name: next(others) for name in names if name not in fills}
     title = scale_of(column, [], table.plot.colour_label).label
     _add_legend(figure, {value_text(name): fill for name, fill in fills.items()}, title)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.sweeps.folder import Folder, Manifest, Result
+from abnkit.lab.sweeps.folder import CellResult, Folder, Manifest
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, describe_cell, one_value
 from abnkit.lab.sweeps.settings import plot_settings
 from abnkit.reports import Report, Row, format_bytes
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class SweepReport(Report):
     folder: Path
     manifest: Manifest
-    cells: list[Result]  # in the grid's order, pending ones too
-    outside: list[Result] = field(default_factory=list)  # stored, but no longer in the grid
+    cells: list[CellResult]  # in the grid's order, pending ones too
+    outside: list[CellResult] = field(default_factory=list)  # stored, but no longer in the grid
     damaged: list[str] = field(default_factory=list)
     planned: list[Config] | None = None  # what a dry run would have run
 
@@ -51,19 +51,29 @@ class SweepReport(Report):
 
     def shown_rows(self) -> list[Row]:
         """One row for each cell, with its measurements if no cell has several rows of them."""
-        axes, single = self.axes, all(len(cell.rows) <= 1 for cell in self.cells)
+        axes, one_row_each = self.axes, all(len(cell.rows) <= 1 for cell in self.cells)
         planned = set(map(cell_id, self.planned or []))
         return [
             {name: one_value(cell.config.get(name)) for name in axes}
             | {"status": "would run" if cell_id(cell.config) in planned else cell.status}
-            | ({} if single else {"rows": len(cell.rows)})
+            | ({} if one_row_each else {"rows": len(cell.rows)})
             | {
-                name: readable(name, value)
-                for row in cell.rows[:single]
+                name: _readable(name, value)
+                for row in cell.rows[:one_row_each]
                 for name, value in row.items()
                 if name not in cell.config
             }
             for cell in self.cells
+        ]
+
+    def shown_measurements(self) -> list[Row]:
+        """Each row that a cell measured, after the arguments that vary."""
+        axes = self.axes
+        return [
+            {name: one_value(cell.config.get(name)) for name in axes}
+            | {name: _readable(name, value) for name, value in row.items()}
+            for cell in self.cells
+            for row in cell.rows
         ]
 
     def notes(self) -> list[str]:
@@ -108,7 +118,7 @@ class SweepReport(Report):
         return save(self, Path(folder).expanduser() if folder else self.folder)
 
 
-def readable(name: str, value: object) -> object:
+def _readable(name: str, value: object) -> object:
     is_bytes = name.endswith("bytes") and isinstance(value, int | float)
     return format_bytes(value) if is_bytes else value  # type: ignore[arg-type]
 
@@ -116,7 +126,9 @@ def readable(name: str, value: object) -> object:
 def report_on(folder: Folder, manifest: Manifest) -> SweepReport:
     stored, damaged = folder.load_all(manifest.defaults)
     cells = [
-        replace(stored.pop(cell_id(config), Result(manifest.study, {}, "pending")), config=config)
+        replace(
+            stored.pop(cell_id(config), CellResult(manifest.study, {}, "pending")), config=config
+        )
         for config in manifest.cells()
     ]
     outside = [replace(cell, config=manifest.defaults | cell.config) for cell in stored.values()]

@@ -10,7 +10,7 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.parameters import Parameter, Range
 from abnkit.lab.sweeps import local
-from abnkit.lab.sweeps.cell import Task
+from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.description import Description, Source, describe
 from abnkit.lab.sweeps.folder import Folder
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, checked_grid, describe_cell, one_value
@@ -74,7 +74,7 @@ def sweep(
         shared = Folder(folder.path.absolute())
         present = run.max_gpus if run.executor == "slurm" else len(visible_gpus())
         most_gpus = min(run.max_gpus, present)
-        task = Task(
+        task = SweepTask(
             manifest.study, shared, description.base, search_path, run.time_limit, most_gpus
         )
         tick = _watcher(folder, due, axes_of(manifest.cells()), progress)

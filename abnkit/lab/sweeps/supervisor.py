@@ -22,8 +22,8 @@ import filelock
 import torch
 
 from abnkit.lab.sweeps import catalog
-from abnkit.lab.sweeps.cell import Task, environment, run_cell
-from abnkit.lab.sweeps.folder import Result
+from abnkit.lab.sweeps.cell import SweepTask, environment, run_cell
+from abnkit.lab.sweeps.folder import CellResult
 from abnkit.lab.sweeps.grid import Config, cell_id, wants_gpu
 
 _POLL_SECONDS = 0.1
@@ -33,7 +33,7 @@ _GRACE_SECONDS = 0.5
 
 class _RunningCell:
     def __init__(
-        self, task: Task, config: Config, gpus: list[str], lock: filelock.BaseFileLock
+        self, task: SweepTask, config: Config, gpus: list[str], lock: filelock.BaseFileLock
     ) -> None:
         self.task, self.config, self.gpus, self.lock = task, config, gpus, lock
         forks = sys.platform == "linux" and not gpus
@@ -55,7 +55,7 @@ class _RunningCell:
         self.process.kill()
         self.process.join()
 
-    def failure(self, seconds: float, overran: bool) -> Result:
+    def failure(self, seconds: float, overran: bool) -> CellResult:
         code = self.process.exitcode or 0
         if overran:
             status, message = "timeout", f"stopped at the time limit of {self.task.time_limit:g} s"
@@ -68,7 +68,7 @@ class _RunningCell:
         facts = None
         with suppress(EOFError):
             facts = self.messages.recv() if self.messages.poll() else None
-        return Result(
+        return CellResult(
             self.task.study,
             self.config,
             status,
@@ -79,7 +79,7 @@ class _RunningCell:
 
 
 def supervise(
-    task: Task,
+    task: SweepTask,
     cells: Sequence[Config],
     jobs: int = 1,
     gpus: Sequence[str] | None = None,
@@ -119,7 +119,11 @@ def supervise(
 
 
 def _start_what_fits(
-    task: Task, waiting: list[Config], running: list[_RunningCell], free: list[str], jobs: int
+    task: SweepTask,
+    waiting: list[Config],
+    running: list[_RunningCell],
+    free: list[str],
+    jobs: int,
 ) -> None:
     for config in list(waiting):
         need = task.gpus_for(config)

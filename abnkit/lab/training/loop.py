@@ -24,7 +24,7 @@ _PROGRESS_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingRecipe:
     batch: int  # over all ranks
     epochs: int
     optimizer: Optimizer
@@ -50,11 +50,16 @@ class Feed:
         return images.expand(-1, self.channels, -1, -1), labels
 
 
-class Trainer:
+class ClassifierTrainer:
     """Every rank draws the same batches and takes its share, so ranks do not change the data."""
 
     def __init__(
-        self, model: nn.Module, feed: Feed, recipe: Recipe, policy: Policy, placement: Placement
+        self,
+        model: nn.Module,
+        feed: Feed,
+        recipe: TrainingRecipe,
+        policy: Policy,
+        placement: Placement,
     ) -> None:
         self.feed, self.recipe, self.policy, self.placement = feed, recipe, policy, placement
         if recipe.channels_last:
@@ -140,7 +145,7 @@ def _one_cycle(share_done: float) -> float:
     return min(share_done / _WARM_UP_SHARE, (1 - share_done) / (1 - _WARM_UP_SHARE))
 
 
-def _optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def _optimizer(model: nn.Module, recipe: TrainingRecipe) -> torch.optim.Optimizer:
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "adamw":

@@ -14,7 +14,7 @@ from abnkit.lab.common.results import prepare_folder, write_whole
 from abnkit.lab.data import Source, load_data
 from abnkit.lab.models.building import build_model
 from abnkit.lab.training.checks import check_fit, check_placement
-from abnkit.lab.training.loop import Feed, Optimizer, Recipe, Trainer
+from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, TrainingRecipe
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
 from abnkit.lab.workload.methods import apply_method
@@ -71,7 +71,7 @@ def run(
     rate, decay = _RATES_AND_DECAYS[optimizer]
     rate = rate if learning_rate is None else learning_rate
     decay = decay if weight_decay is None else weight_decay
-    recipe = Recipe(batch, epochs, optimizer, rate, decay, augment, channels_last, seed)
+    recipe = TrainingRecipe(batch, epochs, optimizer, rate, decay, augment, channels_last, seed)
 
     progress("reading the data", 0)
     dataset = load_data(data, data_dir, resolution)
@@ -93,7 +93,7 @@ def run(
         feed = Feed(dataset, *chosen, placement.device, channels)
         check_fit(network, model, feed, batch if sync else batch // placement.ranks)
         network = apply_method(network, method, sync=sync and placement.ranks > 1)
-        trainer = Trainer(network, feed, recipe, precision, placement)
+        trainer = ClassifierTrainer(network, feed, recipe, precision, placement)
         if save is not None:
             prepare_folder(save.parent)
         torch.manual_seed(seed + 1 + placement.rank)  # each rank's own dropout

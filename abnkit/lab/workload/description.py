@@ -1,7 +1,7 @@
-"""A model, a batch and a loss: what `abnkit compare` and `abnkit memory` measure."""
+"""A model, a batch and a loss: what compare, memory, the policy study and the tracer take."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,25 +9,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.data import photos
-from abnkit.lab.models.building import MODELS, build_model
+from abnkit.lab.models import stereo
+from abnkit.lab.models.building import MODELS, build_model, built_in_name, find_factory
+from abnkit.lab.workload.losses import label_loss, random_target_loss
 from abnkit.lab.workload.methods import DEFAULT_BUDGET, apply_method
 from abnkit.memory import MemoryReport, profile_memory
 from abnkit.memory.step import OPTIMIZERS, Precision, Step
-from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy
 
 DTYPES = ("float32", "float16", "bfloat16")
+STEREO = "stereo"
+_STEREO_SHAPES = {"cpu": (2, 1, 32, 64), "cuda": (2, 1, 320, 640)}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The task is to tell which photograph a crop came from. With `shape`, the input is noise."""
+    """The task is to tell which photograph a crop came from. With `shape`, the input is noise.
+
+    A `synthetic` workload has noise and random targets, of a shape that is guessed unless given.
+    Its model may also be "stereo", which matches random dots. `inputs` and `loss` replace the
+    batch and the loss of either kind.
+    """
 
     model: str = "resnet50"
     activation: str | None = None
@@ -38,25 +45,32 @@ class Workload:
     size: int = 224
     shape: tuple[int, ...] | None = None  # of one sample
     channels_last: bool = False
-    seed: int = 0
+    seed: int | None = 0  # None leaves the draws to the global generator
     device: str = "cpu"
-
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return self.shape or (3, self.size, self.size)
+    synthetic: bool = False
+    input_scale: float = 1.0  # multiplies any batch but the user's
+    inputs: str | None = None  # module:function that returns a tensor, a tuple or a dict
+    loss: str | None = None  # module:function of the model's output
 
     @property
     def photographs(self) -> int:
         """How many the batch was cropped from."""
-        return self._data[2]
+        return 0 if self.synthetic or self.inputs is not None else self._labelled[2]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        if self.synthetic or self.inputs is not None:
+            return self.stock.shape
+        return self._given_shape
 
     def describe(self) -> str:
         model = self.model + (f" with {self.activation}" if self.activation else "")
-        samples = f"samples of {'x'.join(map(str, self.sample_shape))}"
+        count, *sample = self.batch_shape or (1,)
+        samples = f"samples of {'x'.join(map(str, sample))}"
         if self.photographs:
             source = "1 photograph" if self.photographs == 1 else f"{self.photographs} photographs"
             samples = f"crops of {self.size} px from {source}"
-        return f"{model}, {self.batch} {samples}" + (", channels-last" * self.channels_last)
+        return f"{model}, {count} {samples}" + (", channels-last" * self.channels_last)
 
     def check_method(self, method: str) -> None:
         if method == "compile" and self.device == "meta":
@@ -67,12 +81,11 @@ class Workload:
     ) -> Step:
         """On a model of its own. Every method's starts from the same weights."""
         self.check_method(method)
-        x, labels, _ = self._data
-        model = apply_method(copy.deepcopy(self._stock), method, budget=budget)
-        return Step(model, (x,), {}, partial(_loss, labels), precision, "sgd")
+        model = apply_method(copy.deepcopy(self.stock.model), method, budget=budget)
+        return replace(self.stock, model=model, precision=precision, optimizer="sgd")
 
     @contextmanager
-    def explaining_failures(self) -> Iterator[None]:
+    def explaining_failures(self, shape: tuple[int, ...] = ()) -> Iterator[None]:
         """For a stock model's first run, where an error means that it does not suit the input."""
         try:
             yield
@@ -85,51 +98,126 @@ class Workload:
             elif self.device == "meta":
                 hint = " If the model reads its tensors' values, use a real device, not meta."
             raise InputError(
-                f"{self.model} failed on an input of shape {(self.batch, *self.sample_shape)}: "
-                f"{first_line(error)}.{hint}"
+                f"{self.model} failed on an input of shape {shape or self.batch_shape}: "
+                f"{first_line(error, brief=True)}.{hint}"
             ) from error
 
     @cached_property
-    def _stock(self) -> nn.Module:
+    def stock(self) -> Step:
+        """Built once and shared: `step` gives a copy to train."""
+        loss = self._default_loss()
+        with torch.random.fork_rng(devices=[], enabled=self.seed is not None):
+            if self.seed is not None:
+                torch.default_generator.manual_seed(self.seed)
+            model = self._build_model()
+            batch = self._build_batch(model)
+        if isinstance(batch, Mapping):
+            step = Step(model, (), batch)
+        else:
+            step = Step(model, batch if isinstance(batch, tuple) else (batch,), {})
+        step = step.map_inputs(lambda x: self._formatted(x.to(self.device)))
+        if not self.synthetic:  # the tracer takes a model as it is, even frozen or lazy
+            self._make_trainable(step)
+        if self.channels_last:
+            for parameter in model.parameters():
+                parameter.data = self._formatted(parameter.data)
+        return replace(step, loss=loss if self.loss is None else _find_function(self.loss))
+
+    @property
+    def _is_stereo(self) -> bool:
+        return self.synthetic and self.model == STEREO
+
+    @property
+    def _given_shape(self) -> tuple[int, ...]:
+        """Of the batch. Empty if it is to be guessed from the model."""
+        if not self.synthetic:
+            return (self.batch, *(self.shape or (3, self.size, self.size)))
+        if self.shape is None:
+            return _STEREO_SHAPES[torch.device(self.device).type] if self._is_stereo else ()
+        return (self.batch, *self.shape)
+
+    def _default_loss(self) -> Callable[[Any], Tensor]:
+        if self.synthetic or self.inputs is not None:
+            return stereo.matching_loss if self._is_stereo else random_target_loss
+        return partial(label_loss, self._labelled[1])
+
+    def _build_model(self) -> nn.Module:
+        name, shape = self.model, self._given_shape
+        if self._is_stereo:
+            if len(shape) != 4 or shape[0] % 2:
+                raise InputError(
+                    f"stereo takes an even batch, channels, height and width, got {shape}"
+                )
+            name = f"{stereo.__name__}:{stereo.StereoTower.__name__}"
+        elif self.synthetic and ":" not in name:
+            built_in_name(name, [STEREO, *MODELS])
         # A user's factory may load or read weights, which the meta device does not have.
-        at_no_cost = self.device == "meta" and self.model in MODELS and self.weights is None
-        with torch.random.fork_rng(devices=[]), torch.device("meta" if at_no_cost else "cpu"):
-            torch.default_generator.manual_seed(self.seed)
+        at_no_cost = self.device == "meta" and name in MODELS and self.weights is None
+        with torch.device("meta" if at_no_cost else "cpu"):
             model = build_model(
-                self.model,
+                name,
                 weights=self.weights,
                 classes=self.classes,
-                channels=self.sample_shape[0],
+                channels=3 if self.synthetic and len(shape) != 4 else shape[1],
                 activation=self.activation,
             )
+        return model.to(self.device)
+
+    def _build_batch(self, model: nn.Module) -> Any:
+        if self.inputs is not None:
+            function = _find_function(self.inputs)
+            try:
+                return function()
+            except Exception as error:
+                raise InputError(f"calling {self.inputs} failed: {first_line(error)}") from error
+        if not self.synthetic:
+            return self._labelled[0]
+        shape = self._given_shape or _guess_shape(model)
+        x = stereo.random_dot_pairs(shape) if self._is_stereo else torch.randn(shape)
+        return x * self.input_scale
+
+    def _make_trainable(self, step: Step) -> None:
+        model = step.model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise InputError(f"{self.model} has no parameters to train")
-        model.to(self.device)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-            with self.explaining_failures(), torch.no_grad():
-                model(self._data[0].clone())
-        for parameter in model.parameters():
-            parameter.data = self._formatted(parameter.data)
-        return model
+            with self.explaining_failures(step.shape), torch.no_grad():
+                step.output()
 
     @cached_property
-    def _data(self) -> tuple[Tensor, Tensor, int]:
+    def _labelled(self) -> tuple[Tensor, Tensor, int]:
+        """The batch, its labels, and the number of photographs."""
         if self.images is not None and (self.shape or self.device == "meta"):
             raise InputError("images cannot be combined with a shape, or with the meta device")
-        shape, labels, used = (self.batch, *self.sample_shape), torch.arange(self.batch), 0
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        labels, used = torch.arange(self.batch), 0
         if self.device == "meta":
-            x = torch.empty(shape, device="meta")
+            x = torch.empty(self._given_shape, device="meta")
         elif self.shape:
-            x = torch.randn(shape, generator=torch.Generator().manual_seed(self.seed))
+            x = torch.randn(self._given_shape, generator=torch.Generator().manual_seed(seed))
         else:
             paths = photos.sample_photos() if self.images is None else photos.photos_in(self.images)
-            x, labels, used = photos.crop_batch(paths, self.batch, self.size, self.seed)
-        return self._formatted(x.to(self.device)), labels.to(self.device), used
+            x, labels, used = photos.crop_batch(paths, self.batch, self.size, seed)
+        x = self._formatted(x.mul_(self.input_scale).to(self.device))
+        return x, labels.to(self.device), used
 
     def _formatted(self, tensor: Tensor) -> Tensor:
         if self.channels_last and tensor.dim() in _FORMATS:
             return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
         return tensor
+
+
+def synthetic_workload(
+    model: str, *, device: torch.device, shape: tuple[int, ...] = (), **fields: Any
+) -> Workload:
+    """With the whole batch's `shape`. The global generator draws the weights, then the batch."""
+    if shape:
+        fields |= {"batch": shape[0], "shape": shape[1:]}
+    return Workload(model, device=str(device), synthetic=True, seed=None, **fields)
+
+
+def synthetic_step(name: str, **fields: Any) -> Step:
+    return synthetic_workload(name, **fields).stock
 
 
 def precision_named(dtype: str) -> Precision:
@@ -139,19 +227,22 @@ def precision_named(dtype: str) -> Precision:
 
 def profile_step(step: Step) -> MemoryReport:
     return profile_memory(
-        step.model, *step.inputs, loss=step.loss, precision=step.precision, optimizer=step.optimizer
+        *(step.model, *step.inputs),
+        kwargs=step.kwargs,
+        loss=step.loss,
+        precision=step.precision,
+        optimizer=step.optimizer,
     )
 
 
 def trainer(step: Step) -> Callable[[], None]:
     """A function that takes one step of SGD. It changes the model."""
-    optimizer = OPTIMIZERS["sgd"]([p for p in step.model.parameters() if p.requires_grad])
+    optimizer = OPTIMIZERS["sgd"]([p for p in step.model.parameters() if p.requires_grad], lr=1e-3)
     # From a low scale, because a step that overflows is skipped and would look quick.
     stepper = (step.policy or Policy("O0")).stepper(optimizer, loss_scale=64)
 
     def train() -> None:
-        own_inputs = tuple(x.clone() for x in step.inputs)  # a model may write over its input
-        stepper.backward(replace(step, inputs=own_inputs).forward())
+        stepper.backward(step.map_inputs(Tensor.clone).forward())  # it may write over its input
         stepper.step()
 
     return train
@@ -162,24 +253,16 @@ def is_out_of_memory(error: BaseException) -> bool:
     return named or "can't allocate memory" in str(error)  # the CPU's is a plain RuntimeError
 
 
-def first_line(error: BaseException) -> str:
-    line = str(error).strip().partition("\n")[0].rstrip(".")[:300]
-    return line if isinstance(error, InputError) else f"{type(error).__name__}: {line}"
+def _guess_shape(model: nn.Module) -> tuple[int, ...]:
+    for module in model.modules():
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+            return (4, module.in_channels or 3, *[32] * len(module.kernel_size))
+        if isinstance(module, nn.Linear):
+            return (32, module.in_features or 32)
+    return (4, 3, 32, 32)
 
 
-def _loss(labels: Tensor, output: Any) -> Tensor:
-    """Cross-entropy of each output that has classes along dimension 1; else the mean square."""
-    terms = []
-    for out in tensors_in(output):
-        if not out.requires_grad:
-            continue
-        if out.dim() >= 2 and len(out) == len(labels) and out.size(1) > 1:
-            targets = (labels % out.size(1)).view(-1, *[1] * (out.dim() - 2))
-            terms.append(F.cross_entropy(out, targets.expand(-1, *out.shape[2:])))
-        else:
-            terms.append(
-                (out.to(torch.promote_types(out.dtype, torch.float32)) - 1).square().mean()
-            )
-    if not terms:
-        raise InputError("no output of the model requires a gradient, so it cannot be trained")
-    return sum(terms[1:], terms[0])
+def _find_function(name: str) -> Callable[..., Any]:
+    if ":" not in name:
+        raise InputError(f"expected package.module:function, got {name!r}")
+    return find_factory(name)

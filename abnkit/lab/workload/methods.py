@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.models.building import check_choice
+from abnkit.lab.common.parameters import one_of
 from abnkit.memory._private import BudgetedInductor
 
 METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "compile")
@@ -31,7 +31,7 @@ def apply_method(
     With `sync`, the methods that are not abnkit's use `nn.SyncBatchNorm`, which needs GPUs.
     `budget` is the compiler's `activation_memory_budget`.
     """
-    check_choice("method", method, METHODS)
+    one_of("method", method, METHODS, exact=True)
     if method in _CONVERSIONS:
         converted: nn.Module = abnkit.convert(model, sync=sync, **_CONVERSIONS[method])
         return converted
@@ -65,7 +65,7 @@ def _run_checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of containers that are neither single layers nor lists of blocks."""
+    """The outermost members of containers that are neither leaf modules nor lists of blocks."""
     for child in filter(_has_layers, module.children()):
         only_a_list = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
             isinstance(child, nn.Sequential) and any(map(_has_layers, child))

@@ -70,4 +70,4 @@ def test_the_command_imports_no_study_until_one_is_chosen():
         "command.add_arguments(argparse.ArgumentParser())\n"
         "print([name for name in sys.modules if '.studies.' in name or name == 'matplotlib'])"
     )
-    assert processes.run(code)[0] == "['abnkit.lab.common.parameters']"
+    assert processes.run(code)[0] == "[]"

@@ -11,7 +11,7 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.data.voxels import Scan, random_scans, voxelise
 from abnkit.lab.models.voxel_network import SparseConvolution
 from abnkit.lab.studies import point_clouds
-from abnkit.lab.studies.voxel_training import Setup, Task, Trainer, uneven_shares
+from abnkit.lab.studies.voxel_training import Setup, VoxelTask, VoxelTrainer, uneven_shares
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +65,9 @@ def test_each_failure_needs_its_own_tool(report):
 
 
 def test_the_crowd_is_what_overflows():
-    training, _ = Trainer(Task(1, 4, 0, 0, "cpu")).train(Setup("O3", "float16", "float32_op"))
+    training, _ = VoxelTrainer(VoxelTask(1, 4, 0, 0, "cpu")).train(
+        Setup("O3", "float16", "float32_op")
+    )
     assert training.outcome == "finished"
 
 
@@ -89,7 +91,9 @@ def test_uneven_ranks_follow_float32_on_one_device(report):
 @pytest.mark.parametrize(("policy", "dtype"), [("O3", "float16"), ("O2", "bfloat16")])
 def test_it_learns_the_shapes(best, policy, dtype):
     state = torch.get_rng_state()
-    training, _ = Trainer(Task(60, 16, 1000, 1, "cpu")).train(Setup(policy, dtype, "both"))
+    training, _ = VoxelTrainer(VoxelTask(60, 16, 1000, 1, "cpu")).train(
+        Setup(policy, dtype, "both")
+    )
     assert training.accuracy > 0.9
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -64,7 +64,7 @@ def test_errors_are_in_deviations():
     assert math.isnan(accuracy.statistics_error(Statistics(10, -1), exact))
 
 
-def test_a_large_grid_is_shown_as_counts_of_verdicts():
+def test_a_large_grid_is_shown_as_counts_of_accuracy_classes():
     report = sum_size.run(dtypes="fp16", counts=(16, 64, 70_000), means=0, deviations=(1, 2, 3))
     assert len(report.rows()) == 63
     row = next(row for row in report.shown_rows() if row["method"] == "size16")

@@ -3,7 +3,7 @@ import time
 from pathlib import Path
 
 from abnkit.lab.sweeps.description import describe
-from abnkit.lab.sweeps.folder import Folder, Result
+from abnkit.lab.sweeps.folder import CellResult, Folder
 from abnkit.lab.sweeps.report import report_on
 
 TOY = "tests.lab.sweeps.toys:square"
@@ -24,9 +24,9 @@ def made_up(path, source, measure):
     for config in manifest.cells():
         found = measure(config)
         if isinstance(found, str):
-            folder.store(Result(manifest.study, config, found, "it <b>failed</b>"))
+            folder.store(CellResult(manifest.study, config, found, "it <b>failed</b>"))
         elif found is not None:
-            folder.store(Result(manifest.study, config, "ok", "", 1.0, {"torch": "2"}, found))
+            folder.store(CellResult(manifest.study, config, "ok", "", 1.0, {"torch": "2"}, found))
     return report_on(folder, manifest)
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,6 +18,7 @@ from abnkit.cli import main
 from abnkit.lab import read_sweep, sweep
 from abnkit.lab.common.errors import InputError
 from abnkit.reports.figures import look_of
+from tests.lab.sweeps import toys
 from tests.lab.sweeps.helpers import made_up, toy
 
 FROZEN = Path(__file__).parent / "version-1"
@@ -142,7 +144,13 @@ def test_a_folder_that_is_no_sweeps(tmp_path, capsys):
     assert "no sweep.json" in capsys.readouterr().err
 
 
-def test_version_1_still_opens(tmp_path):
+@pytest.fixture
+def frozen_study(monkeypatch):
+    """Makes the study importable under the name that the frozen files store."""
+    monkeypatch.setitem(sys.modules, "tests.sweeps.toys", toys)
+
+
+def test_version_1_still_opens(tmp_path, frozen_study):
     """Never rewrite these files. A new format gets a sample of its own beside them."""
     report = read_sweep(FROZEN / "results")
     assert [(row["cell_status"], row["size"], row.get("area")) for row in report.rows()] == [
@@ -158,7 +166,7 @@ def test_version_1_still_opens(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["sweep.json", "cells/*.json"])
-def test_a_newer_format_is_refused_and_left_alone(tmp_path, pattern):
+def test_a_newer_format_is_refused_and_left_alone(tmp_path, frozen_study, pattern):
     folder = shutil.copytree(FROZEN / "results", tmp_path / "results")
     path = next(folder.glob(pattern))
     newer = json.dumps(json.loads(path.read_text()) | {"format_version": 2})

@@ -16,7 +16,7 @@ import abnkit
 from abnkit.lab import read_sweep, sweep
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps import cluster
-from abnkit.lab.sweeps.cell import Task
+from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.description import describe
 from abnkit.lab.sweeps.folder import Folder
 from abnkit.lab.sweeps.supervisor import visible_gpus
@@ -163,7 +163,7 @@ def test_submitit_takes_the_slurm_settings(tmp_path, monkeypatch):
     slurm = {"Partition": "gpu", "mem_gb": 32, "cpus_per_task": 4, "setup": "module load cuda"}
     slurm |= {"account": "a", "qos": "q", "constraint": "c", "exclude": "n1"}
     described = describe(toy() | {"slurm": slurm | {"sbatch": {"nice": 5}}})
-    task = Task(TOY, Folder(tmp_path), tmp_path, [], 1800, 8)
+    task = SweepTask(TOY, Folder(tmp_path), tmp_path, [], 1800, 8)
     executor = submitit.AutoExecutor(tmp_path, cluster="slurm")
     executor.update_parameters(**cluster.submitit_parameters(task, described.slurm, 2, 4))
     script = executor._executor._make_submission_file_text("true", "")
@@ -180,7 +180,7 @@ def test_a_job_that_slurm_ended(tmp_path, state, status):
     cells = made_up(
         tmp_path, toy(size=[1, 2]), lambda cell: [] if cell["size"] == 1 else None
     ).cells
-    task = Task(TOY, Folder(tmp_path), Path(), [], 1, 1)
+    task = SweepTask(TOY, Folder(tmp_path), Path(), [], 1, 1)
     for cell in cells:
         cluster.record_if_lost(task, cell.config, SimpleNamespace(state=state, job_id="1"))
     assert [cell.status for cell in read_sweep(tmp_path).cells] == ["ok", status]
