@@ -8,7 +8,6 @@ import torch
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
 from abnkit.lab.data.dataset import Dataset, Split, split_by_class
-from abnkit.lab.data.folder import read_folder
 from abnkit.lab.data.idx import read_fashion_mnist
 
 __all__ = ["Dataset", "Source", "Split", "load_data"]
@@ -24,6 +23,8 @@ def load_data(source: Source, folder: Path | None = None, resolution: int | None
             raise InputError(
                 "data 'folder' needs data_dir: a folder with a subfolder for each class"
             )
+        from abnkit.lab.data.folder import read_folder  # the benchmarks run without Pillow
+
         return read_folder(folder, resolution)
     if source == "fashion-mnist":
         return read_fashion_mnist(folder).at(resolution)

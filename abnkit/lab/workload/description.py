@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.lab.common.errors import InputError, first_line
-from abnkit.lab.data import photos
 from abnkit.lab.models import stereo
 from abnkit.lab.models.building import MODELS, build_model, built_in_name, find_factory
 from abnkit.lab.workload.losses import label_loss, random_target_loss
@@ -196,6 +195,8 @@ class Workload:
         elif self.shape:
             x = torch.randn(self._given_shape, generator=torch.Generator().manual_seed(seed))
         else:
+            from abnkit.lab.data import photos  # the benchmarks run without Pillow
+
             paths = photos.sample_photos() if self.images is None else photos.photos_in(self.images)
             x, labels, used = photos.crop_batch(paths, self.batch, self.size, seed)
         x = self._formatted(x.mul_(self.input_scale).to(self.device))
