@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from abnkit import compat, functional
+from abnkit import _moved, compat, functional
 from abnkit.nn import ABN, ABNSync, DataParallel, InPlaceABN, InPlaceABNSync
 from abnkit.ops.backends import backend
 from abnkit.ops.backends import prepare_backends as _prepare_backends
@@ -70,4 +70,5 @@ else:
         return sorted({*globals(), *_LAZY_PACKAGES, *_LAZY_NAMES})
 
 
+_moved.install()
 _prepare_backends()

@@ -1,0 +1,80 @@
+"""Which modules are running on each thread, for the instruments.
+
+Hooks would change what is measured, since a converted model fuses no layer that has one. So while
+an instrument is on, `Module._call_impl` keeps the stack. A converted model runs its blocks and
+norms without calling them, and pushes those itself.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from abnkit._torch_private import backward_id, replace_module_call
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[nn.Module, int]] = []  # with the backward pass that called it
+        self.failure: tuple[int, list[tuple[nn.Module, int]]] = (0, [])  # by the error's id
+
+
+_thread, _lock, _instruments = _Thread(), threading.Lock(), 0
+_original_call: Any = None
+_NOTHING = nullcontext()
+
+
+@contextmanager
+def tracking_modules() -> Iterator[None]:
+    global _instruments, _original_call
+    with _lock:
+        _instruments += 1
+        if _instruments == 1:
+            _original_call = replace_module_call(_tracked_call)
+            vars(_tracked_call)["__wrapped__"] = _original_call
+    try:
+        yield
+    finally:
+        _thread.failure = (0, [])
+        with _lock:
+            _instruments -= 1
+            if _instruments == 0:
+                replace_module_call(_original_call)
+
+
+def running(module: nn.Module | None) -> AbstractContextManager[None]:
+    return _Running(module) if _instruments and module is not None else _NOTHING
+
+
+def running_modules() -> list[nn.Module]:
+    """Innermost first. In a backward pass, only those that it has called, as to recompute."""
+    now = backward_id()
+    return [module for module, backward in reversed(_thread.stack) if backward == now]
+
+
+def modules_that_raised(error: BaseException, in_backward: bool) -> list[nn.Module]:
+    """What `running_modules` gave where `error` was raised."""
+    known, stack = _thread.failure
+    stack = stack if known == id(error) else []
+    return [module for module, backward in reversed(stack) if (backward != -1) == in_backward]
+
+
+def _tracked_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with running(module):
+        return _original_call(module, *args, **kwargs)
+
+
+class _Running(AbstractContextManager[None]):
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __enter__(self) -> None:
+        _thread.stack.append((self._module, backward_id()))
+        _thread.failure = (0, [])
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and _thread.failure[0] != id(error):
+            _thread.failure = id(error), list(_thread.stack)
+        _thread.stack.pop()

@@ -1,0 +1,56 @@
+"""Import paths of released versions that have moved, which programs and pickles still name."""
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Both sides are under `abnkit.`. An entry for a name overrides that of its module.
+MOVED = {
+    "functional.keeping": "functional.kept_channels",
+    "functional.keeping:Budgets": "functional.kept_channels:Capacities",
+    "lab.errors": "lab.common.errors",
+    "lab.gpu_speed": "lab.bench.gpu",
+    "lab.launched": "lab.common.torchrun",
+    "lab.measure": "lab.common.measure",
+    "lab.methods": "lab.workload.methods",
+    "lab.networks": "lab.models.resnets",
+    "lab.results": "lab.common.results",
+    "lab.scatter_speed": "lab.bench.scatter",
+    "lab.stereo": "lab.models.stereo",
+    "lab.studies.parameters": "lab.common.parameters",
+    "lab.subjects": "memory.step",
+    "lab.subjects:build_subject": "lab.workload.description:synthetic_step",
+    "lab.sync_speed": "lab.bench.sync",
+    "lab.voxel_network": "lab.models.voxel_network",
+    "lab.voxels": "lab.data.voxels",
+    "rewrite.classes": "rewrite.fusion.classes",
+    "rewrite.entries": "rewrite.fusion.installing",
+    "rewrite.norms": "rewrite.fusion.norms",
+    "rewrite.norms:Outcome": "rewrite.fusion.norms:Fusion",
+}
+
+
+class _MovedModules:
+    """Finds and loads an old module as a stand-in that looks each name up in its new home."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        is_moved = name.startswith("abnkit.") and name.removeprefix("abnkit.") in MOVED
+        return ModuleSpec(name, self) if is_moved else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        old = module.__name__.removeprefix("abnkit.")
+
+        def look_up(name: str) -> Any:
+            home, _, new = MOVED.get(f"{old}:{name}", f"{MOVED[old]}:{name}").partition(":")
+            return getattr(importlib.import_module(f"abnkit.{home}"), new)
+
+        vars(module)["__getattr__"] = look_up
+
+
+def install() -> None:
+    sys.meta_path.append(_MovedModules())

@@ -1,0 +1,86 @@
+"""The one module that a pickled model names, so that any other can move.
+
+Version 1 named each class by its module. `_moved.py` still finds those.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+VERSION = 2
+
+# Pickles hold the keys, which never change. When something moves, change its value.
+HOMES = {
+    "ABN": "nn.layers:ABN",
+    "InPlaceABN": "nn.layers:InPlaceABN",
+    "ABNSync": "nn.sync_layers:ABNSync",
+    "InPlaceABNSync": "nn.sync_layers:InPlaceABNSync",
+    "compat.ABN": "compat.abn:ABN",
+    "compat.InPlaceABN": "compat.abn:InPlaceABN",
+    "compat.InPlaceABNSync": "compat.abn:InPlaceABNSync",
+    "DataParallel": "nn.data_parallel:DataParallel",
+    "capacities": "functional.kept_channels:Capacities",
+    "group": "sync.groups:GroupChoice",
+    "identity": "sync.pairing:Identity",
+    "roll call": "sync.uneven_inputs:RollCall",
+    "AddActivate": "rewrite.stock:AddActivate",
+    "NormAddActivate": "rewrite.stock:NormAddActivate",
+    "extended class": "rewrite.fusion.classes:blank",
+    "norm": "rewrite.fusion.installing:as_norm",
+    "CPU sync norm": "rewrite.fusion.installing:as_cpu_sync_norm",
+    "sync layer": "rewrite.fusion.installing:as_sync_layer",
+    "settings": "rewrite.fusion.installing:Settings",
+    "fusing forward": "rewrite.fusion.installing:FusingForward",
+    "unguarded forward": "rewrite.fusion.installing:UnguardedForward",
+    "bound forward": "rewrite.fusion.bindings:bound_again",
+    "module with a forward": "rewrite.fusion.bindings:made_again",
+    "record": "rewrite.fusion.norms:Record",
+    "fusion": "rewrite.fusion.norms:Fusion",
+    "cast boundary": "precision.casting:_Boundary",
+    "ResNet": "lab.models.resnets:ResNet",
+    "BasicBlock": "lab.models.resnets:BasicBlock",
+    "Bottleneck": "lab.models.resnets:Bottleneck",
+}
+_KEYS = {f"abnkit.{home}": key for key, home in HOMES.items()}
+_MARK = "abnkit name"
+
+
+def restore(version: int, make: Any, arguments: tuple[Any, ...]) -> Any:
+    if version > VERSION:
+        raise ValueError(
+            f"this model was pickled in format {version} by a later abnkit. This one reads up to "
+            f"{VERSION}: upgrade abnkit, or load a state dict"
+        )
+    return _decoded(make)(*_decoded(arguments))
+
+
+def stable(reduction: Any) -> Any:
+    """What `__reduce_ex__` returns, with keys in place of our classes and functions."""
+    if isinstance(reduction, str) or reduction[0] is restore:
+        return reduction
+    make, arguments, *rest = reduction
+    return restore, (VERSION, _encoded(make), _encoded(arguments)), *rest
+
+
+def pickled_stably(cls: Class) -> Class:
+    """For a class in HOMES, or the base of some."""
+    reduce: Callable[[Any, int], Any] = cls.__reduce_ex__  # type: ignore[assignment]
+    cls.__reduce_ex__ = lambda self, protocol: stable(reduce(self, max(protocol, 2)))  # type: ignore[assignment, method-assign, misc]
+    return cls
+
+
+def _encoded(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_encoded, value))
+    key = callable(value) and _KEYS.get(f"{value.__module__}:{getattr(value, '__qualname__', '')}")
+    return (_MARK, key) if key and _decoded((_MARK, key)) is value else value
+
+
+def _decoded(value: Any) -> Any:
+    if type(value) is not tuple:
+        return value
+    if len(value) == 2 and type(value[0]) is str and value[0] == _MARK:
+        return pkgutil.resolve_name(f"abnkit.{HOMES[value[1]]}")
+    return tuple(map(_decoded, value))

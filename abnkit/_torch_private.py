@@ -120,6 +120,13 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, _disable_dynamo(function))
 
 
+def replace_module_call(call: Callable[..., Any]) -> Any:
+    """Makes every module's `__call__` run `call`, and returns what it ran before."""
+    before = nn.Module._call_impl
+    nn.Module._call_impl = call  # type: ignore[method-assign]
+    return before
+
+
 def is_replica(module: object) -> bool:
     """Whether a DataParallel made this module."""
     return getattr(module, "_is_replica", False)

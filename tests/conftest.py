@@ -12,7 +12,7 @@ from abnkit.ops import backends
 from tests.emulation.card import CARDS, emulated_card
 
 # The GPU command runs where there is little but torch and pytest.
-collect_ignore = [] if find_spec("hypothesis") else ["layers/test_properties.py"]
+collect_ignore = [] if find_spec("hypothesis") else ["nn/test_properties.py"]
 
 BEST = best_instruction_set()
 NATIVE = {"avx512": ["avx512", "avx2", "generic"], "avx2": ["avx2", "generic"]}.get(BEST, [BEST])

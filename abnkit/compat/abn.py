@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from abnkit import nn
 from abnkit.compat.functions import activation_name, inplace_abn, inplace_abn_sync
-from abnkit.functional.options import Options, checked_options
+from abnkit.functional.call import Options, checked_options
 from abnkit.sync.groups import Group
 
 __all__ = ["ABN", "InPlaceABN", "InPlaceABNSync", "inplace_abn", "inplace_abn_sync"]

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abnkit.functional.call import LayerCall, checked_options
 from abnkit.functional.layer import run_layer, warn_not_invertible
-from abnkit.functional.options import checked_options
-from abnkit.functional.synced import Part, run_synced_layer
+from abnkit.functional.synced import run_synced_layer
 from abnkit.ops import Running
 from abnkit.sync.groups import Group, GroupChoice
 
@@ -31,7 +31,7 @@ def inplace_abn(
 ) -> Tensor:
     """`abnkit.functional.inplace_abn` with `scale="abs"`."""
     settings = (training, momentum, eps, activation, activation_param)
-    return run_layer(*_part("inplace_abn", x, weight, bias, running_mean, running_var, *settings))
+    return run_layer(_call("inplace_abn", x, weight, bias, running_mean, running_var, *settings))
 
 
 def inplace_abn_sync(
@@ -49,8 +49,8 @@ def inplace_abn_sync(
 ) -> Tensor:
     """As `inplace_abn`, on the batch joined over `group`. None is the default group."""
     settings = (training, momentum, eps, activation, activation_param)
-    part = _part("inplace_abn_sync", x, weight, bias, running_mean, running_var, *settings)
-    return run_synced_layer(part, GroupChoice(group), None) if training else run_layer(*part)
+    call = _call("inplace_abn_sync", x, weight, bias, running_mean, running_var, *settings)
+    return run_synced_layer(call, GroupChoice(group), None) if training else run_layer(call)
 
 
 class InPlaceABN:
@@ -78,7 +78,7 @@ def activation_name(activation: str) -> str:
     return "identity" if activation == "none" else activation
 
 
-def _part(
+def _call(
     name: str,
     x: Tensor,
     weight: Tensor | None,
@@ -90,7 +90,7 @@ def _part(
     eps: float,
     activation: str,
     param: float,
-) -> Part:
+) -> LayerCall:
     options = checked_options(
         name, training, momentum, eps, activation_name(activation), param, "abs"
     )
@@ -99,7 +99,7 @@ def _part(
     if not training:
         # The caller owns these buffers, and its .half() takes them along. Reading them is safe.
         mean, var = _widened(mean), _widened(var)
-    return Part(x, None, weight, bias, Running(mean, var), options, invert=True, inplace=True)
+    return LayerCall(x, None, weight, bias, Running(mean, var), options, invert=True, inplace=True)
 
 
 def _widened(statistic: Tensor | None) -> Tensor | None:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from abnkit.functional.call import LayerCall, checked_options
 from abnkit.functional.layer import run_layer, warn_not_invertible
-from abnkit.functional.options import checked_options
 from abnkit.ops import Running
 
 
@@ -28,7 +28,9 @@ def abn(
     In training it updates the running statistics, if given. They must be float32 or float64.
     """
     options = checked_options("abn", training, momentum, eps, activation, activation_param, scale)
-    return run_layer(x, residual, weight, bias, Running(running_mean, running_var), options)
+    return run_layer(
+        LayerCall(x, residual, weight, bias, Running(running_mean, running_var), options)
+    )
 
 
 def inplace_abn(
@@ -54,4 +56,6 @@ def inplace_abn(
     if not options.invertible and not torch.compiler.is_compiling():
         warn_not_invertible(options)
     running = Running(running_mean, running_var)
-    return run_layer(x, residual, weight, bias, running, options, invert=True, inplace=inplace)
+    return run_layer(
+        LayerCall(x, residual, weight, bias, running, options, invert=True, inplace=inplace)
+    )

@@ -3,31 +3,62 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from abnkit import ops
 from abnkit._torch_private import is_wrapper
+from abnkit.functional.call import LayerCall, Options
 from abnkit.functional.checks import modified_error
-from abnkit.functional.gradients import Call, Result, Saved, budgets_of, run_forward
-from abnkit.functional.kept_channels import Keep
+from abnkit.functional.gradients import Part, Saved, after_writes
+from abnkit.functional.kept_channels import KeptChannels
 from abnkit.functional.naming import describe
-from abnkit.functional.options import Options
 from abnkit.functional.plain import differentiable_gradients
 from abnkit.ops import Running
-from abnkit.ops.activations import ACTIVATIONS, CODES
+from abnkit.ops.activations import ACTIVATIONS
+from abnkit.ops.dispatch import is_concrete
+from abnkit.ops.packing import is_worth_packing
 from abnkit.remat.recipes import Output
-from abnkit.remat.scope import Scope
+from abnkit.remat.scope import Scope, enclosing_hooks
+from abnkit.remat.version_check import VersionCheck
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.processes import Exchange
 
-_Part = tuple[Tensor, Saved, Options]  # one device's gradient, and what its backward needs
+
+class Plan(NamedTuple):
+    """How a call is run."""
+
+    keep: KeptChannels | None = None  # if given, it saves those and its output, else its input
+    overwrite: bool = False
+    scope: Scope | None = None  # where it leaves the recipe for its output
+    moments: Tensor | None = None  # of the joined batch
+    exchange: Exchange | None = None  # which joins the sums in backward
+
+
+class _Forward(NamedTuple):
+    out: Tensor
+    saved: Saved
+    output: Output | None = None  # what the scope knows of `out`
+
+
+def apply_node(call: LayerCall, plan: Plan) -> Tensor:
+    out: Tensor = ActivatedBatchNorm.apply(*call[:4], call.running, call.options, plan)
+    if torch.compiler.is_compiling():
+        return out[0]
+    _add_version_checks([call], [plan], [out])
+    return out
+
+
+def apply_replicated_node(calls: Sequence[LayerCall], plans: Sequence[Plan]) -> tuple[Tensor, ...]:
+    tensors = [tensor for call in calls for tensor in call[:4]]
+    outs: tuple[Tensor, ...] = ReplicatedBatchNorm.apply(calls, plans, *tensors)
+    _add_version_checks(calls, plans, outs)
+    return outs
 
 
 class ActivatedBatchNorm(torch.autograd.Function):
-    """A `Call`. Across processes it takes the joined `moments` and their `exchange` too."""
-
     @staticmethod
     def forward(
         ctx: Any,
@@ -37,32 +68,27 @@ class ActivatedBatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         running: Running,
         options: Options,
-        keep: Keep | None,
-        overwrite: bool,
-        scope: Scope | None,
-        moments: Tensor | None,
-        exchange: Exchange | None,
+        plan: Plan,
     ) -> Any:
-        call = Call(x, residual, weight, bias, running, options, keep, overwrite, scope)
-        out, kept, saved, _ = result = run_forward(call, moments)
-        if overwrite:
+        result = _forward(LayerCall(x, residual, weight, bias, running, options), plan)
+        if plan.overwrite:
             ctx.mark_dirty(x)
-        ctx.options, ctx.inverts, ctx.exchange = options, keep is not None, exchange
-        ctx.save_for_backward(*saved)
-        if torch.compiler.is_compiling():
-            # The compiler can only learn a data-dependent size from a result.
-            ctx.mark_non_differentiable(kept)
-            return out, kept
-        ctx.budgets, ctx.outputs = budgets_of([call]), _outputs_of([result])
-        return out
+        ctx.options = options
+        ctx.save_for_backward(*result.saved)
+        if not torch.compiler.is_compiling():
+            _remember(ctx, [plan], [result])
+            return result.out
+        # The compiler can only learn a data-dependent size from a result.
+        kept = result.saved.kept_or_ranges
+        kept = x.new_empty(0) if kept is None else kept
+        ctx.mark_non_differentiable(kept)
+        return result.out, kept
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        options: Options = ctx.options
         wanted = ctx.needs_input_grad[:4]
         if torch.compiler.is_compiling():
-            gradients = Saved(*ctx.saved_tensors).gradients(grad, options, wanted)
-            return (*gradients, None, None, None, None, None, None, None)
+            return *Saved(*ctx.saved_tensors).gradients(grad, ctx.options, wanted), None, None, None
         [(grad, saved, options)] = parts = _parts(ctx, [grad])
         if ctx.exchange is not None:
             gradients = _joined_backward(parts, [wanted], ctx.exchange)
@@ -77,11 +103,11 @@ class ActivatedBatchNorm(torch.autograd.Function):
             )
         else:
             gradients = differentiable_gradients(grad, saved[:4], saved.table, wanted, options)
-        return (*gradients, None, None, None, None, None, None, None)
+        return *gradients, None, None, None
 
 
 class ReplicatedBatchNorm(torch.autograd.Function):
-    """Every replica's `Call` as one node, so that backward has no other thread to wait for.
+    """Every replica's call as one node, so that backward has no other thread to wait for.
 
     Autograd runs all CPU nodes on one thread, where a barrier between them would never fill.
     `tensors` repeats each call's first four fields, for autograd to see.
@@ -89,32 +115,94 @@ class ReplicatedBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        calls: Sequence[Call],
-        moments: Tensor,
-        exchange: Exchange | None,
-        *tensors: Tensor | None,
+        ctx: Any, calls: Sequence[LayerCall], plans: Sequence[Plan], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
-        results = [run_forward(call, moments.to(call.x.device)) for call in calls]
-        ctx.mark_dirty(*(call.x for call in calls if call.overwrite))
-        ctx.options, ctx.exchange = calls[0].options, exchange
-        ctx.inverts, ctx.budgets = calls[0].keep is not None, budgets_of(calls)
-        ctx.outputs = _outputs_of(results)
+        results = [*map(_forward, calls, plans)]
+        ctx.mark_dirty(*(call.x for call, plan in zip(calls, plans, strict=True) if plan.overwrite))
+        ctx.options = calls[0].options
         ctx.save_for_backward(*(tensor for result in results for tensor in result.saved))
+        _remember(ctx, plans, results)
         return tuple(result.out for result in results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = _split(ctx.needs_input_grad[3:], len(grads))
-        return None, None, None, *_joined_backward(_parts(ctx, grads), wanted, ctx.exchange)
+        wanted = _split(ctx.needs_input_grad[2:], len(grads))
+        return None, None, *_joined_backward(_parts(ctx, grads), wanted, ctx.exchange)
+
+
+def _forward(call: LayerCall, plan: Plan) -> _Forward:
+    (x, residual, weight, bias, running, options), keep, scope = call[:6], plan.keep, plan.scope
+    packs = scope is not None and scope.bits and keep is None and is_worth_packing(x)
+    out, table, kept, slots = ops.forward(
+        x,
+        residual=None if packs else residual,
+        weight=weight,
+        bias=bias,
+        moments=plan.moments,
+        overwrite=None if packs else plan.overwrite,
+        running=running,
+        training=options.training,
+        momentum=options.momentum,
+        eps=options.eps,
+        activation=options.activation,
+        param=options.param,
+        keep_limit=None if keep is None else keep.limit,
+        capacity=None if keep is None else keep.capacity,
+    )
+    if keep is not None:
+        if keep.forecast is not None:
+            keep.forecast.record(slots)
+        output = None if scope is None else scope.announce_inverting(out, residual)
+        return _Forward(out, Saved(out, residual, weight, bias, table, kept, slots), output)
+    if scope is None:
+        return _Forward(out, Saved(x, residual, weight, bias, table))
+
+    kernels, activation, dtype = ops.kernels_for(x), (options.activation, options.param), x.dtype
+    if packs:
+        out, codes, ranges, sides = kernels.pack(x, residual, table, *activation)
+        needed = None if ACTIVATIONS[options.activation].straight else residual
+        saved = Saved(codes, needed, weight, bias, table, ranges, sides)
+        op, sources, settings = (
+            kernels.unpack,
+            [codes, residual, table, ranges],
+            [*activation, dtype],
+        )
+    else:
+        saved = Saved(x, None if options.adds_last else residual, weight, bias, table)
+        op, sources, settings = kernels.rebuild, [x, residual, table], [*activation]
+    output = scope.announce(out, lambda *sources: op(*sources, *settings), sources, saved)
+    return _Forward(out, saved, output)
+
+
+def _remember(ctx: Any, plans: Sequence[Plan], results: Sequence[_Forward]) -> None:
+    ctx.inverts, ctx.exchange = plans[0].keep is not None, plans[0].exchange
+    ctx.forecasts = [plan.keep.forecast for plan in plans if plan.keep and plan.keep.forecast]
+    # Weakly, since a node's attributes outlive its backward.
+    ctx.outputs = [result.output and weakref.ref(result.output) for result in results]
+
+
+def _add_version_checks(
+    calls: Sequence[LayerCall], plans: Sequence[Plan], outs: Sequence[Tensor]
+) -> None:
+    """Stands in for autograd's check of one node's saved tensors, where hooks turn that off."""
+    node = outs[0].grad_fn
+    if node is None or not is_concrete(outs[0]) or enclosing_hooks() is None:
+        return
+    node.version_checks = [  # type: ignore[attr-defined]
+        VersionCheck(tensor)
+        for call, plan, out in zip(calls, plans, outs, strict=True)
+        if plan.scope is None  # a scope checks what it is told of
+        for tensor in (call.x if plan.keep is None else out, call.residual)
+        if tensor is not None and is_concrete(tensor)
+    ]
 
 
 def _joined_backward(
-    parts: Sequence[_Part], wanted: Sequence[tuple[bool, ...]], exchange: Exchange | None
+    parts: Sequence[Part], wanted: Sequence[tuple[bool, ...]], exchange: Exchange | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of each part's x, residual, weight and bias. The last two stay its own."""
-    owner = parts[0][2].owner
-    if torch.is_grad_enabled() or is_wrapper(parts[0][0]):
+    owner = parts[0].options.owner
+    if torch.is_grad_enabled() or is_wrapper(parts[0].grad):
         raise RuntimeError(
             f"{describe(owner)} shares its statistics with other ranks or replicas, so it has no "
             "double backward (create_graph=True, as in a gradient penalty) and no vectorized "
@@ -146,12 +234,7 @@ def _split(items: tuple[Any, ...], parts: int) -> list[tuple[Any, ...]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _outputs_of(results: Sequence[Result]) -> "list[weakref.ref[Output] | None]":
-    """Weakly, since a node's attributes outlive its backward."""
-    return [None if r.output is None else weakref.ref(r.output) for r in results]
-
-
-def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[_Part]:
+def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[Part]:
     if any(check.modified() for check in getattr(ctx, "version_checks", ())):
         raise modified_error(ctx.options.owner, ctx.inverts)
     try:
@@ -160,25 +243,9 @@ def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[_Part]:
         if "modified by an inplace operation" not in str(error):
             raise
         raise modified_error(ctx.options.owner, ctx.inverts) from error
-    for budget in ctx.budgets:
-        budget.step_ended = True
-    parts = zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)
-    return [_part(grad, Saved(*saved), ctx, output and output()) for grad, saved, output in parts]
-
-
-def _part(grad: Tensor, saved: Saved, ctx: Any, output: Output | None) -> _Part:
-    """A stock activation that saves its output takes its slope from what was written there."""
-    options: Options = ctx.options
-    out = output.exposed() if output and options.slope_from_output else None
-    if out is None:
-        return grad, saved, options
-
-    def slope(out: Tensor) -> Tensor:
-        name = ACTIVATIONS[options.activation].name
-        below = out + options.param if name == "elu" else options.param * (name == "leaky_relu")
-        return torch.where(out > 0, out.new_ones(()), below)
-
-    if ctx.inverts:  # then the kernel needs the activation, and applies the old slope
-        old = saved.source
-        return grad * torch.where(out == old, 1, slope(out) / slope(old)), saved, options
-    return grad * slope(out), saved, options._replace(activation=CODES["identity"], param=1.0)
+    for forecast in ctx.forecasts:
+        forecast.step_ended = True
+    return [
+        after_writes(Part(grad, Saved(*saved), ctx.options), output and output(), ctx.inverts)
+        for grad, saved, output in zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)
+    ]

@@ -3,21 +3,15 @@
 import torch
 from torch import Tensor, nn
 
+from abnkit.functional.call import LayerCall, Options
 from abnkit.functional.naming import describe
-from abnkit.functional.options import Options
 from abnkit.ops import Running
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def check_tensors(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    options: Options,
-) -> None:
+def check_tensors(call: LayerCall) -> None:
+    x, residual, weight, bias, running, options = call[:6]
     owner = options.owner
     _check_float(owner, "the input", x, x)
     # Pruning may slice the tensors and leave `num_features`, which BatchNorm does not read.

@@ -1,4 +1,4 @@
-"""One device's part of a layer's forward and backward, whichever tensor it saves."""
+"""One device's part of a layer's backward, whichever tensor it saved."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,32 +8,13 @@ from torch import Tensor
 
 from abnkit import ops
 from abnkit._torch_private import is_wrapper
-from abnkit.functional.kept_channels import Budget, Keep
-from abnkit.functional.options import Options
-from abnkit.ops import Running, formulas, packing, reference
+from abnkit.functional.call import Options
+from abnkit.ops import formulas, packing, reference
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.layout import dense, kept_like
 from abnkit.remat.recipes import Output
-from abnkit.remat.scope import Scope
 
 Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
-
-
-class Call(NamedTuple):
-    """It saves its output and the kept channels if given `keep`, else `x`.
-
-    With a `scope`, it also leaves there the recipe for its output.
-    """
-
-    x: Tensor
-    residual: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    running: Running
-    options: Options
-    keep: Keep | None
-    overwrite: bool
-    scope: Scope | None
 
 
 class Saved(NamedTuple):
@@ -85,7 +66,7 @@ class Saved(NamedTuple):
         dtypes: Sequence[torch.dtype | None],
     ) -> Gradients:
         kernels, operands = ops.kernels_for(self.source), (grad, *self._operands(options), sums)
-        passes_on = wanted[1] and self.residual is None and _adds_last(options)
+        passes_on = wanted[1] and self.residual is None and options.adds_last
         inputs = wanted[0], wanted[1] and not passes_on
         if self.is_packed:
             grad_x, grad_residual, *rest = kernels.packed_backward(*operands, inputs)
@@ -128,60 +109,25 @@ class Saved(NamedTuple):
         return source, self.residual, self.table, kept, self.slots_or_sides, *activation
 
 
-class Result(NamedTuple):
-    out: Tensor
-    kept: Tensor | None
+class Part(NamedTuple):
+    grad: Tensor
     saved: Saved
-    output: Output | None = None  # what a scope knows of `out`
+    options: Options
 
 
-def budgets_of(calls: Sequence[Call]) -> list[Budget]:
-    return [call.keep.budget for call in calls if call.keep and call.keep.budget]
+def after_writes(part: Part, output: Output | None, inverts: bool) -> Part:
+    """A stock activation that saves its output takes its slope from what was written there."""
+    grad, saved, options = part
+    out = output.exposed() if output and options.slope_from_output else None
+    if out is None:
+        return part
 
+    def slope(out: Tensor) -> Tensor:
+        name = ACTIVATIONS[options.activation].name
+        below = out + options.param if name == "elu" else options.param * (name == "leaky_relu")
+        return torch.where(out > 0, out.new_ones(()), below)
 
-def run_forward(call: Call, moments: Tensor | None) -> Result:
-    x, residual, weight, bias, running, options, keep, overwrite, scope = call
-    if scope is not None and scope.bits and keep is None and packing.is_worth_packing(x):
-        return _run_packing(call, scope, moments)
-    limit, capacity, budget = (None, None, None) if keep is None else keep
-    out, table, kept, slots = ops.forward(
-        *(x, residual, weight, bias, moments, overwrite, running, options.training),
-        *(options.momentum, options.eps, options.activation, options.param, limit, capacity),
-    )
-    if budget is not None:
-        budget.record(slots)
-    if keep is not None:
-        output = None if scope is None else scope.announce_inverting(out, residual)
-        return Result(out, kept, Saved(out, residual, weight, bias, table, kept, slots), output)
-    if scope is None:
-        return Result(out, kept, Saved(x, residual, weight, bias, table))
-    saved = Saved(x, None if _adds_last(options) else residual, weight, bias, table)
-    rebuild, activation = ops.kernels_for(x).rebuild, (options.activation, options.param)
-    output = scope.announce(
-        out, lambda *sources: rebuild(*sources, *activation), (x, residual, table), saved
-    )
-    return Result(out, kept, saved, output)
-
-
-def _adds_last(options: Options) -> bool:
-    """With no activation, the residual's gradient is the output's, whatever its values."""
-    return options.activation == CODES["identity"]
-
-
-def _run_packing(call: Call, scope: Scope, moments: Tensor | None) -> Result:
-    x, residual, weight, bias, running, options = call[:6]
-    kernels, activation, dtype = ops.kernels_for(x), (options.activation, options.param), x.dtype
-    table = ops.make_table(
-        *(x, weight, bias, moments, running, options.training),
-        *(options.momentum, options.eps, *activation),
-    )
-    out, codes, ranges, sides = kernels.pack(x, residual, table, *activation)
-    needed = None if ACTIVATIONS[options.activation].straight else residual
-    saved = Saved(codes, needed, weight, bias, table, ranges, sides)
-    output = scope.announce(
-        out,
-        lambda *sources: kernels.unpack(*sources, *activation, dtype),
-        (codes, residual, table, ranges),
-        saved,
-    )
-    return Result(out, None, saved, output)
+    if inverts:  # then the kernel needs the activation, and applies the old slope
+        old = saved.source
+        return part._replace(grad=grad * torch.where(out == old, 1, slope(out) / slope(old)))
+    return Part(grad * slope(out), saved, options._replace(activation=CODES["identity"], param=1.0))

@@ -1,8 +1,8 @@
-"""How much room an inverting layer makes for the channels that it keeps.
+"""How many channels an inverting layer can keep.
 
-The room is a tensor's size, so the host has to know it. On a CPU the kernel counts on every call.
-On a GPU that would mean a wait on every call, so only the first call waits, and each later one
-takes its room, with slack, from the count of the step before.
+That capacity is a tensor's size, so the host has to know it. On a CPU the kernel counts on every
+call. On a GPU that would mean a wait on every call, so only the first call waits, and each later
+one takes the count of the step before, with slack.
 """
 
 import warnings
@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from abnkit._pickles import pickled_stably
+from abnkit.functional.call import LayerCall
 from abnkit.functional.naming import describe
-from abnkit.functional.options import Options
-from abnkit.functional.overwriting import may_be_run_again
 from abnkit.ops.backends import backend_for
 from abnkit.ops.dispatch import is_concrete
-from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, UNJUDGED
+from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, NOT_FINITE
+from abnkit.remat.scope import may_be_run_again
 
 
 def keep_limit_for(dtype: torch.dtype) -> float:
@@ -28,24 +29,24 @@ def keep_limit_for(dtype: torch.dtype) -> float:
     return limits[dtype]
 
 
-class Budget:
-    """The room for one kind of call, from the slots of earlier ones on their way to the host."""
+class CapacityForecast:
+    """For one kind of call, from the slots of earlier ones on their way to the host."""
 
     def __init__(self) -> None:
-        self._room: int | None = None
+        self._capacity: int | None = None
         self._records: deque[tuple[Tensor, torch.cuda.Event | None]] = deque(maxlen=16)
         # A layer that is called twice in a step must not wait for its own first call.
         self.step_ended = False
 
     def capacity(self, owner: object) -> int | None:
-        """Room for this call, or None if it has to count and wait."""
-        if self._records and (self.step_ended or self._room is None):
-            rooms = [
-                _room_after(*self._records.popleft(), owner) for _ in range(len(self._records))
+        """For this call, or None if it has to count and wait."""
+        if self._records and (self.step_ended or self._capacity is None):
+            needed = [
+                _capacity_after(*self._records.popleft(), owner) for _ in range(len(self._records))
             ]
-            self._room = None if None in rooms else max(room or 0 for room in rooms)
+            self._capacity = None if None in needed else max(count or 0 for count in needed)
         self.step_ended = False
-        return self._room
+        return self._capacity
 
     def record(self, slots: Tensor) -> None:
         on_host = slots.to("cpu", non_blocking=True)
@@ -53,12 +54,14 @@ class Budget:
         self._records.append((on_host, arrived))
 
 
-def _room_after(on_host: Tensor, arrived: "torch.cuda.Event | None", owner: object) -> int | None:
+def _capacity_after(
+    on_host: Tensor, arrived: "torch.cuda.Event | None", owner: object
+) -> int | None:
     # Work of an earlier step, so long done. Polling instead would make sizes depend on timing.
     if arrived is not None and not arrived.query():
         arrived.synchronize()
     slots = on_host.tolist()
-    if UNJUDGED in slots:
+    if NOT_FINITE in slots:
         return None
     wanted = len(slots) - slots.count(INVERTED)
     if min(slots) < INVERTED:
@@ -71,42 +74,43 @@ def _room_after(on_host: Tensor, arrived: "torch.cuda.Event | None", owner: obje
     return min(len(slots), wanted + wanted // 4 + (len(slots) + 63) // 64)
 
 
-class Budgets(dict[tuple[Any, ...], Budget]):
-    """A layer's budget for each kind of call. Replicas share it, and copies start afresh."""
+@pickled_stably
+class Capacities(dict[tuple[Any, ...], CapacityForecast]):
+    """A layer's forecast for each kind of call. Replicas share it, and copies start afresh."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Budgets, ()
+        return Capacities, ()
 
 
-class Keep(NamedTuple):
+class KeptChannels(NamedTuple):
     limit: float
     capacity: int | None = None
-    budget: Budget | None = None
+    forecast: CapacityForecast | None = None
 
 
-# A functional call has no module, so its budgets live as long as one of its per-channel tensors.
-_functional_budgets = WeakIdKeyDictionary()
+# A functional call has no module, so its capacities live as long as one of its per-channel tensors.
+_functional_capacities = WeakIdKeyDictionary()
 
 
-def plan_keeping(
-    x: Tensor, residual: Tensor | None, anchor: Tensor | None, options: Options
-) -> Keep | None:
-    """None where the room cannot be known or changed, and the layer must save its input."""
+def plan_kept_channels(call: LayerCall) -> KeptChannels | None:
+    """None where the capacity cannot be known or changed, and the layer must save its input."""
+    x, options = call.x, call.options
     limit = keep_limit_for(x.dtype)
+    anchor = call.weight if call.running.mean is None else call.running.mean
     if x.is_meta:
-        return Keep(limit)
+        return KeptChannels(limit)
     if not is_concrete(x):
-        return Keep(limit) if x.is_cpu else None
+        return KeptChannels(limit) if x.is_cpu else None
     if not backend_for(x.device).asynchronous:
-        return Keep(limit)
+        return KeptChannels(limit)
     if may_be_run_again() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
-    budgets = getattr(options.owner, "_keep_budgets", None)
-    if budgets is None and anchor is not None:
-        budgets = _functional_budgets.setdefault(anchor, Budgets())
-    if budgets is None or x.numel() == 0:
-        return Keep(limit)
+    capacities = getattr(options.owner, "_capacities", None)
+    if capacities is None and anchor is not None:
+        capacities = _functional_capacities.setdefault(anchor, Capacities())
+    if capacities is None or x.numel() == 0:
+        return KeptChannels(limit)
     few_values = x.numel() < FEWEST_TO_INVERT * x.size(1)  # then every channel is kept
-    mode = (options.training, options.activation, residual is None, few_values)
-    budget = budgets.setdefault((x.device, x.dtype, *mode), Budget())
-    return Keep(limit, budget.capacity(options.owner), budget)
+    mode = (options.training, options.activation, call.residual is None, few_values)
+    forecast = capacities.setdefault((x.device, x.dtype, *mode), CapacityForecast())
+    return KeptChannels(limit, forecast.capacity(options.owner), forecast)

@@ -1,98 +1,85 @@
 """Runs one call of a layer: decides what is saved and what is overwritten."""
 
 import warnings
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from abnkit.functional.autograd import ActivatedBatchNorm
+from abnkit import _torch_private as private
+from abnkit.functional.autograd import Plan, apply_node
+from abnkit.functional.call import LayerCall, Options
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.gradients import Call
-from abnkit.functional.kept_channels import plan_keeping
-from abnkit.functional.options import Options
-from abnkit.functional.overwriting import may_overwrite
+from abnkit.functional.kept_channels import plan_kept_channels
 from abnkit.functional.plain import plain_layer
-from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.dispatch import is_concrete, plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
-from abnkit.ops.layout import dense
+from abnkit.ops.layout import dense, is_dense
 from abnkit.remat.guards import unguarded
-from abnkit.remat.scope import active_scope, enclosing_hooks
+from abnkit.remat.scope import active_scope, may_be_run_again
 from abnkit.remat.storages import before_write
-from abnkit.remat.version_check import VersionCheck
 
 
-def run_layer(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    options: Options,
-    invert: bool = False,
-    inplace: bool = False,
-) -> Tensor:
-    """With `invert`, saves the output if the activation allows. `inplace` also overwrites `x`."""
+def run_layer(call: LayerCall) -> Tensor:
+    x, options = call.x, call.options
     with unguarded():
-        check_tensors(x, residual, weight, bias, running, options)
+        check_tensors(call)
         if options.training and x.numel() == x.size(1):
             raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
         if plain_ops_needed():
-            return plain_layer(x, residual, scale_of(weight, options), bias, running, options)
-
-        differentiable = needs_gradient(x, residual, weight, bias)
-        call = plan_call(
-            dense(x), residual, weight, bias, running, options, invert, inplace, differentiable
-        )
-        out: Tensor = ActivatedBatchNorm.apply(*call, None, None)
-        if torch.compiler.is_compiling():
-            return out[0]
-        add_version_checks([call], [out])
-        return out
+            return plain_layer(with_scale(call))
+        if not is_dense(x):
+            call = call._replace(x=dense(x))
+        plan = plan_call(call, differentiable=needs_gradient(call))
+        return apply_node(with_scale(call), plan)
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+def with_scale(call: LayerCall) -> LayerCall:
+    absolute = call.options.absolute
+    return call._replace(weight=scale_of(call.weight, call.options)) if absolute else call
 
 
-def plan_call(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    options: Options,
-    invert: bool,
-    inplace: bool,
-    differentiable: bool,
-) -> Call:
-    invert = invert and options.invertible
-    keep = None
+def needs_gradient(call: LayerCall) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in call[:4])
+
+
+def plan_call(call: LayerCall, differentiable: bool) -> Plan:
+    x, invert, keep = call.x, call.invert and call.options.invertible, None
     if invert and differentiable:
-        keep = plan_keeping(x, residual, weight if running.mean is None else running.mean, options)
+        keep = plan_kept_channels(call)
         invert = keep is not None
-    overwrite = invert and inplace and may_overwrite(x, residual)
+    overwrite = invert and call.inplace and _may_overwrite(x, call.residual)
     if overwrite:
         before_write(x)
     scope = active_scope() if differentiable and is_concrete(x) else None
-    weight = scale_of(weight, options)
-    return Call(x, residual, weight, bias, running, options, keep, overwrite, scope)
+    return Plan(keep=keep, overwrite=overwrite, scope=scope)
 
 
-def add_version_checks(calls: Sequence[Call], outs: Sequence[Tensor]) -> None:
-    """Stands in for autograd's check of one node's saved tensors, where hooks turn that off."""
-    node = outs[0].grad_fn
-    if node is None or not is_concrete(outs[0]) or enclosing_hooks() is None:
-        return
-    node.version_checks = [  # type: ignore[attr-defined]
-        VersionCheck(tensor)
-        for call, out in zip(calls, outs, strict=True)
-        if call.scope is None  # a scope checks what it is told of
-        for tensor in (call.x if call.keep is None else out, call.residual)
-        if tensor is not None and is_concrete(tensor)
-    ]
+def _may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
+    """If not, the layer writes to a new tensor, and holds just as little for backward."""
+    # Under torch.compile, overwriting a graph input gives a wrong gradient without a word.
+    if not is_concrete(x):
+        return False
+    if x.requires_grad and (x.is_leaf or not torch.is_grad_enabled()):
+        return False
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        return False
+    # Autograd does not track views under inference_mode, so look at the storage too.
+    storage = x.untyped_storage()
+    if private.is_view(x) or storage.nbytes() != x.nbytes:
+        return False
+    if residual is not None and (not is_concrete(residual) or _overlap(x, residual)):
+        return False
+    return not may_be_run_again()
+
+
+def _overlap(x: Tensor, other: Tensor) -> bool:
+    if x.is_meta:
+        return x.untyped_storage() is other.untyped_storage()
+    # By address, since tensors made from one NumPy array share memory but not a storage.
+    storage = other.untyped_storage()
+    start = storage.data_ptr()
+    return start < x.data_ptr() + x.nbytes and x.data_ptr() < start + storage.nbytes()
 
 
 def scale_of(weight: Tensor | None, options: Options) -> Tensor | None:

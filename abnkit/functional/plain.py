@@ -6,21 +6,14 @@ That is export and tracing, `torch.func`, forward-mode differentiation, and doub
 import torch
 from torch import Tensor
 
-from abnkit.functional.options import Options
+from abnkit.functional.call import LayerCall, Options
 from abnkit.ops import Running, formulas
 from abnkit.ops.activations import ACTIVATIONS
 
 
-def plain_layer(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running: Running,
-    options: Options,
-    table: Tensor | None = None,
-) -> Tensor:
+def plain_layer(call: LayerCall, table: Tensor | None = None) -> Tensor:
     """In eval, the `table` of an earlier forward stands in for the running statistics."""
+    x, residual, weight, bias, running, options = call[:6]
     if options.training:
         moments = formulas.moments(x)
         mean, inv_std = formulas.batch_statistics(moments, options.eps)
@@ -55,7 +48,7 @@ def differentiable_gradients(
         None if tensor is None else row + (tensor - tensor.detach())
         for tensor, row in zip((weight, bias), table[2:], strict=True)
     )
-    out = plain_layer(x, residual, weight, bias, Running(), options, table)
+    out = plain_layer(LayerCall(x, residual, weight, bias, Running(), options), table)
     pairs = list(zip(aliases, wanted, strict=True))
     targets = [alias for alias, is_wanted in pairs if is_wanted and alias is not None]
     found = iter(torch.autograd.grad(out, targets, grad, create_graph=True) if targets else ())

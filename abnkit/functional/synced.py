@@ -10,16 +10,16 @@ from torch import Tensor
 
 from abnkit import _torch_private as private
 from abnkit import ops
-from abnkit.functional.autograd import ActivatedBatchNorm, ReplicatedBatchNorm, naming_failures
+from abnkit.functional.autograd import apply_node, apply_replicated_node, naming_failures
+from abnkit.functional.call import LayerCall
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.layer import add_version_checks, needs_gradient, plan_call, run_layer
+from abnkit.functional.layer import needs_gradient, plan_call, run_layer, with_scale
 from abnkit.functional.naming import describe
-from abnkit.functional.options import Options
-from abnkit.functional.overwriting import may_be_run_again
 from abnkit.ops import Running
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.layout import dense
 from abnkit.remat.guards import unguarded
+from abnkit.remat.scope import may_be_run_again
 from abnkit.sync.groups import GroupChoice, announced_ranks, default_group
 from abnkit.sync.moments import merge
 from abnkit.sync.pairing import Identity
@@ -27,27 +27,14 @@ from abnkit.sync.processes import Exchange
 from abnkit.sync.replicas import current_replica
 
 
-class Part(NamedTuple):
-    """One device's share of the batch: the arguments of `run_layer`."""
-
-    x: Tensor
-    residual: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    running: Running
-    options: Options
-    invert: bool
-    inplace: bool
-
-
 class _Arrival(NamedTuple):
-    part: Part
+    part: LayerCall
     moments: Tensor
     identity: Identity | None
     grad_enabled: bool
 
 
-def run_synced_layer(part: Part, choice: GroupChoice, identity: Identity | None) -> Tensor:
+def run_synced_layer(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
     """`run_layer` in training, by the joined batch's statistics. A function has no `identity`."""
     alone = (
         default_group() is None
@@ -56,16 +43,16 @@ def run_synced_layer(part: Part, choice: GroupChoice, identity: Identity | None)
         and not private.is_replica(part.options.owner)
         and (identity is not None or not private.in_data_parallel_thread())
     )
-    return run_layer(*part) if alone else _run_in_company(part, choice, identity)
+    return run_layer(part) if alone else _run_in_company(part, choice, identity)
 
 
 @private.never_compiled
-def _run_in_company(part: Part, choice: GroupChoice, identity: Identity | None) -> Tensor:
+def _run_in_company(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
     with unguarded():
         return _run_with_peers(part, choice, identity)
 
 
-def _run_with_peers(part: Part, choice: GroupChoice, identity: Identity | None) -> Tensor:
+def _run_with_peers(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
     owner, replica = part.options.owner, current_replica()
     if replica is None and (private.is_replica(owner) or private.in_data_parallel_thread()):
         raise RuntimeError(
@@ -83,11 +70,11 @@ def _run_with_peers(part: Part, choice: GroupChoice, identity: Identity | None) 
             stacklevel=1,
         )
     if replica is None and group is None:
-        return run_layer(*part)
+        return run_layer(part)
 
-    check_tensors(*part[:6])
+    check_tensors(part)
     if part.x.is_meta:
-        return run_layer(*part)
+        return run_layer(part)
     _refuse_what_cannot_sync(owner, in_replica=replica is not None)
     part = part._replace(x=dense(part.x))
     moments = ops.kernels_for(part.x).moments(part.x.detach())
@@ -120,7 +107,7 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
     first, moments = parts[0], arrivals[0].moments
     if len(parts) > 1:
         moments = merge(torch.stack([arrival.moments.to(first.x.device) for arrival in arrivals]))
-    differentiable = any(needs_gradient(*part[:4]) for part in parts)
+    differentiable = any(map(needs_gradient, parts))
 
     exchange = None
     if group is None:
@@ -134,17 +121,17 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
     if count == 1:
         raise one_value_error(first.options.owner, "one in the joined batch")
 
-    calls = [plan_call(*part, differentiable) for part in parts]
-    outs: tuple[Tensor, ...]
-    if len(calls) == 1:
-        outs = (ActivatedBatchNorm.apply(*calls[0], moments, exchange),)
-    else:
-        # Only the first replica's running statistics outlive the call.
-        calls[1:] = [call._replace(running=Running()) for call in calls[1:]]
-        tensors = [tensor for call in calls for tensor in call[:4]]
-        outs = ReplicatedBatchNorm.apply(calls, moments, exchange, *tensors)
-    add_version_checks(calls, outs)
-    return outs
+    plans = [
+        plan_call(part, differentiable)._replace(
+            moments=moments.to(part.x.device), exchange=exchange
+        )
+        for part in parts
+    ]
+    first, *others = map(with_scale, parts)
+    if not others:
+        return (apply_node(first, plans[0]),)
+    # Only the first replica's running statistics outlive the call.
+    return apply_replicated_node([first, *(c._replace(running=Running()) for c in others)], plans)
 
 
 def _check_same_layer(arrivals: list[_Arrival]) -> None:
@@ -161,13 +148,13 @@ def _check_same_layer(arrivals: list[_Arrival]) -> None:
             )
 
 
-def _is_float64(part: Part) -> bool:
+def _is_float64(part: LayerCall) -> bool:
     """It sets the message's size, so it goes by the layer: an empty batch may have any dtype."""
     known = next(t for t in (part.weight, part.running.mean, part.x) if t is not None)
     return known.dtype == torch.float64
 
 
-def _with_a_node(part: Part) -> Part:
+def _with_a_node(part: LayerCall) -> LayerCall:
     """Gives autograd a reason to run this part's backward, which the other ranks will wait for."""
     bias = part.x.new_zeros(part.x.size(1)) if part.bias is None else part.bias.detach()
     return part._replace(bias=bias.requires_grad_())

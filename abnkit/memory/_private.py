@@ -1,9 +1,7 @@
 """The instruments' uses of PyTorch's private interface. tests/memory/test_private.py pins each."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from abnkit._torch_private import is_compiled
-from abnkit.rewrite.fusion.evaluator import Evaluator
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
@@ -42,21 +39,6 @@ def has_compiled_parts(model: nn.Module) -> bool:
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's parameters, buffers and plain attributes."""
     return module._parameters, module._buffers, vars(module)
-
-
-def running_modules() -> Iterator[nn.Module]:
-    """The modules being called on this thread, innermost first.
-
-    Read from the stack because hooks would change what is measured: a converted model does not
-    fuse a layer that has one.
-    """
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            yield frame.f_locals["self"]
-        elif frame.f_code is Evaluator.follow.__code__ and frame.f_locals["owner"] is not None:
-            yield frame.f_locals["owner"]  # a converted block runs without __call__
-        frame = frame.f_back
 
 
 def newest_node_number() -> int:

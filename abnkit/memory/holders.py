@@ -33,7 +33,7 @@ class Holders:
         self._savers: dict[int, tuple[str, int | None]] = {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         # Only the innermost hooks apply, so the caller's have to be run from here.
         outer = enclosing_hooks()
         pack, unpack = outer or (Tensor.detach, lambda tensor: tensor)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from abnkit._module_stack import running_modules
 from abnkit.memory import _private as private
 from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
@@ -46,7 +47,7 @@ class Ledger(private.TorchDispatchMode):
         return result
 
     def layer(self) -> str:
-        for module in private.running_modules():
+        for module in running_modules():
             if id(module) in self._names:
                 return self._names[id(module)]
         node = private.running_node()

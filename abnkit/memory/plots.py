@@ -2,14 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from abnkit.memory.report import MemoryReport
 from abnkit.memory.timeline import Moment
 from abnkit.reports import format_bytes
 from abnkit.reports.figures import as_text, look_of, new_figure
+
+if TYPE_CHECKING:
+    from abnkit.memory.report import MemoryReport
 
 _INK = "#332288"
 _SPANS = {"forward": (0.0, 1.0), "backward": (1.0, 2.0), "optimizer": (2.0, 2.25)}
@@ -20,7 +23,7 @@ def byte_unit(largest: float) -> tuple[str, int]:
     return next((unit for unit in units if largest >= 2 * unit[1]), ("KiB", 2**10))
 
 
-def memory_figure(report: MemoryReport) -> Figure:
+def memory_figure(report: "MemoryReport") -> Figure:
     figure = new_figure(9, 6.4)
     grid = figure.add_gridspec(2, 1, height_ratios=(1.15, 1))
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
@@ -33,7 +36,7 @@ def memory_figure(report: MemoryReport) -> Figure:
     return figure
 
 
-def timelines_figure(reports: Mapping[str, MemoryReport]) -> Figure:
+def timelines_figure(reports: Mapping[str, "MemoryReport"]) -> Figure:
     """The activation memory of several methods, with their passes lined up."""
     figure = new_figure(8, 3.8)
     axes = figure.add_subplot()
@@ -68,7 +71,7 @@ def _mark_phases(axes: Axes, phases: Collection[str]) -> None:
     axes.set(xlabel="allocations, in order", xlim=(0, max(end for _, end in spans.values())))
 
 
-def _draw_timeline(axes: Axes, report: MemoryReport) -> None:
+def _draw_timeline(axes: Axes, report: "MemoryReport") -> None:
     unit, scale = byte_unit(report.total_peak_bytes)
     moments = report.timeline
     bands = {

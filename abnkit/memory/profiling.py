@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from abnkit._module_stack import tracking_modules
 from abnkit.memory._private import has_compiled_parts
 from abnkit.memory.allocator import allocator_timeline
 from abnkit.memory.holders import Holders, Holding
@@ -53,7 +54,9 @@ def profile_memory(
     step = Step(model, inputs, kwargs or {}, loss or mean_of_outputs, precision, optimizer)
 
     compiled = has_compiled_parts(model)
-    count = _count(step, see_ops=not compiled)
+    # Tracking would make the compiler start again, on other code than the user's.
+    with nullcontext() if compiled else tracking_modules():
+        count = _count(step, see_ops=not compiled)
     allocated = allocator_timeline(step)
     timeline = count.timeline
     if compiled:
@@ -120,7 +123,7 @@ def _count(step: Step, see_ops: bool) -> _Count:
         inputs = ledger.adopt(tensors_in((step.inputs, step.kwargs)), "input")
         holders = Holders(ledger)
         with ledger if see_ops else nullcontext():
-            with holders.watching():
+            with holders.recording():
                 loss = step.forward()
             holdings = holders.holdings(loss, inputs)
             ledger.phase = "backward"

@@ -68,10 +68,12 @@ class MemoryReport(Report):
         limit, batch = parse_size(memory), self.batch if batch is None else batch
         if batch is None or batch < 1:
             raise ValueError("largest_batch needs batch=, the number of samples that were profiled")
-        rooms = [(limit - self._total(m) + m.growing_bytes, m.growing_bytes) for m in self.timeline]
-        if any(room < 0 for room, _ in rooms):
+        limits = [
+            (limit - self._total(m) + m.growing_bytes, m.growing_bytes) for m in self.timeline
+        ]
+        if any(free < 0 for free, _ in limits):
             return 0
-        return min(room * batch // growing for room, growing in rooms if growing)
+        return min(free * batch // growing for free, growing in limits if growing)
 
     def largest_layers(self) -> list[LayerMemory]:
         return sorted(self.layers, key=lambda layer: -layer.saved_bytes)[:_SHOWN]

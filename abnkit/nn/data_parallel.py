@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from abnkit import _torch_private as private
+from abnkit._pickles import pickled_stably
 from abnkit.nn import batches
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat.scope import active_scope, recompute
@@ -19,6 +20,7 @@ Module = TypeVar("Module", bound=nn.Module)
 Device = int | str | torch.device
 
 
+@pickled_stably
 class DataParallel(nn.DataParallel[Module]):
     """`nn.DataParallel` under which sync layers see the whole batch. It also runs on the CPU.
 

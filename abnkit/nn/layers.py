@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abnkit.functional.call import LayerCall, Options, checked_options
 from abnkit.functional.layer import run_layer, warn_not_invertible
-from abnkit.functional.options import Options, checked_options
 from abnkit.nn import marks
 from abnkit.nn.state import NormState, write_back
-from abnkit.ops import Running
 
 
 class ABN(NormState):
@@ -53,7 +52,21 @@ class ABN(NormState):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         running, training = self._running()
-        return self._normalise(x, residual, running, self._options(training))
+        options = self._options(training)
+        invert = self._inverts(options)
+        call = LayerCall(
+            x=x,
+            residual=residual,
+            weight=self.weight,
+            bias=self.bias,
+            running=self._for_kernel(running, training, options.momentum),
+            options=options,
+            invert=invert,
+            inplace=invert and bool(self.inplace),
+        )
+        out = self._run(call)
+        write_back(running, call.running, training)
+        return out
 
     def extra_repr(self) -> str:
         names = ["eps", "momentum", "affine", "track_running_stats", "activation"]
@@ -67,30 +80,11 @@ class ABN(NormState):
         """For the checks, where no tensor tells."""
         return self.num_features
 
-    def _normalise(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        running: Running,
-        options: Options,
-        invert: bool = False,
-        inplace: bool = False,
-    ) -> Tensor:
-        used = self._for_kernel(running, options.training, options.momentum)
-        out = self._run(x, residual, used, options, invert, inplace)
-        write_back(running, used, options.training)
-        return out
+    def _inverts(self, options: Options) -> bool:
+        return False
 
-    def _run(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        running: Running,
-        options: Options,
-        invert: bool = False,
-        inplace: bool = False,
-    ) -> Tensor:
-        return run_layer(x, residual, self.weight, self.bias, running, options, invert, inplace)
+    def _run(self, call: LayerCall) -> Tensor:
+        return run_layer(call)
 
     def _options(self, training: bool) -> Options:
         return checked_options(
@@ -158,13 +152,11 @@ class InPlaceABN(ABN):
         )
         self.inplace = inplace
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        running, training = self._running()
-        options = self._options(training)
+    def _inverts(self, options: Options) -> bool:
         if not (options.invertible or torch.compiler.is_compiling() or self._warned):
             self._warned = True
             warn_not_invertible(options)
-        return self._normalise(x, residual, running, options, invert=True, inplace=self.inplace)
+        return True
 
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.inplace else ", inplace=False")

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from abnkit import _torch_private as private
+from abnkit._pickles import pickled_stably
 from abnkit.functional.checks import FLOAT_DTYPES
-from abnkit.functional.kept_channels import Budgets
+from abnkit.functional.kept_channels import Capacities
 from abnkit.ops import Running
 from abnkit.ops.dispatch import Uncounted, is_concrete, plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
@@ -19,6 +20,7 @@ STATISTICS = ("running_mean", "running_var")
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+@pickled_stably
 class NormState(nn.Module):
     """Not a `_BatchNorm`: `convert_sync_batchnorm` replaces those and drops the activation."""
 
@@ -36,7 +38,7 @@ class NormState(nn.Module):
     # Loaders, pruners and sharders know only the state dict, so this follows the statistics.
     _skipped: Tensor | None = None
     _uncounted = False  # whether the latest first pass left the statistics alone
-    _keep_budgets: Budgets
+    _capacities: Capacities
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class NormState(nn.Module):
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"{name}: dtype must be one of {FLOAT_DTYPES}, got {dtype}")
         self.num_features = channels = int(num_features)
-        self._keep_budgets = Budgets()
+        self._capacities = Capacities()
         self.affine = affine
         self.track_running_stats = track_running_stats
 
@@ -89,7 +91,7 @@ class NormState(nn.Module):
 
     def reset_parameters(self) -> None:
         self.reset_running_stats()
-        self._keep_budgets.clear()
+        self._capacities.clear()
         if self.weight is not None:
             nn.init.ones_(self.weight)
         if self.bias is not None:
@@ -171,7 +173,7 @@ class NormState(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        self._keep_budgets.clear()
+        self._capacities.clear()
         # `state_dict` is torch's own copy. With assign=True its tensors become our buffers.
         for key in () if self._owns_forward else STATISTICS:
             value = state_dict.get(prefix + key)
@@ -191,7 +193,9 @@ class NormState(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_skipped" in self._buffers:  # in a pickle of version 1
+        if vars(self).pop("_keep_budgets", None) is not None:  # in a pickle of version 1
+            self._capacities = Capacities()
+        if "_skipped" in self._buffers:  # likewise
             self._non_persistent_buffers_set.discard("_skipped")
             vars(self)["_skipped"] = self._buffers.pop("_skipped")
 

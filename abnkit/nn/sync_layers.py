@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from abnkit.functional.options import Options
-from abnkit.functional.synced import Part, run_synced_layer
+from abnkit.functional.call import LayerCall
+from abnkit.functional.synced import run_synced_layer
 from abnkit.nn.layers import ABN, InPlaceABN
-from abnkit.ops import Running
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
 
@@ -61,20 +60,11 @@ class ABNSync(ABN):
         """Takes effect from the next forward. A backward uses the group of its forward."""
         self.group = group
 
-    def _run(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        running: Running,
-        options: Options,
-        invert: bool = False,
-        inplace: bool = False,
-    ) -> Tensor:
+    def _run(self, call: LayerCall) -> Tensor:
         # Not options.training, which is also true in eval if there are no running statistics.
         if not self.training:
-            return super()._run(x, residual, running, options, invert, inplace)
-        part = Part(x, residual, self.weight, self.bias, running, options, invert, inplace)
-        return run_synced_layer(part, self._group_choice, self._identity)
+            return super()._run(call)
+        return run_synced_layer(call, self._group_choice, self._identity)
 
 
 class InPlaceABNSync(ABNSync, InPlaceABN):

@@ -1,5 +1,5 @@
 """The only door to the kernels. schemas.py defines the ops."""
 
-from abnkit.ops.dispatch import Running, forward, kernels_for, make_table
+from abnkit.ops.dispatch import Running, forward, kernels_for
 
-__all__ = ["Running", "forward", "kernels_for", "make_table"]
+__all__ = ["Running", "forward", "kernels_for"]

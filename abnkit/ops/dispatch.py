@@ -50,16 +50,25 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     moments: Tensor | None,
-    overwrite: bool,
+    overwrite: bool | None,
     running: Running,
     training: bool,
-    *settings: Any,
-) -> tuple[Tensor, ...]:
-    """Returns out, table, kept and slots. Only a concrete `x` can be overwritten."""
+    momentum: float | None,
+    eps: float,
+    activation: int,
+    param: float,
+    keep_limit: float | None,
+    capacity: int | None,
+) -> tuple[Any, ...]:
+    """Returns out, table, kept and slots.
+
+    Only a concrete `x` can be overwritten or, with `overwrite=None`, have no output at all.
+    """
     operands = (x, residual, weight, bias, moments)
+    settings = (momentum, eps, activation, param, keep_limit, capacity)
     if is_concrete(x):
         running = _counted_once(running, training)
-        out = x if overwrite else torch.empty_like(x)
+        out = None if overwrite is None else x if overwrite else torch.empty_like(x)
         return out, *kernels_for(x).forward(*operands, out, *running, training, *settings)
     out, table, kept, slots, *updated = torch.ops.abnkit.pure_forward(
         *operands, *running, training, *settings
@@ -68,21 +77,6 @@ def forward(
         if old is not None and training:
             old.copy_(new)
     return out, table, kept, slots
-
-
-def make_table(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    moments: Tensor | None,
-    running: Running,
-    training: bool,
-    *settings: Any,
-) -> Tensor:
-    """`forward` with no output, for a concrete `x`."""
-    state = (*_counted_once(running, training), training, *settings, None, None)
-    table: Tensor = kernels_for(x).forward(x, None, weight, bias, moments, None, *state)[0]
-    return table
 
 
 def _counted_once(running: Running, training: bool) -> Running:

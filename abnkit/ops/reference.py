@@ -14,7 +14,7 @@ from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import channel_sum, moments, per_channel
 from abnkit.ops.layout import as_three_dims
 from abnkit.ops.packing import pack, packed_backward, packed_sums, unpack
-from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, LOST, NO_ROOM, UNJUDGED
+from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, LOST, NOT_FINITE, OVER_CAPACITY
 
 __all__ = [
     "backward",
@@ -95,11 +95,11 @@ def _assign_slots(
     wanted = gain > limit
     order = torch.where(wanted, gain, 0).argsort(descending=True, stable=True)
     rank = order.argsort()
-    room = int(wanted.sum()) if capacity is None else capacity
-    no_room = torch.where(gain * torch.finfo(dtype).eps > 2, LOST, NO_ROOM)
-    slots = torch.where(wanted, torch.where(rank < room, rank, no_room), INVERTED)
-    slots = slots.masked_fill(gain.isnan(), UNJUDGED)
-    return slots.int(), order[:room]
+    count = int(wanted.sum()) if capacity is None else capacity
+    left_out = torch.where(gain * torch.finfo(dtype).eps > 2, LOST, OVER_CAPACITY)
+    slots = torch.where(wanted, torch.where(rank < count, rank, left_out), INVERTED)
+    slots = slots.masked_fill(gain.isnan(), NOT_FINITE)
+    return slots.int(), order[:count]
 
 
 def _deviation(batch: Tensor, mean: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ forward(...) -> table, kept, slots
     inversion would magnify rounding errors by more than that is returned in `kept`,
     (outer, K, inner). `slots`, int32 (C), gives each channel's place there, or INVERTED.
     K is the number of such channels, which a GPU has to wait for, unless a `capacity` fixes it.
-    Then the worst channels get the places, and the rest get NO_ROOM, or LOST if their inverse
-    would be pure noise: backward takes the normalised input of those as 0. A GPU marks as UNJUDGED
-    the channels of a batch that is not finite, which says nothing of the room that the next needs.
+    Then the worst channels get the slots, and the rest get OVER_CAPACITY, or LOST if their inverse
+    would be pure noise: backward takes the normalised input of those as 0. A GPU marks a batch's
+    channels NOT_FINITE if it is, since that says nothing of the capacity that the next needs.
 
 backward_sums(...)
     Float64 (3, C): count, and the gradients of bias and weight. `saved` is the output if `kept`
@@ -51,7 +51,7 @@ from functools import cache
 
 import torch
 
-INVERTED, NO_ROOM, LOST, UNJUDGED = -1, -2, -3, -4
+INVERTED, OVER_CAPACITY, LOST, NOT_FINITE = -1, -2, -3, -4
 FEWEST_TO_INVERT = 8  # values a channel, in training
 
 _SETTINGS = (

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from abnkit._pickles import pickled_stably
 from abnkit.nn import ABN
 from abnkit.precision._private import BatchNormBase, tree_map
 
@@ -57,10 +58,11 @@ def _refuse_to_recast_buckets(model: nn.Module, dtype: torch.dtype, norms: list[
         if parameter.is_floating_point() and parameter.dtype != wanted:
             raise ValueError(
                 "DistributedDataParallel has fixed the dtypes of this model's gradients. "
-                "Call policy.prepare(model) first, and wrap the result."
+                "OpCall policy.prepare(model) first, and wrap the result."
             )
 
 
+@pickled_stably
 class _Boundary:
     """Hooks that cast a module's inputs and outputs. They survive copying and pickling."""
 

@@ -17,7 +17,7 @@ MOST_LINKS_HELD = 6  # each adds a tensor to the peak
 LONGEST_CHAIN = 2 * MOST_LINKS_HELD
 
 
-class Saved(Protocol):
+class SavedTensor(Protocol):
     def get(self) -> Tensor: ...
 
 
@@ -94,7 +94,7 @@ class Shared(_ForOneBackward):
     """A `Handed` that a recipe and its layer both read. A checkpoint gives it out only once."""
 
     def __init__(self, handed: Handed, tensor: Tensor) -> None:
-        self._saved: Saved = handed
+        self._saved: SavedTensor = handed
         self._view = View(tensor)
         self._dense = tensor.dim() > 1 and is_dense(tensor)
         self._check = VersionCheck(tensor) if is_concrete(tensor) else None
@@ -131,7 +131,7 @@ class Recipe(_ForOneBackward):
     """
 
     def __init__(
-        self, rebuild: Callable[..., Tensor], sources: Sequence[Saved | None], thrifty: bool
+        self, rebuild: Callable[..., Tensor], sources: Sequence[SavedTensor | None], thrifty: bool
     ) -> None:
         self._rebuild, self._sources = rebuild, sources
         earlier = [source.recipe.chain for source in sources if isinstance(source, Rebuilt)]
@@ -226,7 +226,7 @@ class Read:
 class Own:
     """A tensor that a layer saved itself. Its backward comes after that of every reader."""
 
-    def __init__(self, source: Saved, output: Output) -> None:
+    def __init__(self, source: SavedTensor, output: Output) -> None:
         self._source, self._output = source, output
 
     def get(self) -> Tensor:

@@ -21,7 +21,7 @@ from abnkit.remat.recipes import (
     Read,
     Rebuilt,
     Recipe,
-    Saved,
+    SavedTensor,
     Shared,
     Span,
 )
@@ -69,12 +69,12 @@ class Scope:
 
     def __init__(self, bits: int | None, outer: Hooks | None, span: Span | None = None) -> None:
         self.bits, self.outer, self.span = bits, outer, span
-        self._announced: dict[int, Callable[[Tensor], Saved]] = {}
+        self._announced: dict[int, Callable[[Tensor], SavedTensor]] = {}
 
     def hooks(self) -> AbstractContextManager[Any]:
         return torch.autograd.graph.saved_tensors_hooks(self, _unpack)
 
-    def __call__(self, tensor: Tensor) -> Saved:
+    def __call__(self, tensor: Tensor) -> SavedTensor:
         if (announced := self._announced.pop(id(tensor), None)) is not None:
             return announced(tensor)
         if (output := self._rebuildable(tensor, LONGEST_CHAIN)) and output.recipe:
@@ -109,7 +109,7 @@ class Scope:
         """A layer is about to save these two. Autograd first counts the write to `out`."""
         output = Output(self.outer, self.span)
 
-        def save_output(tensor: Tensor) -> Saved:
+        def save_output(tensor: Tensor) -> SavedTensor:
             output.describe(tensor, None)
             storages.add_output(tensor, output)
             return Own(self._source(tensor), output)
@@ -119,7 +119,7 @@ class Scope:
             self._announced[id(residual)] = lambda tensor: Own(self._source(tensor), output)
         return output
 
-    def _source(self, tensor: Tensor) -> Saved:
+    def _source(self, tensor: Tensor) -> SavedTensor:
         if (output := self._rebuildable(tensor, LONGEST_CHAIN - 1)) and output.recipe:
             return Rebuilt(output.recipe, tensor)
         source = (
@@ -143,11 +143,11 @@ class Scope:
         return output if output.outer == self.outer else None
 
 
-def _own(source: Saved, output: Output, _: Tensor) -> Saved:
+def _own(source: SavedTensor, output: Output, _: Tensor) -> SavedTensor:
     return Own(source, output)
 
 
-def _unpack(saved: Saved) -> Tensor:
+def _unpack(saved: SavedTensor) -> Tensor:
     return saved.get()
 
 
@@ -160,3 +160,13 @@ def enclosing_hooks() -> Hooks | None:
     """The innermost saved-tensor hooks that are not ours."""
     scope = active_scope()
     return private.saved_tensor_hooks() if scope is None else scope.outer
+
+
+def may_be_run_again() -> bool:
+    """Whether this is a checkpointed segment, which needs its input again to recompute."""
+    hooks = enclosing_hooks()
+    return (
+        private.in_backward()
+        or private.in_custom_function()
+        or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
+    )

@@ -1,6 +1,7 @@
 """This package's uses of PyTorch's private interface. tests/rewrite/test_private.py pins each."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable
 from types import CodeType
@@ -16,7 +17,7 @@ BatchNorm = _BatchNorm
 REPLICATE = "_replicate_for_data_parallel"
 
 # `forward` is called by the first, or by a function inside it if there are hooks.
-_CALL = nn.Module._call_impl.__code__
+_CALL = inspect.unwrap(nn.Module._call_impl).__code__
 _CALLS = [_CALL, *(code for code in _CALL.co_consts if isinstance(code, CodeType))]
 # The variable in which each of these has the module whose method it calls.
 _CALLERS = dict.fromkeys(_CALLS, "self") | {nn.parallel.replicate.__code__: "module"}

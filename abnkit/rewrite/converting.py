@@ -23,9 +23,9 @@ from abnkit.rewrite.fusion.classes import (
     why_forward_stays,
 )
 from abnkit.rewrite.fusion.installing import (
-    Entry,
+    FusingForward,
     Settings,
-    Unguarded,
+    UnguardedForward,
     as_sync_layer,
     convert_norm,
     why_left_alone,
@@ -144,7 +144,7 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
         if is_fast or _calls_norms(module):
             vars(module)["_abnkit"] = settings
             if (forward := installed_on(module)) is None or forward.owner() is not module:
-                (Unguarded if is_fast else Entry).install(module)
+                (UnguardedForward if is_fast else FusingForward).install(module)
 
 
 def _calls_norms(module: nn.Module) -> bool:

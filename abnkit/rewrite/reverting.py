@@ -24,7 +24,7 @@ _NORM_AFTER = {
     **dict(zip(known.CONVOLUTIONS + known.TRANSPOSED, _NORMS * 2, strict=True)),
     nn.Linear: nn.BatchNorm1d,
 }
-_LAYER_STATE = ("_keep_budgets", "_group_choice", "_identity", "_warned", "_skipped", "_uncounted")
+_LAYER_STATE = ("_capacities", "_group_choice", "_identity", "_warned", "_skipped", "_uncounted")
 _LAYER_SETTINGS = ("activation", "activation_param", "scale", "inplace")
 
 

@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from abnkit.functional.options import Options
+from abnkit._pickles import pickled_stably
+from abnkit.functional.call import Options
 from abnkit.ops.activations import ACTIVATIONS
 
 _MODULES = {
@@ -23,6 +24,7 @@ def activation_module(options: Options) -> nn.Module:
     return _MODULES[name]() if sloped is None else sloped(options.param)
 
 
+@pickled_stably
 class AddActivate(nn.Module):
     """`act(x + residual)`: what is left of an `ABN` once its statistics are folded away."""
 
@@ -35,6 +37,7 @@ class AddActivate(nn.Module):
         return out
 
 
+@pickled_stably
 class NormAddActivate(nn.Module):
     """An `ABN` in stock operations, under the same keys. `revert` gives a layer this class.
 

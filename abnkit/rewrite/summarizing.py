@@ -9,9 +9,9 @@ from torch import nn
 from abnkit.nn import ABN, ABNSync, InPlaceABN
 from abnkit.reports import Report, Row
 from abnkit.rewrite.converting import check_model, is_batch_norm, why_not_followed
-from abnkit.rewrite.fusion.dry_run import expected_outcomes
+from abnkit.rewrite.fusion.dry_run import expected_fusions
 from abnkit.rewrite.fusion.installing import why_left_alone
-from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, GuardedNorm, Outcome
+from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, Fusion, GuardedNorm
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,7 +69,7 @@ def summary(model: nn.Module) -> ConversionSummary:
     check_model("summary", model)
     norms = {n: m for n, m in model.named_modules() if is_batch_norm(m) or isinstance(m, ABN)}
     unseen = any(isinstance(m, GuardedNorm) and m._record.outcome is None for m in norms.values())
-    expected = expected_outcomes(model) if unseen else {}
+    expected = expected_fusions(model) if unseen else {}
     sites = (_site(name, norm, expected.get(norm)) for name, norm in norms.items())
     return ConversionSummary(tuple(_with_callers_fault(site, model) for site in sites))
 
@@ -84,7 +84,7 @@ def _with_callers_fault(site: NormSite, model: nn.Module) -> NormSite:
     return site
 
 
-def _site(name: str, norm: nn.Module, expected: Outcome | None) -> NormSite:
+def _site(name: str, norm: nn.Module, expected: Fusion | None) -> NormSite:
     if isinstance(norm, ABN):
         inverts = isinstance(norm, InPlaceABN) and norm._options(True).invertible
         pattern, method = f"{type(norm).__name__} ({norm.activation})", _method(inverts)

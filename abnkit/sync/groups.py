@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from abnkit._pickles import pickled_stably
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.uneven_inputs import joined_among
 
@@ -40,6 +41,7 @@ def announced_ranks() -> str | None:
     return None
 
 
+@pickled_stably
 class GroupChoice:
     """A layer's group, in a form that can be copied and pickled, as a process group cannot.
 

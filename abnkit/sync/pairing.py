@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
+from abnkit._pickles import pickled_stably
 from abnkit.sync.uneven_inputs import extend_join_hook
 
 _MODULUS = 1 << 18  # keeps the sum of squares exact in float64, up to 131,072 ranks
 
 
+@pickled_stably
 class Identity:
     """Stands for one layer. Its replicas share it, and a copy is another layer."""
 

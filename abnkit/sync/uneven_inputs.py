@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from abnkit._pickles import pickled_stably
 from abnkit._torch_private import never_compiled
 from abnkit.sync._private import goes_on_without_joined_ranks, running_ddp
 from abnkit.sync.channels import channel_for
@@ -46,7 +47,7 @@ class _JoinHook:
         _joined.clear()
         if ddp not in _joining:  # it still is after a block that was disabled, or that failed
             _joining.add(ddp)
-            vars(ddp)["_abnkit_join"] = ddp.module.register_forward_pre_hook(_before_forward)
+            vars(ddp)["_abnkit_join"] = ddp.module.register_forward_pre_hook(RollCall())
 
     def main_hook(self) -> None:
         # The others answer between DDP's collectives, which this rank has to match meanwhile.
@@ -80,8 +81,12 @@ def _catch_up(ddp: DistributedDataParallel, is_last_joiner: bool) -> None:
                 statistic.copy_(wide)
 
 
-def _before_forward(module: nn.Module, _: object) -> None:
-    _ask_who_is_left(module)
+@pickled_stably
+class RollCall:
+    """A forward pre-hook, which a model that is saved inside `join()` takes along."""
+
+    def __call__(self, module: nn.Module, _: object) -> None:
+        _ask_who_is_left(module)
 
 
 @never_compiled

@@ -147,13 +147,13 @@ struct Ops {
  private:
   static Tensor empty_like(const Tensor& x) { return Backend::empty_like(x, x.scalar_type()); }
 
-  // `tensor` in the dtype and layout of `like`: itself if it can be, else a copy in `room`.
-  static Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& room,
+  // `tensor` in the dtype and layout of `like`: itself if it can be, else a copy in `buffer`.
+  static Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& buffer,
                           const char* name) {
     if (!present(tensor)) return {};
     check_matches(*tensor, like, name);
     if (laid_out_like(*tensor, like)) return *tensor;
-    return (room.defined() ? room : empty_like(like)).copy_(*tensor);
+    return (buffer.defined() ? buffer : empty_like(like)).copy_(*tensor);
   }
 
   static Backward describe_backward(const Tensor& saved, const Tensor& table,

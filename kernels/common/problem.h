@@ -27,9 +27,9 @@ struct ChannelArray {
 
 // A channel's slot is its place among the kept channels, or one of these.
 constexpr int32_t kInverted = -1;
-constexpr int32_t kNoRoom = -2;    // inverted for want of room, though not accurately
-constexpr int32_t kLost = -3;      // no room, and its inverse would be nothing but rounding error
-constexpr int32_t kUnjudged = -4;  // inverted, since the batch is not finite
+constexpr int32_t kOverCapacity = -2;  // inverted for want of a slot, though not accurately
+constexpr int32_t kLost = -3;       // no slot, and its inverse would be nothing but rounding error
+constexpr int32_t kNotFinite = -4;  // inverted, since the batch is not finite
 
 // Forward writes each channel's mean, inv_std, weight and bias to a table. Later passes read only
 // that, since the parameters may have been changed or freed by then.

@@ -29,7 +29,7 @@ ABN_DEVICE Spread settle(const Run& run, const Forward& problem, int64_t c,
 }
 
 // Returns whether the channel has to be kept.
-ABN_DEVICE bool judge(const Run& run, const Forward& problem, int64_t c, const Spread& spread) {
+ABN_DEVICE bool must_keep(const Run& run, const Forward& problem, int64_t c, const Spread& spread) {
   double gain = 0;
   if (problem.invert && run.plan.shape.count() > 0) {
     gain = inversion_gain(problem.layer, channel_at(problem, c), spread);
@@ -47,7 +47,7 @@ ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, DType dtype, int6
   if (!Tile::kPlanar && !tile.leads()) return kInverted;
   const int64_t c = Tile::kPlanar ? tile.channel_at(0) : tile.channel();
   const float risk = run.work.risk[c];
-  if (!(risk > 0)) return risk == 0 ? kInverted : kUnjudged;
+  if (!(risk > 0)) return risk == 0 ? kInverted : kNotFinite;
   Sums<int32_t, 1> worse[1] = {};
   const int first = Tile::kPlanar ? threadIdx.x : 0, stride = Tile::kPlanar ? kThreads : 1;
   for (int64_t other = first; other < run.plan.shape.channels; other += stride) {
@@ -55,7 +55,7 @@ ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, DType dtype, int6
   }
   if constexpr (Tile::kPlanar) worse[0] = tile.reduce(worse);
   if (worse[0].of[0] < capacity) return worse[0].of[0];
-  return risk * unit_roundoff(dtype) > 1 ? kLost : kNoRoom;
+  return risk * unit_roundoff(dtype) > 1 ? kLost : kOverCapacity;
 }
 
 template <class Tile>
@@ -113,7 +113,7 @@ statistics_kernel(const Run run, const Forward problem) {
   const int64_t c = own_channel(run.plan), channels = run.plan.shape.channels;
   if (c < 0) return;
   const Spread spread = settle<T>(run, problem, c, sums);
-  judge(run, problem, c, spread);
+  must_keep(run, problem, c, spread);
   store_moments(run.work.spread, channels, c, spread.input);
   run.work.spread[3 * channels + c] = spread.residual_square;
 }
@@ -130,14 +130,14 @@ saturation_kernel(const Run run, const Forward problem) {
 
 template <class T>
 ABN_KERNEL(1)
-judge_kernel(const Run run, const Forward problem) {
+must_keep_kernel(const Run run, const Forward problem) {
   const double squares = add_partials<1>(run).of[0];
   const Shape& shape = run.plan.shape;
   const int64_t c = own_channel(run.plan);
   if (c < 0) return;
-  judge(run, problem, c,
-        {load_moments(run.work.spread, shape.channels, c), run.work.spread[3 * shape.channels + c],
-         squares / shape.count()});
+  must_keep(run, problem, c,
+            {load_moments(run.work.spread, shape.channels, c),
+             run.work.spread[3 * shape.channels + c], squares / shape.count()});
 }
 
 template <class Tile>
@@ -153,7 +153,7 @@ forward_on_chip_kernel(const Run run, const Forward problem) {
   if (measures_saturation(problem)) {
     spread.saturation_square = saturation<Stash::Use>(tile, problem).of[0] / double(shape.count());
   }
-  if (__syncthreads_or(tile.leads() && judge(run, problem, tile.channel(), spread))) return;
+  if (__syncthreads_or(tile.leads() && must_keep(run, problem, tile.channel(), spread))) return;
   normalise<Stash::Use>(tile, problem, nullptr);
 }
 
@@ -174,8 +174,8 @@ normalise_kernel(const Run run, const Forward problem, const Kept kept) {
   const int32_t slot =
       problem.invert ? find_slot(tile, run, problem.layer.dtype, kept.capacity) : kInverted;
   if (tile.leads() && tile.first_of_channel()) problem.slots[tile.channel()] = slot;
-  // On chip, the tiles that `judge` found nothing to keep in are finished already.
-  const bool deferred = tile.leads() && slot != kInverted && slot != kUnjudged;
+  // On chip, the tiles that `must_keep` found nothing to keep in are finished already.
+  const bool deferred = tile.leads() && slot != kInverted && slot != kNotFinite;
   if (run.plan.on_chip() && !__syncthreads_or(deferred)) return;
   share_forward(tile, problem, slot, kept.capacity);
   normalise<Stash::Ignore>(tile, problem, kept.data);

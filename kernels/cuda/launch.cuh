@@ -56,7 +56,7 @@ void Kernels<kDType>::begin_forward(const Run& run, const Forward& problem, cuda
     launch(statistics_kernel<T>, by_channel, kScratchBytes, stream, run, problem);
     if (measures_saturation(problem)) {
       launch(saturation_kernel<Tile>, blocks, kScratchBytes, stream, run, problem);
-      launch(judge_kernel<T>, by_channel, kScratchBytes, stream, run, problem);
+      launch(must_keep_kernel<T>, by_channel, kScratchBytes, stream, run, problem);
     }
   });
 }

@@ -35,7 +35,7 @@ def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):
 
 
 def test_whole_steps(best, tmp_path, monkeypatch, capsys):
-    cases = [card_steps.Case("resnet8", 4, 24, "channels-last"), card_steps.CASES[2]]
+    cases = [card_steps.Case("resnet20", 8, 32, "channels-last"), card_steps.CASES[2]]
     monkeypatch.setattr(card_steps, "CASES", cases)
     monkeypatch.setattr(card_steps, "_STEPS_BETWEEN_WAITS", 1)
     monkeypatch.setattr(card_steps, "find_spec", lambda _: None)

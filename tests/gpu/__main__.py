@@ -24,8 +24,7 @@ from tests.processes import ROOT
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
 # Only these import nothing optional.
 FOLDERS = [
-    f"tests/{name}"
-    for name in ("gpu", "layers", "ops", "recompute", "scatter", "sync/test_nccl.py")
+    f"tests/{name}" for name in ("gpu", "nn", "ops", "remat", "functional", "sync/test_nccl.py")
 ]
 # The checks at first use cover every dtype, layout, plan and reduction, on small tensors.
 SMALL_CASES = """

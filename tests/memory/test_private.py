@@ -41,15 +41,6 @@ def test_tensor_tables():
     assert attributes["eps"] == norm.eps
 
 
-def test_running_modules():
-    class Inner(nn.Module):
-        def forward(self, _):
-            return list(private.running_modules())
-
-    model = nn.Sequential(Inner())
-    assert model(None) == [model[0], model]
-
-
 def test_node_numbers_and_the_running_node():
     x, seen = torch.ones(2, requires_grad=True), []
     hooks = (lambda t: seen.append(private.newest_node_number()) or t.detach(), lambda t: t)

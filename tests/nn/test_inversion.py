@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from abnkit import ABN, InPlaceABN
-from abnkit.functional import abn, kept_channels
+from abnkit.functional import abn
+from abnkit.functional import kept_channels as planning
 from tests.oracle import (
     ACTIVATIONS,
     DTYPES,
@@ -79,7 +80,7 @@ class TestKeptChannels:
     def test_all_channels_just_under_the_limit(self, dtype, layout, bias):
         # Just above a power of two, a bias has the coarsest rounding for its size.
         bias *= 1.2
-        limit = kept_channels.keep_limit_for(dtype)
+        limit = planning.keep_limit_for(dtype)
         wide = torch.promote_types(dtype, torch.float32)
         layer = with_parameters(abs(bias) / (0.97 * limit), bias, channels=128, dtype=wide)
         x = sample((2, 128, 14, 14), dtype, layout)
@@ -90,7 +91,7 @@ class TestKeptChannels:
 
 
 def test_without_kept_channels_the_gradient_would_be_wrong(monkeypatch):
-    monkeypatch.setattr(kept_channels, "keep_limit_for", lambda dtype: float("inf"))
+    monkeypatch.setattr(planning, "keep_limit_for", lambda dtype: float("inf"))
     with pytest.raises(AssertionError, match="gradient of"):
         check_layer(with_parameters(1e-3, 5), sample(SHAPE, torch.float16))
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from abnkit._pickles import pickled_stably
+
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
@@ -17,6 +19,7 @@ def _projection(inputs: int, outputs: int, stride: int) -> nn.Module | None:
     return nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
 
+@pickled_stably
 class BasicBlock(nn.Module):
     expansion = 1
 
@@ -35,6 +38,7 @@ class BasicBlock(nn.Module):
         return out
 
 
+@pickled_stably
 class Bottleneck(nn.Module):
     expansion = 4
 
@@ -56,6 +60,7 @@ class Bottleneck(nn.Module):
         return out
 
 
+@pickled_stably
 class ResNet(nn.Module):
     """With `small_images`, the stem keeps the resolution, as in He et al.'s CIFAR networks."""
 

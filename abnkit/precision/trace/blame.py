@@ -13,11 +13,11 @@ from torch import Tensor
 
 from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Kind, Operand, module_label
-from abnkit.precision.trace.op_location import Place
+from abnkit.precision.trace.op_location import OpLocation
 from abnkit.precision.trace.scans import Extent, can_scan, extent_of
 from abnkit.precision.trace.signatures import Signature, Value, arguments_in, tensors_in
-from abnkit.precision.trace.storage_states import Ledger
-from abnkit.precision.trace.suspects import Suspect, Verdicts
+from abnkit.precision.trace.storage_states import StorageStates
+from abnkit.precision.trace.suspects import Suspect, Suspects
 
 _CASTS = ("to_copy", "to", "copy")
 _LOGS = ("log", "log2", "log10")
@@ -43,11 +43,11 @@ class Before(NamedTuple):
 NOTHING_OVERWRITTEN = Before({}, set(), None)
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     signature: Signature
     args: Any
     kwargs: Any
-    place: Place
+    location: OpLocation
     loss_scale: float
     before: Before
 
@@ -62,31 +62,38 @@ class Call(NamedTuple):
         return [Value(n, None, x) for n, x in found if isinstance(x, Tensor) and not can_scan(x)]
 
     def finding(self, kind: Kind, inputs: list[Value], **rest: Any) -> Finding:
-        place = self.place
+        location = self.location
         operands = [
             *(Operand.of_tensor(n, t, self.before.extents.get(id(t))) for n, _, t in inputs),
             *(Operand.of_number(name, number) for name, number in self.numbers()),
         ]
         finding = Finding(
-            *(kind, self.signature.name, place.phase, place.module, place.source, tuple(operands)),
-            node=place.node,
-            loss_scale=self.loss_scale if place.phase == "backward" else 1.0,
+            *(
+                kind,
+                self.signature.name,
+                location.phase,
+                location.module,
+                location.source,
+                tuple(operands),
+            ),
+            node=location.node,
+            loss_scale=self.loss_scale if location.phase == "backward" else 1.0,
             **rest,
         )
         return with_cure(finding, self.signature.family)
 
 
-class Judge:
-    def __init__(self, ledger: Ledger, verdicts: Verdicts) -> None:
-        self._ledger, self._verdicts = ledger, verdicts
+class Blame:
+    def __init__(self, states: StorageStates, suspects: Suspects) -> None:
+        self._states, self._suspects = states, suspects
 
     def suspects_in(self, signature: Signature, args: Any, kwargs: Any) -> set[Suspect]:
         """Those that this op may excuse. Ask before it runs, since it may write over them."""
         family = signature.family
-        if not self._verdicts.suspects or not (family in _SELECT or _takes_masks(family)):
+        if not self._suspects.all or not (family in _SELECT or _takes_masks(family)):
             return set()
         inputs = tensors_in(signature.read, args, kwargs)
-        return {s for value in inputs for s in self._ledger.entry(value.tensor).suspects}
+        return {s for value in inputs for s in self._states.of(value.tensor).suspects}
 
     def excuse(self, family: str, suspects: set[Suspect], results: list[Extent]) -> None:
         if family in _SELECT:
@@ -99,14 +106,14 @@ class Judge:
             for suspect in masks:
                 suspect.excused = True
 
-    def examine(self, call: Call, result: Value, extent: Extent) -> None:
+    def examine(self, call: OpCall, result: Value, extent: Extent) -> None:
         """Finds who is to answer for a non-finite result."""
         inputs = tensors_in(call.signature.read, call.args, call.kwargs)
         if call.signature.by_item:
             inputs = [value for value in inputs if value.item in (None, result.item)]
         read = [(t, call.before.extents.get(id(t)) or extent_of(t)) for _, _, t in inputs]
         bad = [(tensor, before) for tensor, before in read if not before.finite]
-        carried = {s for tensor, _ in bad for s in self._ledger.entry(tensor).suspects}
+        carried = {s for tensor, _ in bad for s in self._states.of(tensor).suspects}
         if _takes_masks(call.signature.family):
             carried = {suspect for suspect in carried if suspect.guilty}
 
@@ -116,28 +123,28 @@ class Judge:
         if not explained and _adds_to(given, extent, call, inputs, result.tensor):
             suspect = self._suspect(call, inputs, result, extent, bool(given))
             if suspect.finding.kind == "overflow" or not any(s.guilty for s in carried):
-                carried.add(self._verdicts.add(suspect))
+                carried.add(self._suspects.add(suspect))
         elif carried:
             self._pass_on(call, carried, result.tensor, extent)
-        elif self._verdicts.unexplained is None and any(before.nan for _, before in bad):
-            where = f" at {call.place.source}" if call.place.source else ""
-            module = module_label(call.place.module)
-            self._verdicts.unexplained = f"{call.signature.name} in {module}{where}"
-        self._ledger.entry(result.tensor).suspects |= carried
+        elif self._suspects.unexplained is None and any(before.nan for _, before in bad):
+            where = f" at {call.location.source}" if call.location.source else ""
+            module = module_label(call.location.module)
+            self._suspects.unexplained = f"{call.signature.name} in {module}{where}"
+        self._states.of(result.tensor).suspects |= carried
 
-    def examine_literal(self, place: Place, tensor: Tensor) -> None:
+    def examine_literal(self, location: OpLocation, tensor: Tensor) -> None:
         """`torch.tensor(528_392, dtype=torch.float16)` is infinite before any op sees it."""
         if tensor.dtype != torch.float16 or tensor.numel() != 1 or tensor.item() != math.inf:
             return
-        if place.source is None or _SAYS_INFINITY.search(place.source.code):
+        if location.source is None or _SAYS_INFINITY.search(location.source.code):
             return
-        head = ("torch.tensor", place.phase, place.module, place.source, ())
+        head = ("torch.tensor", location.phase, location.module, location.source, ())
         finding = Finding("overflow", *head, Operand.of_tensor("output", tensor))
-        suspect = self._verdicts.add(Suspect(with_cure(finding, "literal")))
-        self._ledger.entry(tensor).suspects = frozenset([suspect])
+        suspect = self._suspects.add(Suspect(with_cure(finding, "literal")))
+        self._states.of(tensor).suspects = frozenset([suspect])
 
-    def _pass_on(self, call: Call, carried: set[Suspect], result: Tensor, extent: Extent) -> None:
-        if call.place.in_abnkit and not _is_a_layers_result(call, result):
+    def _pass_on(self, call: OpCall, carried: set[Suspect], result: Tensor, extent: Extent) -> None:
+        if call.location.in_abnkit and not _is_a_layers_result(call, result):
             return
         # Where a real fault has joined a mask, the mask is not the reason.
         real = {suspect for suspect in carried if not suspect.may_be_a_mask}
@@ -147,7 +154,7 @@ class Judge:
                 suspect.convicted = True
 
     def _suspect(
-        self, call: Call, inputs: list[Value], result: Value, extent: Extent, given_inf: bool
+        self, call: OpCall, inputs: list[Value], result: Value, extent: Extent, given_inf: bool
     ) -> Suspect:
         family = call.signature.family
         output = Operand.of_tensor(result.name, result.tensor)
@@ -161,7 +168,7 @@ class Judge:
             call.finding(kind, inputs + counts, output=output),
             may_be_a_mask=extent.like_a_mask and family in _MAKE_MASKS,
             # The reference backend ranks channels by ratios that may be 0 / 0.
-            excused=call.place.in_abnkit and not _is_a_layers_result(call, result.tensor),
+            excused=call.location.in_abnkit and not _is_a_layers_result(call, result.tensor),
         )
 
 
@@ -169,12 +176,12 @@ def _takes_masks(family: str) -> bool:
     return family in ("exp", "amax", "max") or any(word in family for word in _TAKE_MASKS)
 
 
-def _is_a_layers_result(call: Call, result: Tensor) -> bool:
+def _is_a_layers_result(call: OpCall, result: Tensor) -> bool:
     return call.signature.is_abnkit or (call.signature.family in _CASTS and result.dim() > 1)
 
 
 def _adds_to(
-    given: list[Extent], extent: Extent, call: Call, inputs: list[Value], result: Tensor
+    given: list[Extent], extent: Extent, call: OpCall, inputs: list[Value], result: Tensor
 ) -> bool:
     """Whether the result has a kind of non-finite value that the op was not given."""
     if any(before.nan for before in given):
@@ -194,7 +201,7 @@ def _adds_to(
     return bool(fresh.any())
 
 
-def _divides_by_zero(call: Call, inputs: list[Value]) -> bool:
+def _divides_by_zero(call: OpCall, inputs: list[Value]) -> bool:
     family, numbers = call.signature.family, dict(call.numbers())
     if family not in _DIVIDE:
         return False

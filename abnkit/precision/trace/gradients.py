@@ -14,13 +14,13 @@ from abnkit.precision._private import current_backward_pass, node_number, unobse
 from abnkit.precision.trace.op_location import Locator
 from abnkit.precision.trace.ranges import Quantity, Tallies
 from abnkit.precision.trace.scans import can_scan
-from abnkit.precision.trace.storage_states import Ledger
+from abnkit.precision.trace.storage_states import StorageStates
 
 
-class GradientWatch:
-    def __init__(self, locator: Locator, ledger: Ledger, tallies: Tallies) -> None:
+class GradientRanges:
+    def __init__(self, locator: Locator, states: StorageStates, tallies: Tallies) -> None:
         self.loss_scale = 1.0
-        self._locator, self._ledger, self._tallies = locator, ledger, tallies
+        self._locator, self._states, self._tallies = locator, states, tallies
         self._handles: list[RemovableHandle] = []
         self._seen: set[tuple[int, int]] = set()
 
@@ -62,7 +62,7 @@ class GradientWatch:
         with unobserved():
             for grad in filter(can_scan, grads):
                 grad = grad.detach()
-                extent = self._ledger.recall(grad)
+                extent = self._states.recall(grad)
                 self._tallies.add(module, quantity, grad, extent, self.loss_scale, op)
 
 

@@ -14,15 +14,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from abnkit.functional.layer import run_layer
-from abnkit.functional.synced import run_synced_layer
+from abnkit._module_stack import running_modules
 from abnkit.precision import _private as private
-from abnkit.rewrite.fusion.evaluator import Evaluator
 
 Phase = Literal["forward", "backward", "optimizer"]
 
-_CALL, _FOLLOW = nn.Module.__call__.__code__, Evaluator.follow.__code__
-_LAYER, _SYNCED_LAYER = run_layer.__code__, run_synced_layer.__code__
 _TORCH, _ABNKIT = Path(torch.__file__).parent, Path(__file__).parents[2]
 _MOST_NODES = 500_000
 
@@ -45,7 +41,7 @@ class Source(NamedTuple):
         return f"{path}:{self.line}"
 
 
-class Place(NamedTuple):
+class OpLocation(NamedTuple):
     module: str | None  # None outside the model
     source: Source | None
     phase: Phase = "forward"
@@ -75,7 +71,7 @@ def _role_of(file: str) -> _Role:
         (_TORCH, _Role.LIBRARY),
         (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
         (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
-        *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "remat", "ops", "sync")),
+        *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
         (_ABNKIT / "lab", _Role.USER),  # the built-in models
         (_ABNKIT, _Role.LIBRARY),
     ):
@@ -98,93 +94,85 @@ class Locator:
         self._owners = {id(p): name.rpartition(".")[0] for name, p in model.named_parameters()}
         self._thread = threading.get_ident()
         # By node number. A GPU's backward thread counts for itself when a checkpoint recomputes.
-        self._made: dict[int, Place] = {}
-        self._made_in_backward: dict[tuple[int, int], tuple[Place, int]] = {}
+        self._made: dict[int, OpLocation] = {}
+        self._made_in_backward: dict[tuple[int, int], tuple[OpLocation, int]] = {}
         self._numbered = private.next_node_number()
-        self._changed_a_view: Place | None = None
+        self._changed_a_view: OpLocation | None = None
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
 
-    def here(self, caller: FrameType | None, node: Any) -> Place:
+    def here(self, caller: FrameType | None, node: Any) -> OpLocation:
         """Of the op that is being dispatched, while autograd runs `node`, if not None."""
-        return self.on_stack(_callers(caller), node)
+        return self.on_stack(_callers(caller), running_modules(), node)
 
     def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Whether an op's place matters only if it is at fault, as in backward or an optimizer."""
+        """Whether an op's location matters only for a fault, as in backward or an optimizer."""
         if torch.is_grad_enabled():
             return False
         if node is None:
             return caller is not None and _role_of(caller.f_code.co_filename) is _Role.OPTIMIZER
-        # A checkpoint may be recomputing an autograd function, whose node needs its place.
+        # A checkpoint may be recomputing an autograd function, whose node needs its location.
         count, thread = private.next_node_number(), threading.get_ident()
         if thread == self._thread:
             return count == self._numbered
         return (thread, count - 1) in self._made_in_backward
 
-    def on_stack(self, frames: Iterable[tuple[FrameType, int]], node: Any) -> Place:
-        """`frames` go from the innermost out, each with its line, or -1 for the current one."""
-        module = source = None
-        roles, user, abnkit = set(), _Role.USER, _Role.ABNKIT
+    def on_stack(
+        self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
+    ) -> OpLocation:
+        """Both go from the innermost out. Each frame has its line, or -1 for the current one."""
+        module = next((self._names[id(m)] for m in modules if id(m) in self._names), None)
+        source, roles = None, set()
         for frame, line in frames:
             code = frame.f_code
             if code is private.RUN_BACKWARD:
                 break
             role = _role_of(code.co_filename)
-            if role is user:
-                if source is None:
-                    source = Source(code.co_filename, frame.f_lineno if line < 0 else line)
-            elif module is None:
-                if role is not abnkit or source is None:
+            if role is not _Role.USER:
+                if role is not _Role.ABNKIT or source is None:
                     roles.add(role)
-                # Reading a frame's locals keeps them alive, so only where they live on anyway.
-                if code is _CALL:
-                    module = self._names.get(id(frame.f_locals["self"]))
-                elif code is _FOLLOW:  # a converted model runs its blocks without calling them
-                    module = self._names.get(id(frame.f_locals["owner"]))
-                elif code is _LAYER:  # and its norms
-                    module = self._names.get(id(frame.f_locals["options"].owner))
-                elif code is _SYNCED_LAYER:
-                    module = self._names.get(id(frame.f_locals["part"].options.owner))
-            if module is not None and source is not None:
-                break
+            elif source is None:
+                source = Source(code.co_filename, frame.f_lineno if line < 0 else line)
+                if module is not None:
+                    break
 
         in_abnkit, in_scaler = _Role.ABNKIT in roles, _Role.SCALER in roles
         if node is None:
             stepping = module is None and (in_scaler or _Role.OPTIMIZER in roles)
             phase: Phase = "optimizer" if stepping else "forward"
-            return Place(module, source, phase, None, False, in_abnkit, in_scaler)
+            return OpLocation(module, source, phase, None, False, in_abnkit, in_scaler)
         origin = self.origin_of(node)
         if module is not None or _Role.RECOMPUTING in roles:
             module = origin.module if module is None else module
-            return Place(module, source or origin.source, "forward", None, True, in_abnkit)
-        return Place(
+            return OpLocation(module, source or origin.source, "forward", None, True, in_abnkit)
+        return OpLocation(
             origin.module, source or origin.source, "backward", node.name(), False, in_abnkit
         )
 
-    def origin_of(self, node: Any) -> Place:
+    def origin_of(self, node: Any) -> OpLocation:
         """Where the forward op was that made this node."""
         number = private.node_number(node)
         if made := self._made_in_backward.get((threading.get_ident(), number)):
-            place, made_during = made
+            location, made_during = made
             if made_during != private.current_backward_pass():
-                return place
+                return location
         if number in self._made:
             return self._made[number]
-        return Place(self.owner_of(getattr(node, "variable", None)), None)
+        return OpLocation(self.owner_of(getattr(node, "variable", None)), None)
 
-    def note_new_nodes(self, place: Place, changes_a_view: bool) -> None:
+    def note_new_nodes(self, location: OpLocation, changes_a_view: bool) -> None:
         """Autograd numbers an op's node just before the op is dispatched."""
         count, thread = private.next_node_number(), threading.get_ident()
         if thread != self._thread:
-            made = (place, private.current_backward_pass())
+            made = (location, private.current_backward_pass())
             self._made_in_backward.setdefault((thread, count - 1), made)
             return
         self._made_in_backward.clear()
         for number in range(self._numbered, count):
             # The nodes of an in-place op on a view are made after it.
             late = self._changed_a_view if number < count - 1 else None
-            self._made[number] = late or place
-        self._numbered, self._changed_a_view = count, place if changes_a_view else None
+            self._made[number] = late or location
+        self._numbered, self._changed_a_view = count, location if changes_a_view else None
         if len(self._made) > _MOST_NODES:
             self._made = dict(islice(self._made.items(), _MOST_NODES // 2, None))

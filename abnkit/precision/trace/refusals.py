@@ -8,8 +8,9 @@ from types import FrameType, TracebackType
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
+from abnkit._module_stack import modules_that_raised
 from abnkit.precision._private import RUN_BACKWARD, unobserved
-from abnkit.precision.trace.blame import Call
+from abnkit.precision.trace.blame import OpCall
 from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Operand
 from abnkit.precision.trace.op_location import Locator
@@ -22,7 +23,7 @@ _TOO_LARGE = re.compile(r"cannot be converted to type .* without overflow")
 _MOST_LOCALS = 8
 
 
-def refused_by_op(call: Call, error: Exception) -> Finding | None:
+def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
     message = _first_line(error)
     too_large = _TOO_LARGE.search(message)
     if not (too_large or _ABOUT_DTYPES.search(message)):
@@ -47,15 +48,16 @@ def refused_in_python(error: Exception, locator: Locator) -> Finding | None:
     if not (tensors := next(filter(None, (_tensors_of(f, call) for f, _ in frames)), None)):
         return None
     node = next(filter(None, (_node_of(frame) for frame, _ in frames)), None)
-    place = locator.on_stack(frames, node)
-    if any(frame.f_code is RUN_BACKWARD for frame, _ in frames) and not place.recomputing:
-        place = place._replace(phase="backward")
+    in_backward = any(frame.f_code is RUN_BACKWARD for frame, _ in frames)
+    location = locator.on_stack(frames, modules_that_raised(error, in_backward), node)
+    if in_backward and not location.recomputing:
+        location = location._replace(phase="backward")
     with unobserved():
         inputs = tuple(Operand.of_tensor(name, x.detach()) for name, x in tensors.items())
     callee = re.match(r"([\w.]+)\(", call)
     op = callee[1] if callee else frames[0][0].f_code.co_qualname
-    head = (op, place.phase, place.module, place.source, inputs)
-    return with_cure(Finding("dtype mismatch", *head, node=place.node, error=_first_line(error)))
+    head = (op, location.phase, location.module, location.source, inputs)
+    return with_cure(Finding("dtype mismatch", *head, node=location.node, error=_first_line(error)))
 
 
 def _first_line(error: Exception) -> str:

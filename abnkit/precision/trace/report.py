@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.ranges import LayerRange, Tallies, scale_limits
-from abnkit.precision.trace.suspects import Verdicts
+from abnkit.precision.trace.suspects import Suspects
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -21,13 +21,13 @@ _WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
 class PrecisionReport(Report):
     """It fills while the traced block runs, and holds neither tensors nor the model."""
 
-    _verdicts: Verdicts
+    _suspects: Suspects
     _tallies: Tallies
 
     @property
     def findings(self) -> list[Finding]:
         """Each op that was the cause of a fault, in order. Ops that passed one on are left out."""
-        return self._verdicts.findings()
+        return self._suspects.findings()
 
     @property
     def first(self) -> Finding | None:
@@ -78,9 +78,9 @@ class PrecisionReport(Report):
         ]
         if len(self.findings) > 4:
             notes.append(f"{len(self.findings) - 4} more are in .findings.")
-        if self._verdicts.unexplained:
+        if self._suspects.unexplained:
             notes.append(
-                f"NaN that no traced op made was first read by {self._verdicts.unexplained}. "
+                f"NaN that no traced op made was first read by {self._suspects.unexplained}. "
                 "Check the data and the weights."
             )
         if not self.layers:
@@ -101,7 +101,7 @@ class PrecisionReport(Report):
     @property
     def _predicts(self) -> bool:
         """After a fault or a rounding to 16 bits, the values that matter are gone."""
-        return not (self._tallies.saw_16_bits or self.first or self._verdicts.unexplained)
+        return not (self._tallies.saw_16_bits or self.first or self._suspects.unexplained)
 
     def _rows_at_risk(self) -> list[Row]:
         rows = [row for row in self.rows() if row["float16"] != "fits"] if self._predicts else []

@@ -1,4 +1,4 @@
-"""What the tracer knows of each storage. An entry goes when its storage does."""
+"""What the tracer knows of each storage. A state goes when its storage does."""
 
 import weakref
 from dataclasses import dataclass
@@ -11,41 +11,41 @@ from abnkit.precision.trace.suspects import Suspect
 
 
 @dataclass(slots=True)
-class Entry:
+class StorageState:
     extent: Extent | None = None  # of the whole storage, read as `dtype`
     dtype: torch.dtype | None = None
     unset: bool = False  # from torch.empty, and not yet written throughout
     suspects: frozenset[Suspect] = frozenset()  # the ops that its non-finite values came from
 
 
-class Ledger:
+class StorageStates:
     def __init__(self) -> None:
-        self._entries: weakref.WeakKeyDictionary[torch.UntypedStorage, Entry]
-        self._entries = weakref.WeakKeyDictionary()
+        self._states: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageState]
+        self._states = weakref.WeakKeyDictionary()
 
-    def entry(self, tensor: Tensor) -> Entry:
+    def of(self, tensor: Tensor) -> StorageState:
         storage = tensor.untyped_storage()
-        entry = self._entries.get(storage)
-        if entry is None:
-            entry = self._entries[storage] = Entry()
-        return entry
+        state = self._states.get(storage)
+        if state is None:
+            state = self._states[storage] = StorageState()
+        return state
 
     def scan(self, tensor: Tensor) -> Extent:
         """The extent of a tensor that was just written."""
-        entry, extent = self.entry(tensor), extent_of(tensor)
+        state, extent = self.of(tensor), extent_of(tensor)
         if _is_whole(tensor):
-            entry.extent, entry.dtype, entry.unset = extent, tensor.dtype, False
+            state.extent, state.dtype, state.unset = extent, tensor.dtype, False
             if extent.finite:
-                entry.suspects = frozenset()
+                state.suspects = frozenset()
         else:
-            entry.extent = None
+            state.extent = None
         return extent
 
     def recall(self, tensor: Tensor) -> Extent:
         """Its extent, without a second pass if the op that wrote it was seen."""
-        entry = self.entry(tensor)
-        if entry.extent is not None and entry.dtype is tensor.dtype and _is_whole(tensor):
-            return entry.extent
+        state = self.of(tensor)
+        if state.extent is not None and state.dtype is tensor.dtype and _is_whole(tensor):
+            return state.extent
         return extent_of(tensor)
 
 

@@ -27,22 +27,22 @@ class Suspect:
 
 
 @dataclass
-class Verdicts:
-    suspects: list[Suspect] = field(default_factory=list)
+class Suspects:
+    all: list[Suspect] = field(default_factory=list)
     unexplained: str | None = None  # where NaN first came in from outside the trace
 
     def add(self, suspect: Suspect) -> Suspect:
         site = suspect.site
-        self.suspects = [old for old in self.suspects if old.guilty or old.site != site]
-        alike = sum(old.site == site for old in self.suspects)
-        if alike < _MOST_ALIKE and len(self.suspects) < _MOST_SUSPECTS:
-            self.suspects.append(suspect)
+        self.all = [old for old in self.all if old.guilty or old.site != site]
+        alike = sum(old.site == site for old in self.all)
+        if alike < _MOST_ALIKE and len(self.all) < _MOST_SUSPECTS:
+            self.all.append(suspect)
         return suspect
 
     def findings(self) -> list[Finding]:
         """The first of each op and place."""
         first: dict[tuple[object, ...], Finding] = {}
-        for suspect in self.suspects:
+        for suspect in self.all:
             if suspect.guilty:
                 first.setdefault(suspect.site, suspect.finding)
         return list(first.values())

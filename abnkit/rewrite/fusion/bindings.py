@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from abnkit._pickles import stable
 from abnkit.rewrite._private import REPLICATE, module_that_calls
 
 _REDUCE = "__reduce_ex__"
@@ -91,12 +92,12 @@ class BoundForward:
         vars(bare).update(vars(module))
         _remove_from(vars(bare))
         make, arguments, *rest = bare.__reduce_ex__(max(protocol, 2))
-        return _remade, (self.base, make, arguments), *rest
+        return stable((made_again, (self.base, make, arguments), *rest))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
         """It installs itself, since a class's own way to copy may drop attributes."""
         settings = self._state.get("_abnkit") if self._state.get("forward") is self else None
-        return _bound, (self.base, self.owner(), settings)
+        return stable((bound_again, (self.base, self.owner(), settings)))
 
     @property
     def __wrapped__(self) -> Any:
@@ -135,13 +136,15 @@ def _remove_from(state: dict[str, Any]) -> None:
             del state["forward"]
 
 
-def _bound(kind: type[BoundForward], module: nn.Module, settings: object) -> BoundForward:
+def bound_again(kind: type[BoundForward], module: nn.Module, settings: object) -> BoundForward:
     if settings is None:
         return kind.of(module)
     vars(module)["_abnkit"] = settings
     return kind.install(module)
 
 
-def _remade(kind: type[BoundForward], make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def made_again(
+    kind: type[BoundForward], make: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
     kind.install(module := make(*arguments))
     return module

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from abnkit._pickles import stable
 from abnkit.rewrite.fusion.bindings import installed_on
 
 Class = type[nn.Module]
@@ -24,9 +25,9 @@ def extended(base: Class, extension: Extension) -> Class:
         made: Any = extension(base)
 
         def reduce(self: nn.Module, protocol: int) -> Any:
-            reduced = super(made, self).__reduce_ex__(max(protocol, 2))
-            if reduced[:2] == (copyreg.__newobj__, (made,)):  # type: ignore[attr-defined]
-                return blank, (base, extension), *reduced[2:]
+            reduced = stable(super(made, self).__reduce_ex__(max(protocol, 2)))
+            if reduced[:2] == stable((copyreg.__newobj__, (made,))):  # type: ignore[attr-defined]
+                return stable((blank, (base, extension), *reduced[2:]))
             return reduced
 
         made.__reduce_ex__ = reduce
@@ -35,7 +36,7 @@ def extended(base: Class, extension: Extension) -> Class:
 
 
 def blank(base: Class, extension: Extension) -> nn.Module:
-    """Pickles name this function."""
+    """An instance for a pickle to fill."""
     if extension.__name__ == "as_caller":
         return cast(nn.Module, extension(base))
     made = extended(base, extension)

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from abnkit.rewrite.fusion import harmless, known
 from abnkit.rewrite.fusion.bindings import installed_on
 from abnkit.rewrite.fusion.evaluator import Evaluator
-from abnkit.rewrite.fusion.norms import Outcome, Site
+from abnkit.rewrite.fusion.norms import Fusion, Site
 from abnkit.rewrite.fusion.placeholders import Placeholder
 
 _MOST_STEPS = 1_000_000  # a loop may wait for something that a placeholder never does
 
 
-def expected_outcomes(model: nn.Module) -> dict[nn.Module, Outcome]:
+def expected_fusions(model: nn.Module) -> dict[nn.Module, Fusion]:
     walker = _Walker(model)
     for module in model.modules():
         if installed_on(module) and module not in walker.called:
@@ -34,7 +34,7 @@ class _Walker(Evaluator):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.careful = True
-        self.outcomes: dict[nn.Module, Outcome] = {}
+        self.outcomes: dict[nn.Module, Fusion] = {}
         self.called: set[nn.Module] = set()
         self._steps = 0
         self._copies: dict[int, tuple[object, Any]] = {}  # of the lists and dicts written to

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from abnkit import _module_stack as module_stack
 from abnkit._torch_private import is_parameter
 from abnkit.remat.guards import active_guard, tensors_among, unguarded
 from abnkit.remat.storages import before_exposure, before_foreign_code, is_exposed, output_at
@@ -30,7 +31,7 @@ _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 _NORM_FORWARDS = (GuardedNorm.forward, BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 # The `forward` of each converted norm's class that has its own, and that class.
-ENTRIES: dict[object, Any] = {}
+OWN_FORWARDS: dict[object, Any] = {}
 
 
 class Evaluator(WaitingNorms):
@@ -76,9 +77,9 @@ class Evaluator(WaitingNorms):
         if isinstance(forward, BoundForward) and forward.is_followed:
             owner: Any = forward.owner(target)
             original = forward.original(owner)
-        elif type(forward) is MethodType and _is_entry(forward.__func__):
+        elif type(forward) is MethodType and _is_own_forward(forward.__func__):
             owner = forward.__self__
-            original = super(ENTRIES[forward.__func__], owner).forward  # type: ignore[misc]
+            original = super(OWN_FORWARDS[forward.__func__], owner).forward  # type: ignore[misc]
         else:
             return self._invoke(target, forward, args, kwargs)
         if getattr(owner, "_abnkit", None) not in (None, self.settings):
@@ -179,7 +180,8 @@ class Evaluator(WaitingNorms):
         caller = self.module, self.may_resume
         self.module, self.may_resume = self.module if owner is None else owner, False
         try:
-            result = copy(*args, **kwargs, **{EVALUATOR: self})
+            with module_stack.running(owner):
+                result = copy(*args, **kwargs, **{EVALUATOR: self})
         finally:
             self.module, self.may_resume = caller
         # The caller may have checked an operand already, when these were not yet waiting.
@@ -323,8 +325,8 @@ def _stand_in(item: Any) -> Any:
     return item.tensor if item.site is None else item.site.x
 
 
-def _is_entry(function: object) -> bool:
-    return type(function) is FunctionType and function in ENTRIES
+def _is_own_forward(function: object) -> bool:
+    return type(function) is FunctionType and function in OWN_FORWARDS
 
 
 def _only_looks(inspector: Any, values: list[Any]) -> bool:
@@ -339,7 +341,7 @@ def _only_looks(inspector: Any, values: list[Any]) -> bool:
 
 
 def _is_followable(function: Any) -> bool:
-    if type(function) is not FunctionType or function in ENTRIES:
+    if type(function) is not FunctionType or function in OWN_FORWARDS:
         return False
     file = function.__globals__.get("__name__", "")
     return file in known.FOLLOWED_FILES or not known.is_library(file)

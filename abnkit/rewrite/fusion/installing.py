@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from abnkit._pickles import pickled_stably
 from abnkit._torch_private import is_replica, never_compiled
 from abnkit.nn import ABN, ABNSync
 from abnkit.ops.dispatch import plain_ops_needed
@@ -23,12 +24,13 @@ from abnkit.rewrite.fusion.classes import (
     subclass,
     why_class_stays,
 )
-from abnkit.rewrite.fusion.evaluator import ENTRIES, Evaluator
+from abnkit.rewrite.fusion.evaluator import OWN_FORWARDS, Evaluator
 from abnkit.rewrite.fusion.norms import GuardedNorm, GuardedSyncNorm
 from abnkit.rewrite.fusion.saving_check import SavingCheck
 from abnkit.rewrite.fusion.sync_guard import SyncGuard
 
 
+@pickled_stably
 class Settings(NamedTuple):
     strategy: str
     bits: int | None
@@ -45,7 +47,7 @@ def _enter(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
     return (_evaluate_eagerly if compiler_is_loaded() else _evaluate)(module, forward, args, kwargs)
 
 
-class Entry(BoundForward):
+class FusingForward(BoundForward):
     """The forward of a module that fuses the norms that it calls, under `recompute`."""
 
     __slots__ = ()
@@ -57,7 +59,7 @@ def _run_unguarded(_: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
 
-class Unguarded(BoundForward):
+class UnguardedForward(BoundForward):
     """For `known.FAST_PATHS`, which would notice the guard and compute otherwise."""
 
     __slots__ = ()
@@ -66,15 +68,15 @@ class Unguarded(BoundForward):
 
 def _evaluate(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or plain_ops_needed():
-        return _Running(module).run(forward, args, kwargs)
+        return _AdoptingEvaluator(module).run(forward, args, kwargs)
     with GuardedRecompute(module._abnkit and module._abnkit.bits), SavingCheck():
-        return _Running(module).run(forward, args, kwargs)
+        return _AdoptingEvaluator(module).run(forward, args, kwargs)
 
 
 _evaluate_eagerly = never_compiled(_evaluate)
 
 
-class _Running(Evaluator):
+class _AdoptingEvaluator(Evaluator):
     def meet_stock_sync_norm(self, norm: nn.Module) -> None:
         if self.settings is not None and not is_replica(norm) and why_left_alone(norm) is None:
             convert_norm(norm, self.settings, sync=True)
@@ -106,7 +108,7 @@ def convert_norm(norm: Any, settings: Settings, sync: bool) -> None:
 
 def as_caller(base: Class) -> nn.Module:
     """Pickles of version 1 ask `blank` for a caller with this, which then made a subclass."""
-    Entry.install(module := base.__new__(base))
+    FusingForward.install(module := base.__new__(base))
     return module
 
 
@@ -115,7 +117,7 @@ def as_norm(base: Class) -> Class:
     made: Any = subclass(base, guard) if issubclass(guard, base) else subclass(base, base, guard)
     made._owns_forward = base.forward not in (BatchNorm.forward, nn.SyncBatchNorm.forward)
     if made._owns_forward:
-        ENTRIES[_wrap_forward(made, base, _enter)] = made
+        OWN_FORWARDS[_wrap_forward(made, base, _enter)] = made
         made._abnkit = None  # for an instance that the model makes itself
     return made  # type: ignore[no-any-return]
 

@@ -13,34 +13,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Activation(NamedTuple):
+class ActivationCall(NamedTuple):
     name: str
     param: float | None = None
     inplace: bool = False
 
 
-def _sloped(name: str, param: object, inplace: bool) -> Activation | None:
+def _sloped(name: str, param: object, inplace: bool) -> ActivationCall | None:
     if isinstance(param, int | float) and 0 <= param < math.inf:
-        return Activation(name, float(param), inplace)
+        return ActivationCall(name, float(param), inplace)
     return None
 
 
-def _hardtanh(min_val: float = -1, max_val: float = 1, inplace: bool = False) -> Activation | None:
-    return Activation("relu6") if (min_val, max_val) == (0, 6) else None
+def _hardtanh(
+    min_val: float = -1, max_val: float = 1, inplace: bool = False
+) -> ActivationCall | None:
+    return ActivationCall("relu6") if (min_val, max_val) == (0, 6) else None
 
 
-def _plain(name: str) -> Callable[..., Activation]:
-    activation = Activation(name)
+def _plain(name: str) -> Callable[..., ActivationCall]:
+    activation = ActivationCall(name)
     return lambda inplace=False: activation
 
 
 # Each takes what its function takes after the input, and gives None where no kernel matches.
-ACTIVATIONS: dict[object, Callable[..., Activation | None]] = {
+ACTIVATIONS: dict[object, Callable[..., ActivationCall | None]] = {
     **dict.fromkeys([F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_], _plain("relu")),
     **{getattr(F, name): _plain(name) for name in ("relu6", "silu", "hardswish", "mish")},
     F.hardtanh: _hardtanh,
     F.hardtanh_: _hardtanh,
-    F.gelu: lambda approximate="none": Activation("gelu") if approximate == "none" else None,
+    F.gelu: lambda approximate="none": ActivationCall("gelu") if approximate == "none" else None,
     F.leaky_relu: lambda negative_slope=0.01, inplace=False: _sloped(
         "leaky_relu", negative_slope, inplace
     ),

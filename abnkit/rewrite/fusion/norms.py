@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from abnkit import _module_stack as module_stack
+from abnkit._pickles import pickled_stably
+from abnkit.functional.call import LayerCall, checked_options
 from abnkit.functional.checks import FLOAT_DTYPES
-from abnkit.functional.kept_channels import Budgets
+from abnkit.functional.kept_channels import Capacities
 from abnkit.functional.layer import run_layer
-from abnkit.functional.options import checked_options
-from abnkit.functional.synced import Part, run_synced_layer
+from abnkit.functional.synced import run_synced_layer
 from abnkit.nn.state import STATISTICS, NormState, write_back
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
@@ -19,19 +21,20 @@ from abnkit.ops.formulas import wide_dtype
 from abnkit.ops.layout import is_dense
 from abnkit.remat.guards import unguarded
 from abnkit.rewrite._private import BatchNorm, buffers_of, suggested_format
-from abnkit.rewrite.fusion.known import Activation
+from abnkit.rewrite.fusion.known import ActivationCall
 from abnkit.rewrite.fusion.saving_check import note_call
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
 
-IDENTITY = Activation("identity")
+IDENTITY = ActivationCall("identity")
 CALLED_FROM_OUTSIDE = "it has a hook, or code that is not followed calls it"
 HOOKED = "a hook or a wrapper on {} would see it"
 _CUT_OFF = (CALLED_FROM_OUTSIDE, HOOKED.partition("{")[0])
-_STATE = "_inverts _identity _skipped _uncounted _record _group_choice _keep_budgets"
+_STATE = "_inverts _identity _skipped _uncounted _record _group_choice _capacities"
 
 
-class Outcome(NamedTuple):
+@pickled_stably
+class Fusion(NamedTuple):
     """What became of a call."""
 
     activation: str
@@ -40,10 +43,11 @@ class Outcome(NamedTuple):
     stopped_by: str  # what kept it from taking in more
 
 
+@pickled_stably
 class Record:
     """A norm's latest outcome. Replicas share it."""
 
-    outcome: Outcome | None = None
+    outcome: Fusion | None = None
     has_warned = False
 
 
@@ -59,7 +63,7 @@ class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
     _group_choice: GroupChoice
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._keep_budgets = Budgets()
+        self._capacities = Capacities()
         super(NormState, self).__init__(*args, **kwargs)
         self._configure(inverts=False, sync=isinstance(self, nn.SyncBatchNorm))
 
@@ -74,7 +78,7 @@ class GuardedNorm(NormState, BatchNorm):  # type: ignore[misc]
             self.process_group = group
 
     def _configure(self, inverts: bool, sync: bool) -> None:
-        self._inverts, self._record, self._keep_budgets = inverts, Record(), Budgets()
+        self._inverts, self._record, self._capacities = inverts, Record(), Capacities()
         self._identity = (self._identity or Identity()) if sync else None
         vars(self).setdefault("_group_choice", GroupChoice())
         for key in () if self._owns_forward else STATISTICS:
@@ -130,13 +134,13 @@ class Site:
     def syncs(self) -> bool:
         return self.training and self.norm._synchronises()
 
-    def outcome(self, stopped_by: str, stays_unmodified: bool) -> Outcome:
+    def outcome(self, stopped_by: str, stays_unmodified: bool) -> Fusion:
         """Inverting saves the output, so it needs to know that nothing will write to it."""
         name, param, inplace = self.activation
         invertible = ACTIVATIONS[CODES[name]].inverse is not None and param != 0
         # An in-place activation saved its output in the original too.
         inverts = self.norm._inverts and invertible and (inplace or stays_unmodified)
-        return Outcome(name, self.residual is not None, inverts, stopped_by)
+        return Fusion(name, self.residual is not None, inverts, stopped_by)
 
     def is_plain(self) -> bool:
         """Whether it normalises the norm's channels, or some of them, and not a reshaped batch."""
@@ -149,11 +153,12 @@ class Site:
 
     def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
         outcome = self.outcome(stopped_by, stays_unmodified)
-        if not torch.compiler.is_compiling():
-            self.norm._record.outcome = outcome
-            is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
-            note_call(self.norm._record, is_cut_off)
-        with unguarded():
+        if torch.compiler.is_compiling():
+            return self._run(outcome.inverts)
+        self.norm._record.outcome = outcome
+        is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
+        note_call(self.norm._record, is_cut_off)
+        with unguarded(), module_stack.running(self.norm):
             return self._run(outcome.inverts)
 
     def _run(self, inverts: bool) -> Tensor:
@@ -169,11 +174,17 @@ class Site:
         options = checked_options(norm, self.training, self.momentum, self.eps, name, param, None)
         if name == "relu" or inplace:
             options = options._replace(slope_from_output=True)
-        x = _in_stocks_layout(self.x)
-        part = Part(
-            x, self.residual, self.weight, self.bias, running, options, inverts, self.owns_input
+        call = LayerCall(
+            x=_in_stocks_layout(self.x),
+            residual=self.residual,
+            weight=self.weight,
+            bias=self.bias,
+            running=running,
+            options=options,
+            invert=inverts,
+            inplace=self.owns_input,
         )
-        out = run_synced_layer(part, norm._group(), norm._identity) if syncs else run_layer(*part)
+        out = run_synced_layer(call, norm._group(), norm._identity) if syncs else run_layer(call)
         write_back(self.running, running, self.training)
         return out
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from abnkit._torch_private import in_backward
-from abnkit.functional.overwriting import may_be_run_again
+from abnkit.remat.scope import may_be_run_again
 from abnkit.rewrite._private import has_global_hooks
 
 _thread = threading.local()

@@ -1,4 +1,4 @@
-"""Room for kept channels on a device that the host must not wait for."""
+"""The capacity for kept channels on a device that the host must not wait for."""
 
 import copy
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("asynchronous")
 SHAPE = (4, 70, 5, 5)
 
 
-def room(out):
+def capacity(out):
     size = out.grad_fn.saved_tensors[-2].size(1)
     out.sum().backward()
     return size
@@ -33,18 +33,18 @@ def with_bad_channels(count, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_first_call_counts_and_later_ones_have_slack(layout, dtype):
     layer = with_bad_channels(8, dtype)
-    assert [room(layer(sample(SHAPE, dtype, layout))) for _ in range(3)] == [8, 12, 12]
+    assert [capacity(layer(sample(SHAPE, dtype, layout))) for _ in range(3)] == [8, 12, 12]
     layer.weight.data[60:64] = 0
     check_layer(layer, sample(SHAPE, dtype, layout))
     layer.weight.data.fill_(1)
-    assert [room(layer(sample(SHAPE, dtype, layout))) for _ in range(2)] == [17, 2]
+    assert [capacity(layer(sample(SHAPE, dtype, layout))) for _ in range(2)] == [17, 2]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_too_little_room(layout):
     model = nn.ModuleDict({"norm": with_bad_channels(0)})
     layer, x = model["norm"], sample(SHAPE, torch.float16, layout).requires_grad_()
-    room(layer(x))
+    capacity(layer(x))
     x.grad = layer.weight.grad = None
     layer.weight.data[10:15] = torch.tensor([0.03, 1e-7, 0, 0, 1e-6])
     oracle, out = Oracle(layer, x), layer(x)
@@ -63,18 +63,18 @@ def test_too_little_room(layout):
 
 def test_room_changes_only_between_steps():
     layer = with_bad_channels(8)
-    room(layer(sample(SHAPE)))
+    capacity(layer(sample(SHAPE)))
     layer.weight.data.fill_(1)
     outs = [layer(sample(SHAPE)) for _ in range(3)]
-    assert [room(out) for out in outs] == [12, 12, 12]
-    assert room(layer(sample(SHAPE))) == 2
+    assert [capacity(out) for out in outs] == [12, 12, 12]
+    assert capacity(layer(sample(SHAPE))) == 2
 
 
 def test_counts_afresh_after_a_batch_that_is_not_finite():
     layer = with_bad_channels(8)
-    room(layer(sample(SHAPE)))
-    room(layer(sample(SHAPE) * torch.inf))
-    assert room(layer(sample(SHAPE))) == 8
+    capacity(layer(sample(SHAPE)))
+    capacity(layer(sample(SHAPE) * torch.inf))
+    assert capacity(layer(sample(SHAPE))) == 8
 
 
 def test_loading_and_copying_count_afresh():
@@ -83,19 +83,22 @@ def test_loading_and_copying_count_afresh():
     twin = copy.deepcopy(layer)
     twin.weight.data.zero_()
     layer.load_state_dict(twin.state_dict())
-    assert room(layer(sample(SHAPE))) == room(twin(sample(SHAPE))) == 70
+    assert capacity(layer(sample(SHAPE))) == capacity(twin(sample(SHAPE))) == 70
 
 
 def test_functional_form_remembers_by_its_weight():
     layer = with_bad_channels(8)
-    assert [room(inplace_abn(sample(SHAPE), layer.weight, layer.bias)) for _ in range(2)] == [8, 12]
+    assert [capacity(inplace_abn(sample(SHAPE), layer.weight, layer.bias)) for _ in range(2)] == [
+        8,
+        12,
+    ]
 
 
 def test_recomputation_saves_what_the_checkpoint_did():
     layer, x = with_bad_channels(8), sample(SHAPE).requires_grad_()
     oracle, out = Oracle(layer, x), checkpoint(layer, x, use_reentrant=False)
-    for _ in range(2):  # the room changes in between
-        room(layer(sample(SHAPE)))
+    for _ in range(2):  # it changes in between
+        capacity(layer(sample(SHAPE)))
     layer.weight.grad = None
     grad = oracle.cotangent(out)
     out.backward(grad)

@@ -4,7 +4,10 @@ import math
 from numbers import Real
 from typing import NamedTuple
 
+from torch import Tensor
+
 from abnkit.functional.naming import describe
+from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
 
 
@@ -19,8 +22,26 @@ class Options(NamedTuple):
     slope_from_output: bool = False  # it stands for a stock activation that saves its output
 
     @property
+    def adds_last(self) -> bool:
+        """With no activation, the residual's gradient is the output's, whatever its values."""
+        return self.activation == CODES["identity"]
+
+    @property
     def invertible(self) -> bool:
         return ACTIVATIONS[self.activation].inverse is not None and self.param > 0
+
+
+class LayerCall(NamedTuple):
+    """`act(bn(x) + residual)` on one device."""
+
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    running: Running
+    options: Options
+    invert: bool = False  # save the output in place of `x`, if the activation allows
+    inplace: bool = False  # and then write over `x`, if that is safe
 
 
 def checked_options(
