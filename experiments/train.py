@@ -8,11 +8,13 @@ import argparse
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from abnkit.cli.arguments import add_parameter
 from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.jit.errors import BuildError
 from abnkit.lab import training
@@ -29,17 +31,13 @@ def read_arguments() -> tuple[dict[str, Any], Path]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    for name, parameter in parameters_of(training.run).items():
-        default = "cuda" if name == "device" and torch.cuda.device_count() else parameter.default
-        facts = parameter.help, ", ".join(parameter.choices), f"default: {default}"
-        parser.add_argument(
-            "--" + name.replace("_", "-"),
-            action=argparse.BooleanOptionalAction if parameter.kind is bool else "store",
-            default=default,
-            help="; ".join(filter(None, facts[: 2 if default is None else 3])),
-        )
+    parameters = parameters_of(training.run)
+    if torch.cuda.device_count():
+        parameters["device"] = replace(parameters["device"], default="cuda")
+    for parameter in parameters.values():
+        add_parameter(parser, parameter)
     parser.add_argument("--out", type=Path, default="abnkit-results", help="default: %(default)s")
-    values = vars(parser.parse_args())
+    values = {name: p.default for name, p in parameters.items()} | vars(parser.parse_args())
     folder = values.pop("out").expanduser()
     return checked_arguments(training.run, values), folder
 

@@ -2,14 +2,45 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from abnkit.lab.common.parameters import Parameter, other_spellings
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flag(parser: Any, name: str, **form: Any) -> None:
+    """`--name`, and its other spelling if it has one. The help shows the singular."""
+    shown, *hidden = [name, *other_spellings([name])][:: -1 if name.endswith("s") else 1]
+    parser.add_argument(flag_of(shown), dest=name, **form)
+    for other in hidden:
+        unseen = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
+        parser.add_argument(flag_of(other), dest=name, **form | unseen)
+
+
+def add_parameter(parser: argparse.ArgumentParser, parameter: Parameter) -> None:
+    """Values stay text here. `checked_arguments` reads them, as it does a sweep file's."""
+    form: dict[str, Any] = {"metavar": "PATH" if parameter.kind is Path else None}
+    if parameter.many:
+        form |= {"action": "extend", "nargs": "+"}
+    elif parameter.kind is bool:
+        form = {"action": argparse.BooleanOptionalAction}
+    facts = [parameter.help, ", ".join(map(str, parameter.choices)), str(parameter.range or "")]
+    if not parameter.required and parameter.default not in (None, ()):
+        defaults = parameter.default if parameter.many else [parameter.default]
+        facts.append(f"default: {' '.join(map(str, defaults))}")
+    text = "; ".join(filter(None, facts)).replace("%", "%%")
+    add_flag(parser, parameter.name, default=argparse.SUPPRESS, help=text, **form)
 
 
 def _device(text: str) -> torch.device:

@@ -3,12 +3,13 @@
 import argparse
 from dataclasses import asdict
 
-from abnkit.cli.arguments import add_device_and_out, positive
+from abnkit.cli.arguments import add_device_and_out, add_flag, positive
 from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.lab.bench.card import CardBenchmark, benchmark_card_steps
 from abnkit.lab.bench.layers import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
 from abnkit.lab.bench.steps import StepBenchmark, benchmark_steps
 from abnkit.lab.common import results
+from abnkit.lab.common.parameters import one_of
 
 _PARTS = ("layers", "steps", "card")
 
@@ -21,10 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: 32 for layers, 16 for steps, and each case's own for card",
     )
     parser.add_argument("--rounds", type=positive, default=9, help="for each case (default: 9)")
-    for flag, choices in (("--layouts", LAYOUTS), ("--dtypes", DTYPES)):
-        parser.add_argument(
-            flag, nargs="+", choices=list(choices), default=list(choices), help="default: all"
-        )
+    for name, choices in (("layouts", LAYOUTS), ("dtypes", DTYPES)):
+        text = f"{', '.join(choices)} (default: all)"
+        add_flag(parser, name, nargs="+", default=list(choices), metavar="NAME", help=text)
     parser.add_argument(
         "--peers",
         nargs="*",
@@ -53,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
 def _measure(
     part: str, batch: int | None, options: argparse.Namespace
 ) -> LayerBenchmark | StepBenchmark | CardBenchmark:
-    layouts, dtypes = (list(dict.fromkeys(given)) for given in (options.layouts, options.dtypes))
+    layouts = list(dict.fromkeys(one_of("layout", name, LAYOUTS) for name in options.layouts))
+    dtypes = list(dict.fromkeys(one_of("dtype", name, DTYPES) for name in options.dtypes))
     with shown_progress() as progress:
         rest = (options.peers, options.device, progress)
         if part == "card" or batch is None:

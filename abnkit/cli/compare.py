@@ -1,9 +1,11 @@
 """Train a model for a few steps with each way of saving memory, and compare them."""
 
 import argparse
+from functools import partial
 
+from abnkit.cli.arguments import add_flag
 from abnkit.cli.output import machine, print_written, shown_progress
-from abnkit.cli.workload import add_workload_arguments, natural, workload_from
+from abnkit.cli.workload import add_memory_argument, add_workload_arguments, natural, workload_from
 from abnkit.lab.common import naive_statistics, results
 from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
 from abnkit.lab.compare.report import Comparison
@@ -15,28 +17,29 @@ from abnkit.reports.report import text_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With no --model: ResNet-50 with leaky ReLU, which every method can handle."
     add_workload_arguments(parser, batch=8, device="cpu")
-    add = parser.add_argument
+    add_memory_argument(parser)
+    add = partial(add_flag, parser)
     add(
-        "--methods",
+        "methods",
         nargs="+",
         metavar="NAME",
         help=f"{', '.join(METHODS)} (default: all but compile)",
     )
     add(
-        "--dtype",
+        "dtype",
         nargs="+",
         default=["float32"],
         metavar="NAME",
         help=f"{', '.join(DTYPES)}; 16 bits mean autocast",
     )
     add(
-        "--budget",
+        "budget",
         nargs="+",
         type=float,
         metavar="SHARE",
         help=f"adds compile with these memory budgets (default: {DEFAULT_BUDGET})",
     )
-    add("--steps", type=natural, default=3, metavar="N", help="to time, or 0 (default: 3)")
+    add("steps", type=natural, default=3, metavar="N", help="to time, or 0 (default: 3)")
 
 
 def run(options: argparse.Namespace) -> int:

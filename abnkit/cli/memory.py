@@ -2,11 +2,13 @@
 
 import argparse
 from dataclasses import asdict, replace
+from functools import partial
 
 import torch
 
+from abnkit.cli.arguments import add_flag
 from abnkit.cli.output import print_written, shown_progress
-from abnkit.cli.workload import add_workload_arguments, workload_from
+from abnkit.cli.workload import add_memory_argument, add_workload_arguments, workload_from
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
@@ -22,23 +24,24 @@ from abnkit.reports.report import text_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The default model is resnet50. The meta device computes and allocates nothing."
     add_workload_arguments(parser, batch=32, device="meta")
-    add = parser.add_argument
-    add("--method", default="stock", metavar="NAME", help=f"{', '.join(METHODS)} (default: stock)")
+    add_memory_argument(parser)
+    add = partial(add_flag, parser)
+    add("method", default="stock", metavar="NAME", help=f"{', '.join(METHODS)} (default: stock)")
     add(
-        "--budget",
+        "budget",
         type=float,
         default=DEFAULT_BUDGET,
         metavar="SHARE",
         help="of compile (default: %(default)s)",
     )
     add(
-        "--dtype",
+        "dtype",
         metavar="NAME",
         help=f"{', '.join(DTYPES)}; 16 bits mean autocast, unless --policy says otherwise",
     )
-    add("--policy", metavar="LEVEL", help=f"{', '.join(Policy.LEVELS)}, in --dtype or float16")
+    add("policy", metavar="LEVEL", help=f"{', '.join(Policy.LEVELS)}, in --dtype or float16")
     add(
-        "--optimizer",
+        "optimizer",
         default="sgd",
         metavar="NAME",
         help=f"{', '.join(OPTIMIZERS)} or none (default: sgd, with momentum)",

@@ -1,49 +1,106 @@
-"""The arguments that `compare` and `memory` share: which model, on which input."""
+"""The arguments that name a workload in every command: which model, on which batch and loss."""
 
 import argparse
-import re
+import math
+from contextlib import suppress
 from pathlib import Path
 
-from abnkit.cli.arguments import add_out, positive
+from abnkit.cli.arguments import add_flag, add_out, positive
 from abnkit.lab.common.parameters import checked_device, one_of
 from abnkit.lab.models.building import ACTIVATIONS, MODELS
 from abnkit.lab.workload import Workload
+from abnkit.lab.workload.arguments import batch_and_sample, read_model_args
+from abnkit.lab.workload.description import STEREO, takes_batch
 
 
-def add_workload_arguments(parser: argparse.ArgumentParser, batch: int, device: str) -> None:
-    add = parser.add_argument
-    add("--model", metavar="NAME", help=f"{', '.join(MODELS)}, or package.module:factory")
+def add_workload_arguments(
+    parser: argparse.ArgumentParser,
+    batch: int | None = None,
+    device: str = "cpu",
+    *,
+    synthetic: bool = False,
+) -> None:
+    """`batch` and `device` are the command's defaults. See `Workload` for `synthetic`."""
+    parser.set_defaults(workload_defaults=(batch, synthetic))
+    group = parser.add_argument_group("workload")
+    add, function = group.add_argument, "MODULE:FUNCTION"
+    names = ", ".join([*MODELS, *[STEREO] * synthetic])
+    add("--model", required=synthetic, metavar="NAME", help=f"{names}, or package.module:factory")
+    add(
+        "--model-args",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the factory",
+    )
     add("--activation", metavar="NAME", help=f"replaces nn.ReLU: {', '.join(ACTIVATIONS)}")
-    add("--weights", type=Path, metavar="FILE", help="a state dict (default: random weights)")
+    add("--weights", type=Path, metavar="FILE", help="a checkpoint (default: random weights)")
     add("--classes", type=positive, metavar="N", help="the number of outputs, for the factory")
-    add("--images", type=Path, metavar="DIR", help="your photographs (default: three samples)")
-    add("--batch", type=positive, default=batch, metavar="N", help="default: %(default)s")
-    sample = parser.add_mutually_exclusive_group().add_argument
-    sample("--size", type=positive, default=224, metavar="N", help="in pixels (default: 224)")
-    sample("--shape", type=_shape, metavar="CxHxW", help="of one random sample, as 1x28x28")
+    add("--batch", type=positive, metavar="N", help=f"default: {batch or 'guessed'}")
+    source = group.add_mutually_exclusive_group().add_argument
+    source(
+        "--inputs",
+        metavar=function,
+        help="returns a tensor, a list of images, a tuple of arguments or a dict of keywords; "
+        "it is given batch and resolution if it takes them",
+    )
+    source(
+        "--shape",
+        nargs="+",
+        default=[],
+        metavar="CxHxW",
+        help="of random input: one sample as 3x32x32, or the batch as 8 3 32 32",
+    )
+    default = "guessed from the first layer" if synthetic else 224
+    add_flag(group, "resolution", type=positive, metavar="N", help=f"pixels (default: {default})")
+    if synthetic:
+        add("--input-scale", type=positive_number, default=1.0, help="multiplies random input")
+    else:
+        add("--images", type=Path, metavar="DIR", help="your photographs (default: three samples)")
+    add("--loss", metavar=function, help="takes the model's output and returns one number")
     add("--channels-last", action="store_true", help="the memory format of model and input")
-    add("--memory", metavar="SIZE", help="for the largest batch (default: the GPU's, or 16GiB)")
-    add("--seed", type=natural, default=0, metavar="N", help="of weights and crops (default: 0)")
-    add("--device", default=device, help="cpu, cuda[:N] or meta (default: %(default)s)")
+    add("--seed", type=natural, default=0, metavar="N", help="of weights and input (default: 0)")
+    devices = "cpu or cuda[:N]" if synthetic else "cpu, cuda[:N] or meta"
+    add("--device", default=device, help=f"{devices} (default: %(default)s)")
     add_out(parser)
 
 
 def workload_from(options: argparse.Namespace, default_activation: str | None = None) -> Workload:
     """`default_activation` is for the default model only."""
+    default_batch, synthetic = options.workload_defaults
     model = "resnet50" if options.model is None else options.model.strip()
     activation = options.activation or (default_activation if options.model is None else None)
+    shape = options.shape
+    if len(shape) == 1 and not synthetic:  # where "3,32,32" has always been one sample
+        shape = [shape[0].replace(",", "x")]
+    batch, sample = batch_and_sample(shape, options.batch, lone_is_sample=not synthetic)
+    if batch is None and takes_batch(options.inputs):
+        batch = default_batch
+    on_meta = options.device.lower() == "meta" and not synthetic
     return Workload(
         model=model if ":" in model else model.lower(),
+        model_args=read_model_args(options.model_args),
         activation=activation and one_of("activation", activation, ACTIVATIONS),
         weights=options.weights,
         classes=options.classes,
-        images=options.images,
-        batch=options.batch,
-        size=options.size,
-        shape=options.shape,
+        images=None if synthetic else options.images,
+        batch=batch,
+        size=options.resolution,
+        shape=sample,
+        inputs=options.inputs,
+        loss=options.loss,
         channels_last=options.channels_last,
         seed=options.seed,
-        device="meta" if options.device.lower() == "meta" else checked_device(options.device),
+        device="meta" if on_meta else checked_device(options.device),
+        synthetic=synthetic,
+        input_scale=options.input_scale if synthetic else 1.0,
+    )
+
+
+def add_memory_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="for the largest batch (default: the GPU's, or 16GiB)"
     )
 
 
@@ -53,8 +110,8 @@ def natural(text: str) -> int:
     return int(text)
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(positive(part.strip()) for part in re.split("[xX,]", text))
-    except argparse.ArgumentTypeError:
-        raise argparse.ArgumentTypeError(f"expected a shape like 3x32x32, got {text!r}") from None
+def positive_number(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")

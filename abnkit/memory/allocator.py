@@ -30,8 +30,9 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
     places = [Place("forward", "", "input")]
     blocks = [Block(storage_bytes((step.inputs, step.kwargs)), 0)]
     live: dict[int, Block] = {}
+    device = step.device
     for event in private.allocator_events(profiler):
-        if event.device.type != step.device.type:
+        if event.device.type != device.type:
             continue
         if event.size > 0:
             phase = "forward" if _FORWARD in event.ops else "backward"

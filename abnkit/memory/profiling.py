@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from abnkit._module_stack import tracking_modules
 from abnkit.memory._private import has_compiled_parts
 from abnkit.memory.allocator import allocator_timeline
+from abnkit.memory.batches import batch_size
 from abnkit.memory.holders import Holders, Holding
 from abnkit.memory.ledger import Ledger
 from abnkit.memory.report import LayerMemory, MemoryReport, OpMemory
@@ -67,12 +68,11 @@ def profile_memory(
             )
         timeline = allocated + [moment for moment in timeline if moment.phase == "optimizer"]
 
-    batched = [tensor for tensor in tensors_in((inputs, kwargs)) if tensor.dim()]
     return MemoryReport(
         model=type(model).__name__,
         device=str(step.device),
         precision=None if precision is None else str(precision).removeprefix("torch."),
-        batch=batched[0].size(0) if batched else None,
+        batch=batch_size(model, (*inputs, *step.kwargs.values())),
         saved_bytes=sum(holding.size for holding in count.holdings),
         peak_bytes=_peak(timeline),
         allocator_peak_bytes=None if allocated is None else _peak(allocated),

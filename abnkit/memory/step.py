@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -50,8 +51,8 @@ class Step:
 
     @property
     def device(self) -> torch.device:
-        tensors = (*self.model.parameters(), *tensors_in((self.inputs, self.kwargs)))
-        return tensors[0].device if tensors else torch.device("cpu")
+        tensors = chain(self.model.parameters(), tensors_in((self.inputs, self.kwargs)))
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
     @property
     def shape(self) -> tuple[int, ...]:

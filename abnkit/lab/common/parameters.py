@@ -1,7 +1,7 @@
 """Reads a `run` function's signature, and turns text, TOML or Python values into its arguments.
 
 A parameter is a str, int, float, bool, Path or Literal, a `tuple[..., ...]` of one of those, or
-any of them `| None`. `Annotated` may add a `Range` for a number, and a string of help.
+any of them `| None`. `Annotated` may add a `Range` for a number, a `Reader`, and a string of help.
 """
 
 import difflib
@@ -37,6 +37,12 @@ _SYNONYMS = {
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+# Commands and studies have spelt these either way, so each takes the other spelling too.
+_OTHER_SPELLINGS = {"resolution": "size"} | {
+    name: other
+    for pair in (("dtype", "dtypes"), ("method", "methods"), ("policy", "policies"))
+    for name, other in (pair, pair[::-1])
+}
 _EXPECTED = {
     bool: "true or false",
     int: "a whole number",
@@ -59,6 +65,14 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Reader:
+    """Reads a parameter that has a syntax of its own."""
+
+    read: Callable[[Any], Any]  # gives what JSON can hold, and reads that again as itself
+    is_several: Callable[[list[Any]], bool] = bool  # whether a grid's list is a cell for each item
+
+
+@dataclass(frozen=True)
 class Parameter:
     name: str
     default: Any  # inspect.Parameter.empty if it must be given
@@ -68,6 +82,7 @@ class Parameter:
     optional: bool = False  # it takes None
     range: Range | None = None
     help: str = ""
+    reader: Reader | None = None
 
     @property
     def required(self) -> bool:
@@ -77,11 +92,11 @@ class Parameter:
         """The argument that `value` means. A tuple may come as one value or as `"a,b"`."""
         if self.optional and (value is None or (isinstance(value, str) and _fold(value) == "none")):
             return None
+        if self.reader is not None:
+            return self.reader.read(value)
         if not self.many:
             return self.convert_one(value)
-        listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-        items = list(typing.cast(Iterable[object], value)) if listed else [value]
-        parts = [part for item in items for part in self._split(item)]
+        parts = [part for item in as_list(value) for part in self._split(item)]
         if not parts and self.default != ():
             raise InputError(f"{self.name} needs at least one value")
         return tuple(map(self.convert_one, parts))
@@ -109,6 +124,25 @@ class Parameter:
         return [part.strip() for part in item.split(",") if part.strip()]
 
 
+def as_list(value: object) -> list[Any]:
+    """One value stands for a list of one."""
+    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return list(value) if listed else [value]  # type: ignore[call-overload]
+
+
+def other_spellings(names: Iterable[str]) -> dict[str, str]:
+    """Each further spelling that is not taken, with the name that it stands for."""
+    names = list(names)
+    others = {_OTHER_SPELLINGS[name]: name for name in names if name in _OTHER_SPELLINGS}
+    return {other: name for other, name in others.items() if other not in names}
+
+
+def own_name(what: str, key: object, names: Iterable[str]) -> str:
+    """As `one_of`, for the name of a parameter or a column, in either of its spellings."""
+    names = list(names)
+    return other_spellings(names).get(_fold(key)) or one_of(what, key, names)
+
+
 def parameters_of(run: Callable[..., Any]) -> dict[str, Parameter]:
     """Every parameter but `progress`, in the signature's order."""
     listed = {n: p for n, p in inspect.signature(run).parameters.items() if n != "progress"}
@@ -123,7 +157,7 @@ def checked_arguments(run: Callable[..., Any], values: Mapping[str, object]) -> 
     parameters = parameters_of(run)
     arguments: dict[str, Any] = {}
     for key, value in values.items():
-        name = one_of("parameter", key, parameters)
+        name = own_name("parameter", key, parameters)
         if name in arguments:
             raise InputError(f"{name} is given twice")
         arguments[name] = parameters[name].convert(value)
@@ -162,8 +196,9 @@ def one_of(
 def load_object(name: str, what: str) -> Any:
     """What `package.module:name` names. An error calls it `what`."""
     module, _, attribute = name.rpartition(":")
+    module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
     try:
-        return pkgutil.resolve_name(f"{module.removesuffix('.py')}:{attribute}")
+        return pkgutil.resolve_name(f"{module}:{attribute}")
     except Exception as error:
         raise InputError(f"cannot load {what}: {type(error).__name__}: {error}") from error
 
@@ -194,6 +229,8 @@ def _described(parameter: Parameter, hint: Any) -> Parameter:
         for extra in inner[1:]:
             if isinstance(extra, Range):
                 parameter = replace(parameter, range=extra)
+            elif isinstance(extra, Reader):
+                parameter = replace(parameter, reader=extra)
             elif isinstance(extra, str):
                 parameter = replace(parameter, help=extra)
         return parameter

@@ -16,12 +16,23 @@ from abnkit.lab.common.parameters import Range, one_of
 from abnkit.lab.compare.gradient_error import GradientCheck
 from abnkit.lab.compare.measurement import MethodReport
 from abnkit.lab.compare.report import Comparison, Measurement
+from abnkit.lab.workload.arguments import (
+    Count,
+    Inputs,
+    Loss,
+    Model,
+    ModelArgs,
+    Shape,
+    Weights,
+)
 from abnkit.lab.workload.description import (
+    DEFAULT_BATCH,
     DTYPES,
     Workload,
     is_out_of_memory,
     precision_named,
     profile_step,
+    study_workload,
     trainer,
 )
 from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
@@ -31,7 +42,6 @@ from abnkit.memory.step import Step
 DEFAULT_METHODS = tuple(method for method in METHODS if method != "compile")
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Count = Annotated[int, Range(1)]
 Budget = Annotated[float, Range(0, 1), "the compiler's activation_memory_budget"]
 
 
@@ -90,10 +100,11 @@ def memory_limit(memory: int | str | None, device: str) -> int:
 
 def settings_of(workload: Workload) -> dict[str, Any]:
     settings = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(workload).items()}
-    for name in ("synthetic", "input_scale", "inputs", "loss"):  # stored only where they are used
+    for name in ("synthetic", "input_scale", "inputs", "loss", "model_args"):  # where used
         if settings[name] == getattr(Workload, name):
             del settings[name]
-    return settings | {"photographs": workload.photographs}
+    used = {"batch": workload.samples, "size": workload.resolution}
+    return settings | used | {"photographs": workload.photographs}
 
 
 @dataclass
@@ -172,12 +183,17 @@ def _memory_columns(step: Step, limit: int) -> dict[str, Any]:
 
 def measure_memory(
     *,
-    model: Annotated[str, "a built-in name, or package.module:factory"] = "resnet50",
+    model: Model = "resnet50",
+    model_args: ModelArgs = (),
+    weights: Weights = None,
     activation: Annotated[str | None, "replaces the model's ReLUs"] = None,
     method: str = "stock",
     dtype: Dtype = "float32",
-    batch: Count = 8,
+    batch: Count | None = DEFAULT_BATCH,
     resolution: Count = 224,
+    shape: Shape = (),
+    inputs: Inputs = None,
+    loss: Loss = None,
     channels_last: bool = False,
     budget: Budget = DEFAULT_BUDGET,
     memory: Annotated[str | None, "for the largest batch: the GPU's, or 16GiB"] = None,
@@ -186,7 +202,20 @@ def measure_memory(
 ) -> MethodReport:
     """The bytes of one training step with SGD."""
     limit = memory_limit(memory, device)
-    workload = _workload(model, activation, batch, resolution, channels_last, seed, device)
+    workload = study_workload(
+        model,
+        model_args=model_args,
+        weights=weights,
+        activation=activation,
+        batch=batch,
+        resolution=resolution,
+        shape=shape,
+        inputs=inputs,
+        loss=loss,
+        channels_last=channels_last,
+        seed=seed,
+        device=device,
+    )
     step = workload.step(method, precision_named(one_of("dtype", dtype, DTYPES)), budget)
     with workload.explaining_failures():
         return MethodReport(workload.describe(), method, _memory_columns(step, limit))
@@ -194,12 +223,17 @@ def measure_memory(
 
 def measure_speed(
     *,
-    model: Annotated[str, "a built-in name, or package.module:factory"] = "resnet50",
+    model: Model = "resnet50",
+    model_args: ModelArgs = (),
+    weights: Weights = None,
     activation: Annotated[str | None, "replaces the model's ReLUs"] = None,
     method: str = "stock",
     dtype: Dtype = "float32",
-    batch: Count = 8,
+    batch: Count | None = DEFAULT_BATCH,
     resolution: Count = 224,
+    shape: Shape = (),
+    inputs: Inputs = None,
+    loss: Loss = None,
     channels_last: bool = False,
     budget: Budget = DEFAULT_BUDGET,
     steps: Annotated[Count, "to time, after one to warm up"] = 5,
@@ -210,7 +244,20 @@ def measure_speed(
     """The time of one training step with SGD, taken in turns with stock layers if those fit."""
     if device == "meta" or steps < 1:
         raise InputError("timing needs a real device and at least one step")
-    workload = _workload(model, activation, batch, resolution, channels_last, seed, device)
+    workload = study_workload(
+        model,
+        model_args=model_args,
+        weights=weights,
+        activation=activation,
+        batch=batch,
+        resolution=resolution,
+        shape=shape,
+        inputs=inputs,
+        loss=loss,
+        channels_last=channels_last,
+        seed=seed,
+        device=device,
+    )
     precision = precision_named(one_of("dtype", dtype, DTYPES))
     trainers = {name: trainer(workload.step(name, precision, budget)) for name in {method, "stock"}}
     with workload.explaining_failures():
@@ -223,29 +270,7 @@ def measure_speed(
     times = interleaved_medians(timers, steps, progress)
     columns = {
         "step_seconds": times[method],
-        "samples_per_second": batch / times[method],
+        "samples_per_second": workload.samples / times[method],
         "time_ratio": times[method] / times["stock"] if "stock" in times else None,
     }
     return MethodReport(workload.describe(), method, columns)
-
-
-def _workload(
-    model: str,
-    activation: str | None,
-    batch: int,
-    size: int,
-    channels_last: bool,
-    seed: int,
-    device: str,
-) -> Workload:
-    if batch < 1 or size < 1:
-        raise InputError(f"batch and resolution must be at least 1, got {batch} and {size}")
-    return Workload(
-        model,
-        activation,
-        batch=batch,
-        size=size,
-        channels_last=channels_last,
-        seed=seed,
-        device=str(device),
-    )

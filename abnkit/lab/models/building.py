@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import load_object, one_of
 from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
+from abnkit.lab.models.unet import UNet
 
 _small_resnet = partial(ResNet, BasicBlock, width=16, small_images=True, classes=10)
 
@@ -26,6 +27,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "resnet50": partial(ResNet, Bottleneck, (3, 4, 6, 3)),
     "resnet101": partial(ResNet, Bottleneck, (3, 4, 23, 3)),
     "resnet152": partial(ResNet, Bottleneck, (3, 8, 36, 3)),
+    "unet": UNet,
 }
 
 # In place where that saves memory, as careful stock code has them.
@@ -48,17 +50,18 @@ def build_model(
     classes: int | None = None,
     channels: int = 3,
     activation: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """A model in training mode, initialised from torch's global generator.
 
-    A factory gets `classes` and `channels` if it has a parameter for them under a usual name.
-    `activation` replaces every `nn.ReLU`. `weights` is a file that holds a state dict.
+    A factory gets `classes` and `channels` if it has a parameter for them under a usual name,
+    and then `arguments`. `activation` replaces every `nn.ReLU`. `weights` is a checkpoint.
     """
     if activation is not None:
         one_of("activation", activation, ACTIVATIONS, exact=True)
     factory = find_factory(name)
     try:
-        model = factory(**_shape_arguments(factory, classes, channels))
+        model = factory(**_shape_arguments(factory, classes, channels) | dict(arguments or {}))
     except Exception as error:
         raise InputError(f"calling {name} failed: {type(error).__name__}: {error}") from error
     if not isinstance(model, nn.Module):
@@ -78,13 +81,25 @@ def find_factory(name: str) -> Callable[..., Any]:
     """Checks a model's name without building the model."""
     if ":" not in name:
         return MODELS[built_in_name(name)]
-    # `python -m abnkit` sees the modules of the working folder, so the `abnkit` script should too.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    factory: object = load_object(name, f"the model {name} (package.module:factory)")
+    factory = _load(name, f"the model {name} (package.module:factory)")
     if isinstance(factory, nn.Module) or not callable(factory):
         raise InputError(f"{name} must be a function or class that returns a new model")
     return factory
+
+
+def find_function(what: str, name: str) -> Callable[..., Any]:
+    if ":" not in name:
+        raise InputError(f"{what}: expected package.module:function, got {name!r}")
+    if not callable(function := _load(name, f"the {what} {name} (package.module:function)")):
+        raise InputError(f"{what}: {name} must be a function, not a {type(function).__name__}")
+    return function
+
+
+def _load(name: str, what: str) -> object:
+    # `python -m abnkit` sees the modules of the working folder, so the `abnkit` script should too.
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    return load_object(name, what)
 
 
 def _shape_arguments(

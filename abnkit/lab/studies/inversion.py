@@ -11,16 +11,27 @@ from torch import Tensor, nn
 
 from abnkit.functional.layer import absolute_scale
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.measure import Progress, no_progress
+from abnkit.lab.common.measure import Progress, no_progress, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.data import photos
 from abnkit.lab.models.building import build_model
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.gradients import Layer, gradient_errors
 from abnkit.lab.studies.inversion_reports import GradientAccuracy, LayersReport, RatiosReport
+from abnkit.lab.workload.arguments import (
+    Inputs,
+    ModelArgs,
+    Shape,
+    Weights,
+    batch_and_sample,
+    model_keywords,
+)
+from abnkit.lab.workload.description import Workload, takes_batch
+from abnkit.memory.step import Step
 from abnkit.nn import ABN
 
 _RATIOS = (0.25, 1.0, 4.0, 7.0, 16.0, 23.0, 64.0, 250.0, 1000.0, 4000.0)
+_BATCH, _RESOLUTION = 4, 128
 _SHAPE = (4, 64, 16, 16)
 _SIGNS = {"both": (1.0, -1.0), "positive": (1.0, 1.0), "negative": (-1.0, -1.0)}
 _Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm | ABN
@@ -48,11 +59,14 @@ def run(
     model: Annotated[
         str | None, "study its layers instead of ratios: a built-in, or package.module:factory"
     ] = None,
-    weights: Annotated[Path | None, "the model's checkpoint"] = None,
+    model_args: ModelArgs = (),
+    weights: Weights = None,
     classes: Annotated[int | None, Range(1), "the checkpoint's, if not the model's own"] = None,
     images: Annotated[Path | None, "a folder of photographs; if none, three samples"] = None,
-    batch: Annotated[int, Range(2, 4096), "crops for the model"] = 4,
-    resolution: Annotated[int, Range(1, 8192), "of the crops, in pixels"] = 128,
+    batch: Annotated[int | None, Range(2, 4096), "crops for the model"] = _BATCH,
+    resolution: Annotated[int, Range(1, 8192), "of the crops, in pixels"] = _RESOLUTION,
+    shape: Shape = (),
+    inputs: Inputs = None,
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
@@ -60,6 +74,8 @@ def run(
     """Stock layers, inverting every channel, and `InPlaceABN`, which keeps the hard ones."""
     if model is None and (weights, classes, images) != (None, None, None):
         raise InputError("weights, classes and images need a model, such as resnet50")
+    if model is None and (model_args or shape or inputs):
+        raise InputError("model_args, shape and inputs need a model, such as resnet50")
     if slopes is None:
         slopes = (1.0,) if activation == "elu" else (0.01,) if model else (0.2, 0.01, 1e-5)
     study = partial(_outcomes, dtypes, activation, slopes, seed)
@@ -72,12 +88,34 @@ def run(
             outcomes += study(None, x, bias.abs() / ratio, bias, accuracy.EPS)
         return RatiosReport(activation, tuple(outcomes))
 
-    paths = photos.sample_photos() if images is None else photos.photos_in(images)
-    x = photos.crop_batch(paths, batch, resolution)[0].to(device)
-    with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
-        torch.manual_seed(seed)
-        network = build_model(model, weights=weights, classes=classes).to(device, torch.float32)
-        outcomes = _layer_by_layer(network, x, study, progress)
+    where = torch.device(device)
+    with seeded(seed, where):
+        if shape or inputs:
+            # The default batch gives way to that of the shape or the inputs.
+            count, sample = batch_and_sample(
+                shape, None if batch == _BATCH else batch, lone_is_sample=True
+            )
+            step = Workload(
+                model,
+                model_args=model_args,
+                weights=weights,
+                classes=classes,
+                images=images,
+                batch=count or (batch if takes_batch(inputs) else None),
+                shape=sample,
+                size=None if resolution == _RESOLUTION else resolution,
+                inputs=inputs,
+                seed=None,
+                device=device,
+                synthetic=True,
+            ).stock
+        else:
+            paths = photos.sample_photos() if images is None else photos.photos_in(images)
+            x = photos.crop_batch(paths, batch or _BATCH, resolution)[0].to(where)
+            keywords = model_keywords(model_args)
+            network = build_model(model, weights=weights, classes=classes, arguments=keywords)
+            step = Step(network.to(where), (x,), {})
+        outcomes = _layer_by_layer(step, study, progress)
     description = f"{model} with {weights.name}" if weights else f"{model} as built"
     return LayersReport(activation, tuple(outcomes), description)
 
@@ -104,10 +142,9 @@ def _outcomes(
             )
 
 
-def _layer_by_layer(
-    model: nn.Module, x: Tensor, study: _Study, progress: Progress
-) -> list[GradientAccuracy]:
+def _layer_by_layer(step: Step, study: _Study, progress: Progress) -> list[GradientAccuracy]:
     """Each norm alone, on the input that it first gets in a float32 pass in training mode."""
+    model = step.model.float()
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _Norm)}
     inputs: dict[str, Tensor] = {}
 
@@ -121,10 +158,10 @@ def _layer_by_layer(
         norm.register_forward_pre_hook(partial(record, name), with_kwargs=True)
     try:
         with torch.no_grad():
-            model(x)
+            step.output()
     except Exception as error:
         raise InputError(
-            f"the model fails on images of shape {tuple(x.shape)}: {type(error).__name__}: {error}"
+            f"the model fails on images of shape {step.shape}: {type(error).__name__}: {error}"
         ) from error
     if not inputs:
         raise InputError("the model ran no BatchNorm or ABN layer, so there is nothing to invert")

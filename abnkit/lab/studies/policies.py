@@ -5,7 +5,6 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
@@ -16,7 +15,9 @@ from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.studies.accuracy import HalfDtype
 from abnkit.lab.studies.policy_report import PolicyMeasurement, PolicyReport
+from abnkit.lab.workload.arguments import Count, Inputs, Loss, ModelArgs, Shape, Weights
 from abnkit.lab.workload.description import STEREO, profile_step, synthetic_workload
+from abnkit.memory.batches import batch_size
 from abnkit.memory.step import OPTIMIZERS, Step
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, trace_precision
@@ -138,7 +139,7 @@ def _measure(
         if run.losses:
             model = copy.deepcopy(step.model)
             memory = profile_step(replace(step, model=model, precision=policy, optimizer=None))
-        frames = step.shape[0] if step.shape else 1
+        frames = batch_size(step.model, (*step.inputs, *step.kwargs.values())) or 1
         rates = [frames / times[method] for times in (training, inference)]
         outcomes.append(
             PolicyMeasurement(
@@ -166,12 +167,14 @@ def run(
     dtypes: tuple[HalfDtype, ...] = ("float16", "bfloat16"),
     cudnn: Annotated[tuple[bool, ...], "cuDNN, and on a CPU oneDNN"] = (True, False),
     methods: tuple[Method, ...] = ("stock", "inplace"),
-    shape: Annotated[
-        tuple[int, ...], Range(1), "of the input; for stereo 2 1 320 640, and on a CPU 2 1 32 64"
-    ] = (),
+    model_args: ModelArgs = (),
+    shape: Shape = (),
+    batch: Annotated[Count | None, "default: guessed, as the shape is"] = None,
+    resolution: Annotated[Count | None, "in pixels; default: guessed"] = None,
     input_scale: Annotated[float, Range(0), "multiplies the input, as raw pixels do"] = 1.0,
-    inputs: Annotated[str | None, "package.module:function that returns a real batch"] = None,
-    weights: Annotated[Path | None, "a state dict to load"] = None,
+    inputs: Inputs = None,
+    loss: Loss = None,
+    weights: Weights = None,
     optimizer: Literal["sgd", "adam"] = "sgd",
     steps: Annotated[int, Range(2, 100_000), "training steps; the first is not timed"] = 6,
     seed: int = 0,
@@ -184,7 +187,11 @@ def run(
         workload = synthetic_workload(
             model,
             device=where,
+            model_args=model_args,
             shape=shape,
+            batch=batch,
+            size=resolution,
+            loss=loss,
             input_scale=input_scale,
             weights=weights,
             inputs=inputs,

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Parameter, Range, parameters_of
+from abnkit.lab.common.parameters import Parameter, Range, as_list, parameters_of
 from abnkit.lab.sweeps import catalog, settings
 from abnkit.lab.sweeps.folder import Manifest, refuse_newer
-from abnkit.lab.sweeps.grid import Grid, checked_grid, defaults_of, size_of
-from abnkit.lab.sweeps.reading import as_list, inside, named, read_toml
+from abnkit.lab.sweeps.grid import Grid, checked_grid, defaults_of, size_of, with_true_batches
+from abnkit.lab.sweeps.reading import inside, named, read_toml
 
 FILE_VERSION = 1
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -103,7 +103,7 @@ def _grids(
             grid = shared | checked_grid(case, study, parameters) | overriding
         if missing := [name for name, p in parameters.items() if p.required and name not in grid]:
             raise InputError(f"{' and '.join(missing)} must be given under [grid]")
-        grids.append(grid)
+        grids += with_true_batches(grid, study)
     return grids
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Parameter, one_of
-from abnkit.lab.models.building import ACTIVATIONS, MODELS, find_factory
+from abnkit.lab.common.parameters import Parameter, as_list, one_of
+from abnkit.lab.models.building import ACTIVATIONS, MODELS, find_factory, find_function
 from abnkit.lab.sweeps.catalog import is_built_in
-from abnkit.lab.sweeps.reading import as_list, named
+from abnkit.lab.sweeps.reading import named
+from abnkit.lab.workload.arguments import batch_and_sample, shape_text
+from abnkit.lab.workload.description import STEREO, takes_batch
 from abnkit.lab.workload.methods import METHODS
 
 Config = dict[str, Any]  # one cell's arguments, as JSON holds them
@@ -82,13 +84,39 @@ def checked_grid(table: object, study: str, parameters: Mapping[str, Parameter])
         parameter, values = keys[key], as_list(given)
         if (name := parameter.name) in grid:
             raise InputError(f"{name} is given twice, once in the singular")
-        if parameter.many and key == name and not any(isinstance(v, list | tuple) for v in values):
+        if parameter.reader is not None:
+            values = (
+                values if parameter.reader.is_several(values) or not parameter.many else [given]
+            )
+        elif (
+            parameter.many and key == name and not any(isinstance(v, list | tuple) for v in values)
+        ):
             values = [given]
         if not values:
             raise InputError(f"{key} has no values")
         plain = (_plain(_checked(value, study, parameter)) for value in values)
         grid[name] = list({json.dumps(value): value for value in plain}.values())
     return grid
+
+
+def with_true_batches(grid: Grid, study: str) -> list[Grid]:
+    """Where a shape or the user's inputs set the batch, a cell's `batch` must not claim another."""
+    if study not in ("memory", "speed", "inversion"):
+        return [grid]
+    if "shape" not in grid and "inputs" not in grid:
+        return [grid]
+    grids = []
+    for shape, inputs in itertools.product(grid.get("shape", [[]]), grid.get("inputs", [None])):
+        own = grid | {"shape": [shape], "inputs": [inputs]}
+        if isinstance(shape, list) and len(shape) > 1:
+            for given in grid.get("batch", []):
+                batch_and_sample(shape, given, lone_is_sample=True)
+            sample = shape_text(shape[1:]) if len(shape) > 2 else shape[1:]
+            own |= {"batch": shape[:1], "shape": [sample]}
+        elif not takes_batch(inputs) and len(own.setdefault("batch", [None])) > 1:
+            raise InputError(f"batch varies, but {inputs} has no parameter named batch")
+        grids.append(own)
+    return grids
 
 
 def singular(name: str) -> str:
@@ -105,6 +133,10 @@ def _checked(value: object, study: str, parameter: Parameter) -> Any:
         return result
     if parameter.name == "model" and ":" in result:
         find_factory(result)
+    elif parameter.name in ("inputs", "loss"):
+        find_function(parameter.name, result)
+    elif parameter.name == "model" and study == "policies":
+        return one_of("model", result, [STEREO, *MODELS])
     elif parameter.name in _NAMES:
         return one_of(parameter.name, result, _NAMES[parameter.name])
     return result

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import one_of
+from abnkit.lab.common.parameters import own_name
 
 _LARGEST_FILE = 2**22
 # Strings and comments come first, so that nothing inside them is mended.
@@ -79,17 +79,11 @@ def named(table: object, valid: Iterable[str], what: str = "key") -> dict[str, A
         raise InputError(f"expected a table of keys and values, got {table!r}")
     entries: dict[str, Any] = {}
     for key, value in table.items():
-        name = one_of(what, re.sub(r"\s+", "_", str(key).strip()), valid)
+        name = own_name(what, re.sub(r"\s+", "_", str(key).strip()), valid)
         if name in entries:
             raise InputError(f"{name} is given twice")
         entries[name] = value
     return entries
-
-
-def as_list(value: object) -> list[Any]:
-    """One value stands for a list of one."""
-    listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-    return list(value) if listed else [value]  # type: ignore[call-overload]
 
 
 @contextmanager

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
-from abnkit.lab.common.parameters import Parameter, Range
+from abnkit.lab.common.parameters import Parameter, Range, as_list
 from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.description import Description, Source, describe
 from abnkit.lab.sweeps.folder import Folder
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, checked_grid, describe_cell, one_value
-from abnkit.lab.sweeps.reading import as_list, inside
+from abnkit.lab.sweeps.reading import inside
 from abnkit.lab.sweeps.report import SweepReport, report_on
 from abnkit.lab.sweeps.settings import run_settings
 from abnkit.lab.sweeps.supervisor import visible_gpus

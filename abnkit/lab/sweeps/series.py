@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import one_of
+from abnkit.lab.common.parameters import one_of, own_name
 from abnkit.lab.sweeps.grid import cell_id, singular
 from abnkit.lab.sweeps.settings import Plot
 from abnkit.reports import Row
@@ -78,7 +78,7 @@ def table_for(report: "SweepReport", plot: Plot) -> Table:
 
 def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
     def own(name: str) -> str:
-        return name if name in columns else one_of("column", name, columns)
+        return name if name in columns else own_name("column", name, columns)
 
     return replace(
         plot,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Parameter, Range
-from abnkit.lab.sweeps.reading import as_list, named
+from abnkit.lab.common.parameters import Parameter, Range, as_list
+from abnkit.lab.sweeps.reading import named
 
 EXECUTORS = ("local", "slurm", "submitit-local")
 _SECONDS_IN = {

@@ -17,6 +17,7 @@ from abnkit.lab.training.checks import check_fit, check_placement
 from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, TrainingRecipe
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
+from abnkit.lab.workload.arguments import Count, ModelArgs, model_keywords
 from abnkit.lab.workload.methods import apply_method
 from abnkit.precision import Policy
 
@@ -24,7 +25,6 @@ Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "c
 Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 Activation = Literal["relu", "leaky_relu", "elu", "relu6", "silu", "gelu", "hardswish", "mish"]
-Count = Annotated[int, Range(1)]
 Rate = Annotated[float, Range(0)]
 
 _RATES_AND_DECAYS = {"sgd": (0.1, 5e-4), "adamw": (3e-3, 0.05)}
@@ -34,6 +34,7 @@ _RATES_AND_DECAYS = {"sgd": (0.1, 5e-4), "adamw": (3e-3, 0.05)}
 def run(
     *,
     model: Annotated[str, "a built-in name, or package.module:factory"] = "resnet8",
+    model_args: ModelArgs = (),
     activation: Annotated[Activation | None, "replaces the model's ReLUs"] = None,
     weights: Annotated[Path | None, "a state dict to start from"] = None,
     method: Annotated[Method, "how activations are kept for backward"] = "stock",
@@ -88,6 +89,7 @@ def run(
             classes=dataset.classes,
             channels=dataset.channels,
             activation=activation,
+            arguments=model_keywords(model_args),
         ).to(placement.device)
         channels = 3 if _takes_colour(network) else dataset.channels
         feed = Feed(dataset, *chosen, placement.device, channels)

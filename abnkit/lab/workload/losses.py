@@ -1,5 +1,6 @@
 """Losses that suit the output of any model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ def label_loss(labels: Tensor, output: Any) -> Tensor:
 
 
 def random_target_loss(output: Any) -> Tensor:
-    """Cross-entropy for class scores, and squared error for any other output."""
+    """Cross-entropy for class scores, and squared error for any other output but a loss."""
+    if isinstance(output, Mapping) and isinstance(own := output.get("loss"), Tensor):
+        return own.mean()
     generator = torch.Generator().manual_seed(0)  # the same targets at every step
     losses = []
     for tensor in filter(Tensor.is_floating_point, tensors_in(output)):
