@@ -14,6 +14,7 @@ struct Coefficients {
   V tilt;    // grad_x = scale * grad_y + tilt * centred + offset
   V offset;
   V kept;  // 1 where an inverting layer kept this channel's input
+  V slope;  // a PReLU's
 };
 
 // y = weight * (x - mean) * inv_std + bias + residual

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "../common/groups.h"
 #include "../common/packing.h"
 
 namespace abnkit::cpu {
@@ -15,6 +16,8 @@ struct Kernels {
   static void moments(const Shape& shape, const void* x, double* moments);
   static void forward(const Forward& problem, const AllocateKept& allocate_kept);
   static void backward(const Backward& problem);
+  static void group_forward(const GroupForward& problem);
+  static void group_backward(const GroupBackward& problem);
 };
 
 void run_packed(const Packing& problem);

@@ -13,14 +13,16 @@ namespace abnkit::cpu {
 template <class T>
 class ColumnWalker {
  public:
-  explicit ColumnWalker(const Shape& shape) : shape_(shape), row_(shape.channels * shape.inner) {
+  explicit ColumnWalker(const Shape& shape, int64_t /*group_size*/ = 1,
+                        int64_t most_tasks = INT64_MAX)
+      : shape_(shape), row_(shape.channels * shape.inner) {
     // Short rows are joined into lines of whole vectors, so that three channels fill the lanes too.
     fold_ = row_ < 256 ? lanes / std::gcd(row_, lanes) : 1;
     while (fold_ * row_ < 64) fold_ *= 2;
     width_ = fold_ * row_;
     vectors_ = (width_ + lanes - 1) / lanes;
     tile_lines_ = std::clamp<int64_t>(8192 / width_, 1, kTermsPerFlush);
-    tasks_ = tasks_for(shape.numel());
+    tasks_ = std::min(tasks_for(shape.numel()), most_tasks);
     channel_of_.reserve(width_);
     for (int64_t row = 0; row < fold_; ++row) {
       for (int64_t c = 0; c < shape.channels; ++c) {
@@ -72,7 +74,8 @@ class ColumnWalker {
         return V::loadu(values);
       };
       columns.push_back({gather(&Scalars::centre), gather(&Scalars::scale), gather(&Scalars::shift),
-                         gather(&Scalars::tilt), gather(&Scalars::offset), gather(&Scalars::kept)});
+                         gather(&Scalars::tilt), gather(&Scalars::offset), gather(&Scalars::kept),
+                         gather(&Scalars::slope)});
     }
     return columns;
   }

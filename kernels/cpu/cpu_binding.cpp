@@ -1,4 +1,5 @@
 // Registers the CPU kernels under the namespace that the build names, such as abnkit_avx2.
+#include "../binding/group_ops.h"
 #include "../binding/ops.h"
 #include "backend.h"
 #include "channel_array.h"
@@ -49,6 +50,19 @@ struct Backend {
   static void packed(const Packing& problem, const at::Tensor&) { run_packed(problem); }
 };
 
+struct GroupBackend : Backend {
+  static void forward(const GroupForward& problem, const at::Tensor&) {
+    with_dtype(problem.groups.layer.dtype,
+               [&](auto type) { Kernels<decltype(type)>::group_forward(problem); });
+  }
+
+  static void backward(const GroupBackward& problem, const at::Tensor&) {
+    with_dtype(problem.groups.layer.dtype,
+               [&](auto type) { Kernels<decltype(type)>::group_backward(problem); });
+  }
+};
+
 }  // namespace abnkit::cpu
 
 ABN_REGISTER(ABN_NAMESPACE, CPU, abnkit::cpu::Backend)
+ABN_REGISTER_GROUPS(ABN_NAMESPACE, CPU, abnkit::cpu::GroupBackend)

@@ -4,6 +4,7 @@
 #include "backward.h"
 #include "column_walker.h"
 #include "forward.h"
+#include "groups.h"
 #include "plane_walker.h"
 
 namespace abnkit::cpu {
@@ -41,6 +42,34 @@ template <class T>
 void Kernels<T>::backward(const Backward& problem) {
   if (has_long_planes<T>(problem.layer.shape)) return BackwardRun<T, PlaneWalker<T>>(problem).run();
   BackwardRun<T, ColumnWalker<T>>(problem).run();
+}
+
+template <class T, class Visit>
+void walk_slabs(const Groups& groups, const Visit& visit) {
+  if (has_long_planes<T>(groups.layer.shape)) {
+    return for_each_slab<T, PlaneWalker<T>>(groups.as_one_slab(), visit);
+  }
+  for_each_slab<T, ColumnWalker<T>>(groups, visit);
+}
+
+template <class T>
+void Kernels<T>::group_forward(const GroupForward& problem) {
+  for (int64_t c = 0; !problem.rebuilds && c < problem.groups.channels; ++c) {
+    copy_parameters<Arrays>(problem, c);
+  }
+  walk_slabs<T>(problem.groups, [&](auto&& slab) { slab.forward(problem); });
+}
+
+template <class T>
+void Kernels<T>::group_backward(const GroupBackward& problem) {
+  const Groups& groups = problem.groups;
+  std::vector<ParameterSums> columns(groups.columns());
+  walk_slabs<T>(groups, [&](auto&& slab) { slab.backward(problem, columns.data()); });
+  if (!problem.wants_parameters()) return;
+  for (int64_t start = groups.channels; start < groups.columns(); start += groups.channels) {
+    for (int64_t c = 0; c < groups.channels; ++c) columns[c].add(columns[start + c]);
+  }
+  for (int64_t c = 0; c < groups.channels; ++c) store_gradients<Arrays>(problem, c, columns[c]);
 }
 
 }  // namespace abnkit::cpu

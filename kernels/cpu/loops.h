@@ -76,7 +76,8 @@ ABN_INLINE Sums plane_loop(const Settings settings, const Streams<T> streams, co
   constexpr int64_t lanes = kLanes<T>;
   const Pass pass(settings);
   const Coefficients<V> channel{V(scalars.centre), V(scalars.scale),  V(scalars.shift),
-                                V(scalars.tilt),   V(scalars.offset), V(scalars.kept)};
+                                V(scalars.tilt),   V(scalars.offset), V(scalars.kept),
+                                V(scalars.slope)};
   const int64_t last = tile.length - lanes;
   const auto compute = [&](int64_t row, int64_t i) {
     const int64_t at = row * tile.pitch + i;

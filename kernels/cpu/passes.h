@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "../common/element.h"
+#include "../common/prelu.h"
 
 namespace abnkit::cpu {
 
@@ -58,7 +58,7 @@ struct Normalise {
 
   explicit Normalise(const Settings& settings) : act(settings.param) {}
   ABN_INLINE Results<V> operator()(const Inputs<V>& in, const Coefficients<V>& channel) const {
-    return {act.value(pre_activation(in.source, in.residual, channel))};
+    return {for_channel(act, channel).value(pre_activation(in.source, in.residual, channel))};
   }
 };
 
@@ -66,7 +66,7 @@ template <Source kSource, class V, class Act>
 ABN_INLINE Recovered<V> recover(const Inputs<V>& in, const Coefficients<V>& channel,
                                 const Act& act) {
   if constexpr (kSource == Source::Input) {
-    return from_input(in.source, in.residual, in.grad, channel, act);
+    return from_input(in.source, in.residual, in.grad, channel, for_channel(act, channel));
   } else if constexpr (kSource == Source::Output) {
     return from_output(in.source, in.residual, in.grad, channel, act);
   } else {
@@ -80,14 +80,18 @@ ABN_INLINE Recovered<V> recover(const Inputs<V>& in, const Coefficients<V>& chan
 
 template <class V, class Act, Source kSource>
 struct BackwardSums {
-  static constexpr int kSums = 2;
+  static constexpr int kSums = kIsPrelu<V, Act> ? 3 : 2;
   static constexpr bool kReadsGrad = true, kReadsKept = kSource == Source::Mixed;
   Act act;
 
   explicit BackwardSums(const Settings& settings) : act(settings.param) {}
   ABN_INLINE Results<V> operator()(const Inputs<V>& in, const Coefficients<V>& channel) const {
     const Recovered<V> element = recover<kSource>(in, channel, act);
-    return {element.grad_y, element.grad_y * element.centred};
+    Results<V> terms{element.grad_y, element.grad_y * element.centred};
+    if constexpr (kIsPrelu<V, Act>) {
+      terms[2] = Act::slope_gradient(pre_activation(in.source, in.residual, channel), in.grad);
+    }
+    return terms;
   }
 };
 

@@ -1,4 +1,5 @@
-// Walks a planar tensor one channel at a time, so that a channel's later passes find it in cache.
+// Walks a planar tensor one group of channels at a time, so that later passes find it in cache.
+// A BatchNorm's groups are single channels.
 #pragma once
 
 #include <vector>
@@ -11,42 +12,46 @@ namespace abnkit::cpu {
 template <class T>
 class PlaneWalker {
  public:
-  explicit PlaneWalker(const Shape& shape) : shape_(shape) {
-    const int64_t across = std::min(tasks_for(shape.numel()), shape.channels);
-    const int64_t within = tasks_for(shape.count());
-    const int64_t rounds = (shape.channels + across - 1) / across;
-    // Sharing a channel costs a barrier a pass, so it has to keep clearly more threads busy.
-    const bool share = 4 * within * rounds > 5 * shape.channels;
-    across_ = share ? 1 : across;
-    within_ = share ? within : 1;
-  }
+  explicit PlaneWalker(const Shape& shape, int64_t group_size = 1, int64_t most_tasks = INT64_MAX)
+      : shape_(shape),
+        size_(group_size),
+        tasks_(divide_work(shape.channels / size_, size_ * shape.count(), most_tasks)) {}
 
   template <class Visit>
   void for_each_group(const Visit& visit) const {
-    run_tasks(across_, [&](int64_t task) {
-      const Range channels = share_of(shape_.channels, task, across_);
-      for (int64_t c = channels.begin; c < channels.end; ++c) visit(Range{c, c + 1});
+    run_tasks(tasks_.across, [&](int64_t task) {
+      const Range groups = share_of(shape_.channels / size_, task, tasks_.across);
+      for (int64_t g = groups.begin; g < groups.end; ++g) visit(Range{g * size_, (g + 1) * size_});
     });
   }
 
   void run(const Job<T>& job, Range group) const {
-    const int64_t c = group.begin;
-    if (within_ == 1) {
-      job.sums[c] = run_part(job, c, {0, shape_.outer}, {0, shape_.inner});
-      return;
-    }
-    const bool by_rows = shape_.outer % within_ == 0 || shape_.inner < 256 * within_;
-    std::vector<Sums> partial(within_);
-    run_tasks(within_, [&](int64_t task) {
-      const Range rows = by_rows ? share_of(shape_.outer, task, within_) : Range{0, shape_.outer};
-      const Range span = by_rows ? Range{0, shape_.inner} : share_of(shape_.inner, task, within_);
-      partial[task] = run_part(job, c, rows, span);
+    const Tasks tasks = size_ == 1 || tasks_.within == 1
+                            ? Tasks{1, tasks_.within}
+                            : divide_work(size_, shape_.count(), tasks_.within);
+    run_tasks(tasks.across, [&](int64_t task) {
+      const Range own = share_of(size_, task, tasks.across);
+      for (int64_t c = group.begin + own.begin; c < group.begin + own.end; ++c) {
+        job.sums[c] = run_channel(job, c, tasks.within);
+      }
     });
-    job.sums[c] = {};
-    for (const Sums& sums : partial) add_sums(job.sums[c], sums);
   }
 
  private:
+  Sums run_channel(const Job<T>& job, int64_t c, int64_t tasks) const {
+    if (tasks == 1) return run_part(job, c, {0, shape_.outer}, {0, shape_.inner});
+    const bool by_rows = shape_.outer % tasks == 0 || shape_.inner < 256 * tasks;
+    std::vector<Sums> partial(tasks);
+    run_tasks(tasks, [&](int64_t task) {
+      const Range rows = by_rows ? share_of(shape_.outer, task, tasks) : Range{0, shape_.outer};
+      const Range span = by_rows ? Range{0, shape_.inner} : share_of(shape_.inner, task, tasks);
+      partial[task] = run_part(job, c, rows, span);
+    });
+    Sums total{};
+    for (const Sums& sums : partial) add_sums(total, sums);
+    return total;
+  }
+
   Sums run_part(const Job<T>& job, int64_t c, Range rows, Range span) const {
     const int64_t inner = shape_.inner;
     const Tile tile{rows.size(), span.size(), shape_.channels * inner, job.kept.channels * inner};
@@ -58,8 +63,8 @@ class PlaneWalker {
   }
 
   Shape shape_;
-  int64_t across_;  // tasks that each take whole channels
-  int64_t within_;  // tasks that share one channel
+  int64_t size_;  // channels in a group
+  Tasks tasks_;
 };
 
 }  // namespace abnkit::cpu

@@ -11,12 +11,35 @@
 namespace abnkit {
 
 template <class A>
+ABN_INLINE at::vec::Vectorized<A> inline_exp(at::vec::Vectorized<A> x) {
+  return x.exp();
+}
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+// A call of the library's exp spills every register, and was most of a SiLU's time. This one is
+// within 2 ulp, passes NaN on and overflows to infinity. It gives 0 below 2e-38.
+ABN_INLINE at::vec::Vectorized<float> inline_exp(at::vec::Vectorized<float> x) {
+  using V = at::vec::Vectorized<float>;
+  using Bits = at::vec::Vectorized<int32_t>;
+  // exp(x) = 2^(n - 1) * 2 exp(r). Adding `rounder` leaves the first's exponent in the lowest bits.
+  const V rounder(0x1.8p23f + 126);
+  x = at::vec::clamp(x, V(-87.5f), V(89));
+  const V rounded = at::vec::fmadd(x, V(1.44269504f), rounder), n = rounded - rounder;
+  const V r = at::vec::fmadd(n, V(2.12194440e-4f), at::vec::fmadd(n, V(-0.693359375f), x));
+  V series = at::vec::fmadd(V(0.00276292041f), r, V(0.0167374309f));
+  series = at::vec::fmadd(at::vec::fmadd(series, r, V(0.0833367758f)), r, V(0.333330413f));
+  series = at::vec::fmadd(at::vec::fmadd(series, r, V(0.999999869f)), r, V(2));
+  return at::vec::fmadd(series, r, V(2)) * at::vec::cast<float>(at::vec::cast<int32_t>(rounded) << Bits(23));
+}
+#endif
+
+template <class A>
 struct Math<at::vec::Vectorized<A>> {
   using Scalar = A;
   using V = at::vec::Vectorized<A>;
   static ABN_INLINE V select(V mask, V yes, V no) { return V::blendv(no, yes, mask); }
   static ABN_INLINE V fma(V a, V b, V c) { return at::vec::fmadd(a, b, c); }
-  static ABN_INLINE V exp(V x) { return x.exp(); }
+  static ABN_INLINE V exp(V x) { return inline_exp(x); }
   static ABN_INLINE V expm1(V x) { return x.expm1(); }
   static ABN_INLINE V log1p(V x) { return x.log1p(); }
   static ABN_INLINE V erfc(V x) { return x.erfc(); }

@@ -19,6 +19,19 @@ inline int64_t tasks_for(int64_t elements) {
   return std::clamp<int64_t>(elements / kElementsPerTask, 1, threads);
 }
 
+// Either tasks take whole items, or they take one item at a time together.
+struct Tasks {
+  int64_t across, within;
+};
+
+inline Tasks divide_work(int64_t items, int64_t elements_each, int64_t most_tasks = INT64_MAX) {
+  const int64_t across = std::min({tasks_for(items * elements_each), items, most_tasks});
+  const int64_t within = std::min(tasks_for(elements_each), most_tasks);
+  const int64_t rounds = (items + across - 1) / across;
+  // Sharing an item costs a barrier a pass, so it has to keep clearly more threads busy.
+  return 4 * within * rounds > 5 * items ? Tasks{1, within} : Tasks{across, 1};
+}
+
 struct Range {
   int64_t begin, end;
 

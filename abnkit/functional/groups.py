@@ -1,0 +1,100 @@
+"""Group and instance norms as functions, and the checks and choices before their autograd node."""
+
+import math
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from abnkit.functional.call import LayerCall, Options, checked_options
+from abnkit.functional.checks import check_tensors
+from abnkit.functional.group_autograd import GroupCall, apply_group_node, plain_group_layer
+from abnkit.functional.naming import describe
+from abnkit.ops import Running
+from abnkit.ops.dispatch import is_concrete, plain_ops_needed
+from abnkit.ops.layout import dense
+from abnkit.remat.guards import unguarded
+from abnkit.remat.scope import active_scope
+
+
+def group_norm_act(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str = "silu",
+    activation_param: float | None = None,
+    *,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Computes `act(group_norm(x) + residual)`. See `abnkit.GroupNormAct`."""
+    options = group_options("group_norm_act", eps, activation, activation_param)
+    groups = positive_integer("group_norm_act", "num_groups", num_groups)
+    return checked_group_layer(x, residual, weight, bias, groups, options)
+
+
+def instance_norm_act(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str = "leaky_relu",
+    activation_param: float | None = None,
+    *,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Computes `act(instance_norm(x) + residual)`. See `abnkit.InstanceNormAct`."""
+    options = group_options("instance_norm_act", eps, activation, activation_param)
+    return checked_group_layer(x, residual, weight, bias, None, options)
+
+
+def group_options(owner: object, eps: float, activation: str, param: float | None) -> Options:
+    return checked_options(owner, True, None, eps, activation, param, None)
+
+
+def positive_integer(owner: object, name: str, value: object) -> int:
+    if not isinstance(value, int | Integral) or isinstance(value, bool) or int(value) < 1:
+        raise ValueError(f"{describe(owner)}: {name} must be a positive integer, got {value!r}")
+    return int(value)
+
+
+def check_division(owner: object, channels: int, groups: int) -> None:
+    if channels % groups:
+        raise ValueError(
+            f"{describe(owner)}: {channels} channels do not divide into {groups} groups. Use a "
+            f"num_groups that divides them, such as {math.gcd(channels, groups)}"
+        )
+
+
+def checked_group_layer(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int | None,
+    options: Options,
+) -> Tensor:
+    """With None for `groups`, each channel is one."""
+    with unguarded():
+        check_tensors(LayerCall(x, residual, weight, bias, Running(), options))
+        groups = groups or x.size(1)
+        check_division(options.owner, x.size(1), groups)
+        if math.prod(x.shape[1:]) == groups:
+            raise ValueError(
+                f"{describe(options.owner)}: an input of shape {tuple(x.shape)} has one value to "
+                "normalise in each group, so the output would not depend on it. Use a larger "
+                "input, or a GroupNormAct with fewer groups"
+            )
+        return run_group_layer(GroupCall(x, residual, weight, bias, None, groups, options, x.dtype))
+
+
+def run_group_layer(call: GroupCall) -> Tensor:
+    """For a call that has been checked, with the guards off."""
+    if plain_ops_needed():
+        return plain_group_layer(call)
+    differentiable = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in call[:5]
+    )
+    scope = active_scope() if differentiable and is_concrete(call.x) else None
+    return apply_group_node(call._replace(x=dense(call.x)), scope)

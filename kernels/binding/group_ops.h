@@ -1,0 +1,144 @@
+// The ops of abnkit/ops/groups.py over any backend: they check, allocate and describe, and
+// `Backend` computes. It provides Guard and empty_like as for ops.h, and
+//   forward(problem, x), backward(problem, x)   for a tensor that is not empty
+#pragma once
+
+#include <torch/library.h>
+
+#include <array>
+#include <tuple>
+
+#include "../common/groups.h"
+#include "tensors.h"
+
+namespace abnkit::binding {
+
+template <class Backend>
+struct GroupOps {
+  using Guard = typename Backend::Guard;
+  using MaybeType = std::optional<at::ScalarType>;
+
+  static std::tuple<MaybeTensor, Tensor, Tensor> forward(
+      const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
+      const MaybeTensor& bias, const MaybeTensor& slope, c10::SymInt group_count, double eps,
+      int64_t activation, double param, bool writes) {
+    const int64_t groups = group_count.expect_int();
+    const Guard guard(x.device());
+    TORCH_CHECK(x.dim() >= 2 && groups > 0, "abnkit: expected (N, C, ...) and at least one group");
+    const Tensor statistics = x.new_empty({2, x.size(0), groups}, at::kDouble);
+    const Tensor affine = x.new_empty({2 + present(slope), x.size(1)}, at::kDouble);
+    GroupForward problem{};
+    problem.groups = describe(x, statistics, affine, true, activation, param);
+    problem.weight = channel_array(weight, x, "weight");
+    problem.bias = channel_array(bias, x, "bias");
+    problem.slope = channel_array(slope, x, "slope");
+    problem.eps = eps;
+    if (x.numel() == 0) {
+      statistics.zero_();
+      affine.zero_();
+    }
+    return {maybe(normalised(problem, x, residual, writes)), statistics, affine};
+  }
+
+  static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const Tensor& statistics,
+                        const Tensor& affine, int64_t activation, double param) {
+    const Guard guard(x.device());
+    GroupForward problem{};
+    problem.groups = describe(x, statistics, affine, false, activation, param);
+    problem.rebuilds = true;
+    return normalised(problem, x, residual, true);
+  }
+
+  static std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
+      const Tensor& grad, const Tensor& x, const MaybeTensor& residual, const Tensor& statistics,
+      const Tensor& affine, int64_t activation, double param, bool training,
+      std::array<bool, 2> wanted, MaybeType weight_dtype, MaybeType bias_dtype,
+      MaybeType slope_dtype) {
+    const Guard guard(x.device());
+    GroupBackward problem{};
+    problem.groups = describe(x, statistics, affine, training, activation, param);
+    TORCH_CHECK(problem.groups.prelu || !slope_dtype, "abnkit: only a PReLU has a slope");
+    const auto per_channel = [&](MaybeType dtype) {
+      if (!dtype) return Tensor();
+      return x.numel() > 0 ? x.new_empty({x.size(1)}, *dtype) : x.new_zeros({x.size(1)}, *dtype);
+    };
+    const Tensor grad_x = wanted[0] ? empty_like(x) : Tensor();
+    const Tensor grad_residual = wanted[1] && present(residual) ? empty_like(x) : Tensor();
+    const Tensor grad_weight = per_channel(weight_dtype), grad_bias = per_channel(bias_dtype);
+    const Tensor grad_slope = per_channel(slope_dtype);
+
+    // An operand in another layout is staged in a gradient that is about to be written anyway.
+    const Tensor grad_in = conformed(grad, x, wanted[0] ? grad_x : grad_residual, "grad");
+    const Tensor addend = conformed(
+        residual, x, grad_in.is_same(grad_residual) ? Tensor() : grad_residual, "residual");
+    problem.grad = const_data_of(grad_in);
+    problem.x = x.const_data_ptr();
+    problem.residual = const_data_of(addend);
+    problem.grad_x = data_of(grad_x);
+    problem.grad_residual = data_of(grad_residual);
+    problem.grad_weight = channel_array(grad_weight, x, "grad_weight");
+    problem.grad_bias = channel_array(grad_bias, x, "grad_bias");
+    problem.grad_slope = channel_array(grad_slope, x, "grad_slope");
+    if (x.numel() > 0) Backend::backward(problem, x);
+    return {maybe(grad_x), maybe(grad_residual), maybe(grad_weight), maybe(grad_bias),
+            maybe(grad_slope)};
+  }
+
+  static void register_in(torch::Library& library) {
+    library.impl("group_forward", TORCH_FN(forward));
+    library.impl("group_rebuild", TORCH_FN(rebuild));
+    library.impl("group_backward", TORCH_FN(backward));
+  }
+
+ private:
+  static Tensor empty_like(const Tensor& x) { return Backend::empty_like(x, x.scalar_type()); }
+
+  static Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& buffer,
+                          const char* name) {
+    if (!present(tensor)) return {};
+    check_matches(*tensor, like, name);
+    if (laid_out_like(*tensor, like)) return *tensor;
+    return (buffer.defined() ? buffer : empty_like(like)).copy_(*tensor);
+  }
+
+  static Tensor normalised(GroupForward& problem, const Tensor& x, const MaybeTensor& residual,
+                           bool writes) {
+    const Tensor out = writes ? empty_like(x) : Tensor();
+    const Tensor addend = writes ? conformed(residual, x, out, "residual") : Tensor();
+    problem.x = x.const_data_ptr();
+    problem.residual = const_data_of(addend);
+    problem.out = data_of(out);
+    if (x.numel() > 0) Backend::forward(problem, x);
+    return out;
+  }
+
+  static Groups describe(const Tensor& x, const Tensor& statistics, const Tensor& affine,
+                         bool training, int64_t activation, double param) {
+    Layer layer = describe_layer(x, x.scalar_type(), training, activation, param, false);
+    const int64_t channels = x.size(1);
+    TORCH_CHECK(statistics.dim() == 3 && affine.dim() == 2, "abnkit: these are not forward's tables");
+    const int64_t samples = statistics.size(1), groups = statistics.size(2);
+    TORCH_CHECK(groups > 0 && channels % groups == 0 && (samples == x.size(0) || samples == 1),
+                "abnkit: ", x.sizes(), " does not divide into ", samples, " samples of ", groups,
+                " groups");
+    const bool prelu = affine.size(0) == 3;
+    TORCH_CHECK(!prelu || layer.activation == Activation::LeakyRelu,
+                "abnkit: a slope for each channel needs leaky_relu");
+    if (samples > 0) layer.shape.outer /= samples;
+    return {layer,
+            samples,
+            channels,
+            channels / groups,
+            flat<double>(statistics, 2 * samples * groups, x, "statistics"),
+            flat<double>(affine, (2 + prelu) * channels, x, "affine"),
+            prelu};
+  }
+};
+
+}  // namespace abnkit::binding
+
+// One more macro, so that a namespace given by -D is expanded before torch pastes it.
+#define ABN_REGISTER_GROUPS(name, key, Backend)               \
+  TORCH_LIBRARY_IMPL(name, key, library) {                    \
+    abnkit::binding::GroupOps<Backend>::register_in(library); \
+  }
