@@ -14,6 +14,11 @@ from abnkit._torch_private import is_compiled
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
+# Where FSDP2 makes and fills its buffers of parameters and gradients.
+FSDP_BUFFER_MODULES = {
+    f"torch.distributed.fsdp._fully_shard._fsdp_{name}" for name in ("collectives", "param")
+}
+
 
 @dataclass(frozen=True)
 class BudgetedInductor:
@@ -34,6 +39,11 @@ def has_compiled_parts(model: nn.Module) -> bool:
         is_compiled(module) or hasattr(module.forward, "_torchdynamo_orig_callable")
         for module in model.modules()
     )
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """Of a DTensor. Unlike `to_local`, it runs no op."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:

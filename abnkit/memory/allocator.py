@@ -39,6 +39,11 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
             ops = [op.removeprefix("aten::") for op in event.ops if op.startswith("aten::")]
             places.append(Place(phase, "", ops[0] if ops else "compiled"))
             blocks.append(Block(event.size, len(places) - 1))
+            if any(
+                op.startswith(("FSDP::all_gather", "FSDP::post_backward_reduce"))
+                for op in event.ops
+            ):
+                blocks[-1].role = "update"
             live[event.address] = blocks[-1]
         elif event.address in live:
             live.pop(event.address).last = len(places) - 1

@@ -60,13 +60,15 @@ class Holders:
         holdings = []
         for block in ledger.live.values():
             _, layer, op = ledger.places[block.first]
+            if block.role == "update":
+                continue
             if id(block) in self._savers:
                 layer, number = self._savers[id(block)]
                 if number is None:
                     op = "checkpoint"
                 elif (node := nodes.get(number)) is not None:
                     layer, op = ledger.layer_of(node, layer), _op_name(node)
-            elif id(block) in alive_anyway or block.role == "update":
+            elif id(block) in alive_anyway:
                 continue
             holdings.append(Holding(layer, op, block.size))
         return holdings

@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from abnkit._module_stack import running_modules
 from abnkit.memory import _private as private
+from abnkit.memory.sharding import fsdp_is_calling, sharded_modules
 from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
 
@@ -34,6 +35,8 @@ class Ledger(private.TorchDispatchMode):
         self._node_layers: dict[int, str] = {}
         self._native_op: str | None = None
         self._addend: Block | None = None
+        self._is_sharded = bool(sharded_modules(model))
+        self._gathered: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # FSDP's live buffers
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -90,6 +93,9 @@ class Ledger(private.TorchDispatchMode):
         }
 
     def _record(self, op: Any, arguments: Any, result: Any) -> None:
+        if self._is_sharded and fsdp_is_calling():
+            self._record_buffers(op, (arguments, result))
+            return
         # lift_fresh is how torch.tensor hands over what it has just made.
         given = {} if op is _aten.lift_fresh.default else storages_in(arguments)
         for tensor in tensors_in(result):
@@ -102,6 +108,15 @@ class Ledger(private.TorchDispatchMode):
         if op is _aten.add.Tensor and self.phase == "backward" and not torch.is_grad_enabled():
             addend = self.live.get(next(iter(given)))
             self._addend = addend if addend and addend.size == self.blocks[-1].size else None
+
+    def _record_buffers(self, op: Any, tensors: Any) -> None:
+        """FSDP frees and refills its buffers by resizing their storages, which is no op."""
+        for key, storage in self._counted(tensors).items():
+            if key not in self.live and storage.nbytes():
+                self._add([storage], op.overloadpacket.__name__, "update")
+                self._gathered[key] = weakref.ref(storage)
+            elif key in self.live and self.live[key].role != "update":
+                self.live[key].role = "gradient"  # a whole one, about to be reduced
 
     def _role(self, tensor: Tensor, given: Iterable[int]) -> Role:
         if self.phase == "optimizer":
@@ -116,13 +131,18 @@ class Ledger(private.TorchDispatchMode):
     def _add(self, storages: list[torch.UntypedStorage], op: str, role: Role) -> None:
         for storage in storages:
             self._addend = None
+            for key, watch in list(self._gathered.items()):
+                if (buffer := watch()) is not None and not buffer.nbytes():
+                    self._free(key)
             self.places.append(Place(self.phase, self.layer(), op))
             block = Block(storage.nbytes(), len(self.places) - 1, role=role)
             self.blocks.append(block)
             self.live[id(storage)] = block
             self._watches.append(weakref.ref(storage, partial(self._free, id(storage))))
 
-    def _free(self, key: int, _: object) -> None:
-        block = self.live.pop(key)
+    def _free(self, key: int, _: object = None) -> None:
+        self._gathered.pop(key, None)
+        if (block := self.live.pop(key, None)) is None:
+            return
         # Autograd adds up gradients in place, except under a dispatch mode such as this one.
         block.last = len(self.places) - (2 if block is self._addend else 1)

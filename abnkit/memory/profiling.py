@@ -133,9 +133,11 @@ def _count(step: Step, see_ops: bool) -> _Count:
         state = []
         if stepper is not None:
             ledger.phase = "optimizer"
+            step.hand_over_gradients()
             with ledger:
                 stepper.step()
             masters = [group["params"] for group in stepper.optimizer.param_groups]
+            masters = [] if step.copies else masters
             state = ledger.adopt(tensors_in((stepper.optimizer.state, masters)), "state")
         # The first step makes the state, but in training it is there all the time.
         resident = set(map(id, state))

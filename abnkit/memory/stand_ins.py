@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.memory._private import tensor_tables, tree_map
+from abnkit.memory.sharding import shards_lent
 
 
 class StandIns(dict[int, Tensor]):
@@ -48,6 +49,12 @@ class StandIns(dict[int, Tensor]):
 @contextmanager
 def standing_in(model: nn.Module) -> Iterator[StandIns]:
     """On leaving, every attribute of every module is the object that it was before."""
+    with shards_lent(model) as shards, _swapped(model, shards) as stand_ins:
+        yield stand_ins
+
+
+@contextmanager
+def _swapped(model: nn.Module, shards: list[nn.Parameter]) -> Iterator[StandIns]:
     modules = list(model.modules())
     # A model that a policy has prepared keeps its dtypes in helpers, which another policy edits.
     helpers = [
@@ -57,11 +64,12 @@ def standing_in(model: nn.Module) -> Iterator[StandIns]:
         if type(value).__module__.startswith("abnkit.precision")
     ]
     before = [(owner, dict(vars(owner))) for owner in (*modules, *helpers)]
-    stand_ins = StandIns()
+    stand_ins = StandIns({id(shard): shard for shard in shards})
     try:
         for module in modules:
             for name, value in vars(module).items():
-                if isinstance(value, dict | list | set):
+                # At its first step FSDP adds hooks for the state dict, which have to stay.
+                if isinstance(value, dict | list | set) and not (shards and "state_dict" in name):
                     vars(module)[name] = copy.copy(value)
             for table in tensor_tables(module):
                 table.update({name: stand_ins.of(value) for name, value in table.items()})

@@ -1,6 +1,6 @@
 """A built model, batch and loss: the training step that an instrument runs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from abnkit.memory._private import tree_map
 from abnkit.memory.meta_autocast import MetaAutocast
+from abnkit.memory.sharding import sharded_modules
 from abnkit.memory.stand_ins import StandIns, standing_in
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, Stepper
@@ -48,6 +49,7 @@ class Step:
     loss: Callable[[Any], Tensor] = mean_of_outputs
     precision: Precision = None
     optimizer: OptimizerChoice = None
+    copies: Sequence[Tensor] = ()  # of the parameters, in the rehearsal of a sharded model
 
     @property
     def device(self) -> torch.device:
@@ -88,14 +90,20 @@ class Step:
             standing_in(self.model) as stand_ins,
         ):
             inputs, kwargs = stand_ins.of_tree((self.inputs, dict(self.kwargs)))
-            if self.precision in (torch.float32, torch.float64):
+            copies: list[Tensor] = []
+            if sharded_modules(self.model):
+                self._check_that_it_casts_nothing()
+                # The shards themselves are in use, so the optimizer gets copies to change.
+                stand_ins = StandIns()
+                copies = stand_ins.of_tree(list(self.model.parameters())) if self.optimizer else []
+            elif self.precision in (torch.float32, torch.float64):
                 (self.model.float if self.precision == torch.float32 else self.model.double)()
                 for tensor in filter(Tensor.is_floating_point, tensors_in((inputs, kwargs))):
                     tensor.data = tensor.data.to(self.precision)
             elif isinstance(self.precision, Policy):
                 self.precision.prepare(self.model)
-            optimizer = self._own_optimizer(stand_ins)
-            yield Step(self.model, inputs, kwargs, self.loss, self.precision, optimizer)
+            optimizer = self._own_optimizer(stand_ins, copies or list(self.model.parameters()))
+            yield Step(self.model, inputs, kwargs, self.loss, self.precision, optimizer, copies)
 
     def forward(self) -> Tensor:
         """The loss. The model's output lives on only if backward needs it."""
@@ -112,6 +120,11 @@ class Step:
         # edge, `backward` would go through that mode, and so switch it off.
         with self._meta_autocast(), vendor_kernels(self.policy is None or self.policy.cudnn):
             torch.autograd.backward([get_gradient_edge(loss)], [torch.ones_like(loss)])
+
+    def hand_over_gradients(self) -> None:
+        """After a rehearsal's backward: from the shards to the copies that the optimizer has."""
+        for parameter, copy in zip(self.model.parameters(), self.copies, strict=False):
+            copy.grad = parameter.grad
 
     def stepper(self) -> Stepper | None:
         """Of a rehearsal. It scales no loss, since a skipped step would make no state."""
@@ -131,10 +144,17 @@ class Step:
             else nullcontext()
         )
 
-    def _own_optimizer(self, stand_ins: StandIns) -> Optimizer | None:
+    def _check_that_it_casts_nothing(self) -> None:
+        if self.precision is not None and (self.policy is None or self.policy.level != "O1"):
+            raise ValueError(
+                f"a sharded model cannot be cast to {self.precision} for one step. Pass a 16-bit "
+                "dtype for autocast, or give fully_shard an mp_policy"
+            )
+
+    def _own_optimizer(self, stand_ins: StandIns, parameters: list[Any]) -> Optimizer | None:
         if self.optimizer is None:
             return None
         if isinstance(self.optimizer, Optimizer):
             return stand_ins.of_optimizer(self.optimizer)
         make = OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
-        return make([p for p in self.model.parameters() if p.requires_grad])
+        return make([p for p in parameters if p.requires_grad])

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 # "weights" are parameter-sized temporaries, such as autocast's copies. They count as activations,
-# but do not grow with the batch. "update" is what the optimizer's step allocates.
+# but do not grow with the batch. "update" is for the optimizer's temporaries and FSDP's buffers.
 Role = Literal["activation", "weights", "gradient", "update"]
 
 
@@ -36,7 +36,7 @@ class Moment:
     activation_bytes: int  # with the inputs, and the activations' gradients
     growing_bytes: int  # the part of those that grows with the batch
     gradient_bytes: int  # of the parameters
-    update_bytes: int  # the optimizer's temporaries
+    update_bytes: int  # the optimizer's temporaries, and FSDP's
 
 
 def build_timeline(places: Sequence[Place], blocks: Iterable[Block]) -> list[Moment]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abnkit.memory._private import tree_leaves
+from abnkit.memory._private import local_shard, tree_leaves
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
@@ -22,7 +22,7 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 def storages_in(tree: Any) -> dict[int, torch.UntypedStorage]:
     """By identity rather than address, which also works on the meta device."""
-    dense = (tensor for tensor in tensors_in(tree) if tensor.layout == torch.strided)
+    dense = (local_shard(tensor) for tensor in tensors_in(tree) if tensor.layout == torch.strided)
     return {id(storage): storage for storage in (tensor.untyped_storage() for tensor in dense)}
 
 

@@ -1,9 +1,16 @@
 """Fails when PyTorch changes a private interface that abnkit/memory/_private.py uses."""
 
+import importlib
+
 import torch
 from torch import nn
 
 from abnkit.memory import _private as private
+
+
+def test_fsdp_keeps_its_buffers_in_these_modules():
+    collectives, param = map(importlib.import_module, sorted(private.FSDP_BUFFER_MODULES))
+    assert collectives.foreach_reduce and param.alloc_storage
 
 
 def test_budget_reaches_the_compiler_and_no_further(monkeypatch):
