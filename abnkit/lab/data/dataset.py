@@ -1,4 +1,4 @@
-"""Images stay bytes until a batch is asked for."""
+"""Images stay as they are stored until a batch is asked for."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ _SAMPLES_FOR_MOMENTS = 512
 
 
 class Images(Protocol):
-    """A uint8 tensor (N, C, H, W), or something that reads its rows from disk."""
+    """A tensor (N, C, H, W) on the scale of bytes, or something that reads its rows from disk."""
 
     def __getitem__(self, indices: Tensor, /) -> Tensor: ...
 
@@ -61,7 +61,7 @@ class Dataset:
         pixels = self.train.images[self.train.sample(_SAMPLES_FOR_MOMENTS)].float()
         std, mean = torch.std_mean(pixels, dim=(0, 2, 3), correction=0)
         # A channel that never changes would be divided by 0.
-        return mean.view(-1, 1, 1), std.clamp(min=1).view(-1, 1, 1)
+        return mean.view(-1, 1, 1), std.where(std > 1e-3, 1).view(-1, 1, 1)
 
 
 def split_by_class(labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,15 +4,14 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import load_object, one_of
+from abnkit.lab.models.checkpoints import load_weights
 from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
 from abnkit.lab.models.unet import UNet
 
@@ -69,7 +68,7 @@ def build_model(
     if activation is not None and not _replace_relus(model, ACTIVATIONS[activation]):
         raise InputError(f"{name} has no nn.ReLU module to replace with {activation}")
     if weights is not None:
-        _load_weights(model, Path(weights).expanduser())
+        load_weights(model, Path(weights).expanduser())
     return model.train()
 
 
@@ -132,39 +131,3 @@ def _replace_relus(model: nn.Module, activation: Callable[[], nn.Module]) -> boo
             replacement.inplace = False  # type: ignore[assignment]
         model.set_submodule(name, replacement)
     return bool(relus)
-
-
-def _load_weights(model: nn.Module, path: Path) -> None:
-    state, expected = _read_state(path), model.state_dict().keys()
-    for prefix in ("module.", "_orig_mod."):  # saved through DataParallel or torch.compile
-        if not state.keys() & expected:
-            state = {key.removeprefix(prefix): value for key, value in state.items()}
-    try:
-        model.load_state_dict(state)
-    except RuntimeError as error:
-        causes = [line.strip()[:200] for line in str(error).splitlines()[1:4]]
-        raise InputError(f"{path} does not fit the model: {' '.join(causes)}") from error
-
-
-def _read_state(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise InputError(f"there is no file of weights at {path}")
-    if path.suffix == ".safetensors" and find_spec("safetensors") is None:
-        raise InputError(f"reading {path} needs another package: pip install safetensors")
-    try:
-        # weights_only runs no code from the file. torch.load hands .safetensors to that package.
-        stored = torch.load(str(path), map_location="cpu", weights_only=True)
-    except Exception as error:
-        cause = (
-            str(error).partition("\n")[0][:120] if isinstance(error, OSError | ImportError) else ""
-        )
-        raise InputError(
-            f"cannot read weights from {path} ({cause or type(error).__name__}). "
-            "Save them with torch.save(model.state_dict(), path)"
-        ) from error
-    for key in ("state_dict", "model", "model_state_dict"):
-        if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
-            stored = stored[key]
-    if not isinstance(stored, Mapping) or not all(isinstance(key, str) for key in stored):
-        raise InputError(f"{path} holds a {type(stored).__name__}, not a state dict")
-    return dict(stored)

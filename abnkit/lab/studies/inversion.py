@@ -110,7 +110,7 @@ def run(
                 synthetic=True,
             ).stock
         else:
-            paths = photos.sample_photos() if images is None else photos.photos_in(images)
+            paths = photos.photos_in(images)
             x = photos.crop_batch(paths, batch or _BATCH, resolution)[0].to(where)
             keywords = model_keywords(model_args)
             network = build_model(model, weights=weights, classes=classes, arguments=keywords)

@@ -9,6 +9,7 @@ from pathlib import Path
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.parameters import Parameter, Range, as_list
+from abnkit.lab.models.checkpoints import file_of
 from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.description import Description, Source, describe
@@ -105,7 +106,8 @@ def _selected(
 def _check_paths(cells: Sequence[Config], description: Description) -> None:
     for name in _READ_PATHS & {n for n, p in description.parameters.items() if p.kind is Path}:
         for path in {path for cell in cells for path in as_list(cell[name]) if path is not None}:
-            if not (found := description.base / os.path.expanduser(path)).exists():
+            found = description.base / os.path.expanduser(path)
+            if not (file_of(found) if name == "weights" else found).exists():
                 raise InputError(f"{name}: there is nothing at {found}")
 
 

@@ -256,7 +256,7 @@ class Workload:
         else:
             from abnkit.lab.data import photos  # the benchmarks run without Pillow
 
-            paths = photos.sample_photos() if self.images is None else photos.photos_in(self.images)
+            paths = photos.photos_in(self.images)
             x, labels, used = photos.crop_batch(paths, self.samples, self.resolution, seed)
         x = self._formatted(x.mul_(self.input_scale).to(self.device))
         return x, labels.to(self.device), used
