@@ -44,6 +44,10 @@ def tracking_modules() -> Iterator[None]:
                 replace_module_call(_original_call)
 
 
+def is_tracking() -> bool:
+    return _instruments > 0
+
+
 def running(module: nn.Module | None) -> AbstractContextManager[None]:
     return _Running(module) if _instruments and module is not None else _NOTHING
 

@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import _C, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, unpack
@@ -20,7 +23,7 @@ def in_backward() -> bool:
 
 def backward_id() -> int:
     """A number for each backward pass."""
-    return torch._C._current_graph_task_id()
+    return _C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], Any]) -> None:
@@ -28,19 +31,50 @@ def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def saved_tensor_hooks() -> Hooks | None:
-    """The innermost ones."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+def running_node() -> Any:
+    """The autograd node whose backward is running on this thread."""
+    return _C._current_autograd_node()
+
+
+# Every operation of a converted model comes through these, so they have no Python frame.
+saved_tensor_hooks: Callable[[], Hooks | None]  # the innermost ones
+saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+push_hooks = _C._autograd._push_saved_tensors_default_hooks
+pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
+count_function_modes = _C._len_torch_function_stack
+push_function_mode = _C._push_on_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+no_torch_function = _C.DisableTorchFunction
+version: Callable[[Tensor], int] = attrgetter("_version")  # how often it was modified in place
 
 
 def in_custom_function() -> bool:
     """Whether an autograd function's forward is running, as in a reentrant checkpoint."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def in_function_transform() -> bool:
     """Whether `torch.func` or forward-mode differentiation is active."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_ordinary_eager() -> bool:
+    """Whether no tracer, transform or dispatch mode is active, and this is no recomputation."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _C._is_tracing()
+        or torch.compiler._is_exporting_flag
+        or _C._current_graph_task_id() != -1
+        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def only_sets_device(modes: Sequence[Any]) -> bool:
+    """Whether these function modes are those of `torch.set_default_device` or `with device`."""
+    return all(type(mode) is DeviceContext for mode in modes)
 
 
 def is_exporting() -> bool:
@@ -54,14 +88,15 @@ def is_view(tensor: Tensor) -> bool:
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """None unless it is ordinary memory. No `TorchFunctionMode` sees the question."""
-    with torch._C.DisableTorchFunction():
-        is_plain = torch._C._has_storage(tensor) and not tensor.is_nested
-        return tensor.untyped_storage() if is_plain and not is_wrapper(tensor) else None
+    with _C.DisableTorchFunction():
+        if not _C._has_storage(tensor) or tensor.is_nested or is_wrapper(tensor):
+            return None
+        return tensor.untyped_storage()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether `torch.func` or a vectorized Jacobian made it, to stand for other tensors."""
-    functorch = torch._C._functorch
+    functorch = _C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor
     )
@@ -74,15 +109,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 def function_modes() -> list[Any]:
     """This thread's `TorchFunctionMode`s, outermost first."""
-    count = torch._C._len_torch_function_stack()
-    return [torch._C._get_function_stack_at(index) for index in range(count)] if count else []
-
-
-def set_function_modes(modes: Sequence[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
-        torch._C._pop_torch_function_stack()
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+    return [*map(_C._get_function_stack_at, range(count_function_modes()))]
 
 
 def is_mutating_extension(function: Any) -> bool:
@@ -91,15 +118,6 @@ def is_mutating_extension(function: Any) -> bool:
         return any(is_mutating_extension(getattr(function, name)) for name in function.overloads())
     is_op = isinstance(function, torch._ops.OpOverload)
     return is_op and function.namespace != "aten" and function._schema.is_mutable
-
-
-def saved_tensor_hooks_allowed() -> bool:
-    return bool(torch._C._autograd._saved_tensors_hooks_is_enabled())  # type: ignore[attr-defined]
-
-
-def version(tensor: Tensor) -> int:
-    """How often the tensor was modified in place."""
-    return tensor._version
 
 
 def data_dependent_size(fake: Tensor) -> "int | torch.SymInt":
@@ -129,7 +147,7 @@ def replace_module_call(call: Callable[..., Any]) -> Any:
 
 def is_replica(module: object) -> bool:
     """Whether a DataParallel made this module."""
-    return getattr(module, "_is_replica", False)
+    return "_is_replica" in getattr(module, "__dict__", ())
 
 
 def in_data_parallel_thread() -> bool:

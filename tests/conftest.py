@@ -54,7 +54,17 @@ def use_backend(name, monkeypatch):
 
         return run
 
-    spy = dataclasses.replace(real, kernels=backends.Kernels(*map(counted, real.kernels)))
+    def node(*arguments):
+        calls.append(real.kernels.forward)
+        out, _, slots, _ = results = real.node(*arguments)
+        if out is None:
+            calls.pop()
+        elif out.grad_fn is not None:  # Python cannot ask a C++ node what it saved
+            out.grad_fn.metadata.update(slots=slots, capacity=arguments[14])
+        return results
+
+    kernels = backends.Kernels(*map(counted, real.kernels))
+    spy = dataclasses.replace(real, kernels=kernels, node=real.node and node)
     monkeypatch.setitem(backends.chosen, device, spy)
     with device if device.type == "cuda" else contextlib.nullcontext():
         yield name

@@ -133,12 +133,13 @@ def check_layer(layer, x, residual=None, *, call=None, grad=None):
     return out
 
 
-def saved_by(out):
-    """The layer's saved tensors that have an activation's shape, and its kept channels."""
-    saved = [tensor for tensor in out.grad_fn.saved_tensors if tensor is not None]
-    return [tensor for tensor in saved if tensor.dim() > 2]
-
-
 def kept_channels(out):
-    slots = out.grad_fn.saved_tensors[-1]
+    slots = out.grad_fn.metadata.get("slots")
+    slots = out.grad_fn.saved_tensors[-1] if slots is None else slots
     return (slots >= 0).nonzero().flatten().tolist()
+
+
+def room_for_kept_channels(out):
+    if "slots" not in (seen := out.grad_fn.metadata):
+        return out.grad_fn.saved_tensors[-2].size(1)
+    return len(kept_channels(out)) if seen["capacity"] is None else seen["capacity"]

@@ -1,7 +1,7 @@
 """Each of these fails when PyTorch changes a private function that we rely on."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import checkpoint
@@ -69,10 +69,66 @@ def test_is_parameter():
 def test_function_modes():
     with Recording() as outer, Recording() as inner:
         assert private.function_modes() == [outer, inner]
-        private.set_function_modes([inner])
+        assert private.pop_function_mode() is inner and private.count_function_modes() == 1
         torch.ones(1)
-        private.set_function_modes([outer, inner])
-    assert (outer.seen, inner.seen, private.function_modes()) == ([], [torch.ones], [])
+        private.push_function_mode(inner)
+        with private.no_torch_function():
+            torch.zeros(1)
+    assert (outer.seen, inner.seen, private.function_modes()) == ([torch.ones], [], [])
+
+
+def test_only_sets_device():
+    with torch.device("meta"):
+        assert private.only_sets_device(private.function_modes())
+        with Recording():
+            assert not private.only_sets_device(private.function_modes())
+
+
+def test_pushed_hooks():
+    x, hooks = torch.ones(2, requires_grad=True), (Tensor.tolist, torch.tensor)
+    private.push_hooks(*hooks)
+    found, y = private.saved_tensor_hooks(), x.sin()
+    private.pop_hooks()
+    assert found == hooks and private.saved_tensor_hooks() is None
+    assert y.grad_fn._raw_saved_self.data == [1, 1]
+
+
+def test_is_ordinary_eager():
+    seen = []
+
+    def probe(x):
+        seen.append(private.is_ordinary_eager())
+        return x.sin()
+
+    x = torch.ones((), requires_grad=True)
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with context():
+            probe(x)
+    assert seen == [True] * 3
+    seen.clear()
+    for context in (FakeTensorMode, torch.autograd.forward_ad.dual_level):
+        with context():
+            probe(torch.ones(()))
+    torch.func.grad(probe)(x)
+    torch.jit.trace(probe, x, check_trace=False)
+    checkpoint(probe, x, use_reentrant=True).backward()
+    assert seen == [False] * 6
+
+
+def test_running_node():
+    y, seen = torch.ones((), requires_grad=True).sin(), []
+    y.grad_fn.register_prehook(lambda _: seen.append(private.running_node()))
+    y.backward()
+    assert seen == [y.grad_fn] and private.running_node() is None
+
+
+def test_replace_module_call():
+    before = private.replace_module_call(lambda module, x: "replaced")
+    try:
+        assert nn.Identity()(1) == "replaced"
+    finally:
+        private.replace_module_call(before)
+    assert nn.Identity()(1) == 1
 
 
 def test_is_mutating_extension():

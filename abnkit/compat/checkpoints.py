@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from abnkit.functional.layer import absolute_scale
+from abnkit.functional.call import absolute_scale
 from abnkit.nn import ABN, marks
 
 

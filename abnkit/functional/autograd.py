@@ -1,4 +1,4 @@
-"""The autograd function behind every layer, and its form for several replicas at once."""
+"""The autograd function for any call of a layer, and its form for several replicas at once."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from abnkit import ops
 from abnkit._torch_private import is_wrapper
 from abnkit.functional.call import LayerCall, Options
 from abnkit.functional.checks import modified_error
-from abnkit.functional.gradients import Part, Saved, after_writes
+from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
 from abnkit.functional.kept_channels import KeptChannels
 from abnkit.functional.naming import describe
 from abnkit.functional.plain import differentiable_gradients
@@ -89,21 +89,24 @@ class ActivatedBatchNorm(torch.autograd.Function):
         wanted = ctx.needs_input_grad[:4]
         if torch.compiler.is_compiling():
             return *Saved(*ctx.saved_tensors).gradients(grad, ctx.options, wanted), None, None, None
-        [(grad, saved, options)] = parts = _parts(ctx, [grad])
+        parts = _parts(ctx, [grad])
         if ctx.exchange is not None:
-            gradients = _joined_backward(parts, [wanted], ctx.exchange)
-        elif not torch.is_grad_enabled():
-            gradients = saved.gradients(grad, options, wanted)
-        elif ctx.inverts or saved.is_packed:
-            held, cure = ("its output", "ABN") if ctx.inverts else ("8 bits", "bits=None")
-            raise RuntimeError(
-                f"{describe(options.owner)} saved {held} in place of its input, so it has no "
-                f"double backward (create_graph=True, as in a gradient penalty). Use {cure} "
-                "for this layer."
-            )
-        else:
-            gradients = differentiable_gradients(grad, saved[:4], saved.table, wanted, options)
-        return *gradients, None, None, None
+            return *_joined_backward(parts, [wanted], ctx.exchange), None, None, None
+        return *local_backward(parts[0], wanted, ctx.inverts), None, None, None
+
+
+def local_backward(part: Part, wanted: tuple[bool, ...], inverts: bool) -> Gradients:
+    grad, saved, options = part
+    if not torch.is_grad_enabled():
+        return saved.gradients(grad, options, wanted)
+    if inverts or saved.is_packed:
+        held, cure = ("its output", "ABN") if inverts else ("8 bits", "bits=None")
+        raise RuntimeError(
+            f"{describe(options.owner)} saved {held} in place of its input, so it has no "
+            f"double backward (create_graph=True, as in a gradient penalty). Use {cure} "
+            "for this layer."
+        )
+    return differentiable_gradients(grad, saved[:4], saved.table, wanted, options)
 
 
 class ReplicatedBatchNorm(torch.autograd.Function):
@@ -244,7 +247,7 @@ def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[Part]:
             raise
         raise modified_error(ctx.options.owner, ctx.inverts) from error
     for forecast in ctx.forecasts:
-        forecast.step_ended = True
+        forecast.end_step()
     return [
         after_writes(Part(grad, Saved(*saved), ctx.options), output and output(), ctx.inverts)
         for grad, saved, output in zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)

@@ -1,14 +1,17 @@
 """What a call was asked to do, checked and in the form that the ops take."""
 
 import math
+from functools import lru_cache
 from numbers import Real
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from abnkit.functional.naming import describe
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
+from abnkit.ops.formulas import wide_dtype
 
 
 class Options(NamedTuple):
@@ -41,7 +44,19 @@ class LayerCall(NamedTuple):
     running: Running
     options: Options
     invert: bool = False  # save the output in place of `x`, if the activation allows
-    inplace: bool = False  # and then write over `x`, if that is safe
+    inplace: bool = False  # and then write over `x`. Without `invert`: no other code has seen `x`
+
+
+def needs_gradient(call: LayerCall) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    return call.x.requires_grad or any(t is not None and t.requires_grad for t in call[1:4])
+
+
+def absolute_scale(weight: Tensor, eps: float) -> Tensor:
+    """|weight| + eps, with slope 1 at zero, so that weights which start there can leave it."""
+    wide = weight.to(wide_dtype(weight.dtype))
+    return torch.where(wide < 0, -wide, wide) + eps
 
 
 def checked_options(
@@ -52,7 +67,24 @@ def checked_options(
     activation: str,
     activation_param: float | None,
     scale: str | None,
+    slope_from_output: bool = False,
 ) -> Options:
+    given = momentum, eps, activation, activation_param, scale
+    try:
+        settings = (_checked if torch.compiler.is_compiling() else _known)("a layer", *given)
+    except (TypeError, ValueError):
+        settings = None
+    return Options(owner, bool(training), *(settings or _checked(owner, *given)), slope_from_output)
+
+
+def _checked(
+    owner: object,
+    momentum: float | None,
+    eps: float,
+    activation: str,
+    activation_param: float | None,
+    scale: str | None,
+) -> tuple[float | None, float, int, float, bool]:
     if not isinstance(activation, str) or activation not in CODES:
         raise ValueError(
             f"{describe(owner)}: unknown activation {activation!r}. Use one of {', '.join(CODES)}"
@@ -66,7 +98,10 @@ def checked_options(
     if momentum is not None:
         momentum = _number(owner, "momentum", momentum, largest=1.0)
     eps = _number(owner, "eps", eps)
-    return Options(owner, bool(training), momentum, eps, code, param, scale == "abs")
+    return momentum, eps, code, param, scale == "abs"
+
+
+_known = lru_cache(maxsize=256, typed=True)(_checked)
 
 
 def _number(owner: object, name: str, value: object, largest: float = math.inf) -> float:

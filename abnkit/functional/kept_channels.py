@@ -48,6 +48,9 @@ class CapacityForecast:
         self.step_ended = False
         return self._capacity
 
+    def end_step(self, *_: object) -> None:
+        self.step_ended = True
+
     def record(self, slots: Tensor) -> None:
         on_host = slots.to("cpu", non_blocking=True)
         arrived = torch.cuda.current_stream(slots.device).record_event() if slots.is_cuda else None
@@ -96,15 +99,13 @@ def plan_kept_channels(call: LayerCall) -> KeptChannels | None:
     """None where the capacity cannot be known or changed, and the layer must save its input."""
     x, options = call.x, call.options
     limit = keep_limit_for(x.dtype)
-    anchor = call.weight if call.running.mean is None else call.running.mean
-    if x.is_meta:
-        return KeptChannels(limit)
     if not is_concrete(x):
-        return KeptChannels(limit) if x.is_cpu else None
-    if not backend_for(x.device).asynchronous:
+        return KeptChannels(limit) if x.is_cpu or x.is_meta else None
+    if x.is_meta or not backend_for(x.device).asynchronous:
         return KeptChannels(limit)
     if may_be_run_again() or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         return None
+    anchor = call.weight if call.running.mean is None else call.running.mean
     capacities = getattr(options.owner, "_capacities", None)
     if capacities is None and anchor is not None:
         capacities = _functional_capacities.setdefault(anchor, Capacities())

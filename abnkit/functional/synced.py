@@ -11,9 +11,9 @@ from torch import Tensor
 from abnkit import _torch_private as private
 from abnkit import ops
 from abnkit.functional.autograd import apply_node, apply_replicated_node, naming_failures
-from abnkit.functional.call import LayerCall
+from abnkit.functional.call import LayerCall, needs_gradient
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.layer import needs_gradient, plan_call, run_layer, with_scale
+from abnkit.functional.layer import plan_call, run_layer, with_scale
 from abnkit.functional.naming import describe
 from abnkit.ops import Running
 from abnkit.ops.dispatch import plain_ops_needed
@@ -36,14 +36,18 @@ class _Arrival(NamedTuple):
 
 def run_synced_layer(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
     """`run_layer` in training, by the joined batch's statistics. A function has no `identity`."""
-    alone = (
+    if is_alone(choice, identity) and not private.is_replica(part.options.owner):
+        return run_layer(part)
+    return _run_in_company(part, choice, identity)
+
+
+def is_alone(choice: GroupChoice, identity: Identity | None) -> bool:
+    return (
         default_group() is None
-        and announced_ranks() is None
+        and choice.was_launched_alone()
         and current_replica() is None
-        and not private.is_replica(part.options.owner)
         and (identity is not None or not private.in_data_parallel_thread())
     )
-    return run_layer(part) if alone else _run_in_company(part, choice, identity)
 
 
 @private.never_compiled

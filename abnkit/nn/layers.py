@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from abnkit.functional.call import LayerCall, Options, checked_options
-from abnkit.functional.layer import run_layer, warn_not_invertible
+from abnkit.functional.layer import warn_not_invertible
 from abnkit.nn import marks
-from abnkit.nn.state import NormState, write_back
+from abnkit.nn.state import NormState
+from abnkit.sync.groups import GroupChoice
+from abnkit.sync.pairing import Identity
 
 
 class ABN(NormState):
@@ -54,19 +56,9 @@ class ABN(NormState):
         running, training = self._running()
         options = self._options(training)
         invert = self._inverts(options)
-        call = LayerCall(
-            x=x,
-            residual=residual,
-            weight=self.weight,
-            bias=self.bias,
-            running=self._for_kernel(running, training, options.momentum),
-            options=options,
-            invert=invert,
-            inplace=invert and bool(self.inplace),
-        )
-        out = self._run(call)
-        write_back(running, call.running, training)
-        return out
+        inplace = invert and bool(self.inplace)
+        call = LayerCall(x, residual, self.weight, self.bias, running, options, invert, inplace)
+        return self._run(call, self._sync())
 
     def extra_repr(self) -> str:
         names = ["eps", "momentum", "affine", "track_running_stats", "activation"]
@@ -83,8 +75,8 @@ class ABN(NormState):
     def _inverts(self, options: Options) -> bool:
         return False
 
-    def _run(self, call: LayerCall) -> Tensor:
-        return run_layer(call)
+    def _sync(self) -> tuple[GroupChoice, Identity] | None:
+        return None
 
     def _options(self, training: bool) -> Options:
         return checked_options(

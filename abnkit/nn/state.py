@@ -9,11 +9,18 @@ from torch import Tensor, nn
 
 from abnkit import _torch_private as private
 from abnkit._pickles import pickled_stably
+from abnkit.functional.call import LayerCall
 from abnkit.functional.checks import FLOAT_DTYPES
 from abnkit.functional.kept_channels import Capacities
+from abnkit.functional.layer import run_layer
+from abnkit.functional.native import run_if_ordinary
+from abnkit.functional.synced import is_alone, run_synced_layer
 from abnkit.ops import Running
 from abnkit.ops.dispatch import Uncounted, is_concrete, plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
+from abnkit.remat.guards import unguarded
+from abnkit.sync.groups import GroupChoice
+from abnkit.sync.pairing import Identity
 from abnkit.sync.replicas import current_replica
 
 STATISTICS = ("running_mean", "running_var")
@@ -112,8 +119,36 @@ class NormState(nn.Module):
         running = self._statistics()
         return running, self.training or (running.mean is None and running.var is None)
 
+    def _run(self, call: LayerCall, sync: tuple[GroupChoice, Identity | None] | None) -> Tensor:
+        """`call` has the statistics as the layer holds them. `sync` names whom to join."""
+        running, training, momentum = call.running, call.options.training, call.options.momentum
+        if not (torch.compiler.is_compiling() or private.is_replica(self)):
+            # Once a first call has set these up, `_for_kernel` has nothing more to do.
+            tracks = training and running.mean is not None
+            skipped = self._skipped if tracks else None
+            is_settled = not training or (
+                self._uncounted == (not tracks or momentum == 0) and tracks == (skipped is not None)
+            )
+            if is_settled and (sync is None or is_alone(*sync)):
+                if private.count_function_modes():
+                    with unguarded():
+                        out = run_if_ordinary(call, skipped)
+                else:
+                    out = run_if_ordinary(call, skipped)
+                if out is not None:
+                    return out
+        with unguarded():
+            used = self._for_kernel(running, training, momentum)
+            call = LayerCall(*call[:4], used, *call[5:])
+            out = run_layer(call) if sync is None else run_synced_layer(call, *sync)
+            if training and used.mean is not running.mean:  # the kernel updated wider copies
+                for old, new in zip(running[:2], used[:2], strict=True):
+                    assert old is not None and new is not None
+                    old.copy_(new)
+            return out
+
     def _for_kernel(self, running: Running, training: bool, momentum: float | None) -> Running:
-        """`running` in float32 or wider, with its counters. Pass the result to `write_back`."""
+        """`running` in float32 or wider, with its counters."""
         mean, var, batches, _ = running
         eager = not (torch.compiler.is_compiling() or plain_ops_needed())
         kind = Running
@@ -198,14 +233,6 @@ class NormState(nn.Module):
         if "_skipped" in self._buffers:  # likewise
             self._non_persistent_buffers_set.discard("_skipped")
             vars(self)["_skipped"] = self._buffers.pop("_skipped")
-
-
-def write_back(given: Running, used: Running, training: bool) -> None:
-    """Where the kernel updated wider copies of the statistics."""
-    if training and used.mean is not given.mean:
-        for old, new in zip(given[:2], used[:2], strict=True):
-            assert old is not None and new is not None
-            old.copy_(new)
 
 
 def _widened(statistic: Tensor, lasting: bool) -> Tensor:

@@ -1,10 +1,7 @@
 """ABNSync and InPlaceABNSync."""
 
 import torch
-from torch import Tensor
 
-from abnkit.functional.call import LayerCall
-from abnkit.functional.synced import run_synced_layer
 from abnkit.nn.layers import ABN, InPlaceABN
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
@@ -60,11 +57,9 @@ class ABNSync(ABN):
         """Takes effect from the next forward. A backward uses the group of its forward."""
         self.group = group
 
-    def _run(self, call: LayerCall) -> Tensor:
+    def _sync(self) -> tuple[GroupChoice, Identity] | None:
         # Not options.training, which is also true in eval if there are no running statistics.
-        if not self.training:
-            return super()._run(call)
-        return run_synced_layer(call, self._group_choice, self._identity)
+        return (self._group_choice, self._identity) if self.training else None
 
 
 class InPlaceABNSync(ABNSync, InPlaceABN):

@@ -17,6 +17,7 @@ from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, best_instruction_set, cpu_spec, cuda_spec
 from abnkit.ops import reference
 from abnkit.ops.first_use import disagreement
+from abnkit.ops.node import node_for
 from abnkit.ops.schemas import SCHEMAS, define_ops
 
 
@@ -50,6 +51,7 @@ class Backend:
     kernels: Kernels
     library: Path | None = None
     asynchronous: bool = False  # the host has to wait to read a result
+    node: Callable[..., Any] | None = None  # a layer's whole call; see node.py
 
 
 chosen: dict[torch.device, Backend] = {}
@@ -59,7 +61,8 @@ _choosing = threading.Lock()  # replicas may reach their GPUs at the same moment
 
 def native_backend(name: str, spec: BuildSpec, reason: str) -> Backend:
     library = loader.load(spec)
-    return Backend(name, reason, Kernels.of_namespace(spec.name), library)
+    kernels = Kernels.of_namespace(spec.name)
+    return Backend(name, reason, kernels, library, node=node_for(spec.name))
 
 
 def reference_backend(reason: str) -> Backend:

@@ -1,10 +1,13 @@
 """The two layouts that the kernels take: planar (N, C, S) and interleaved (rows, C)."""
 
+import torch
 from torch import Tensor
 
 
 def is_dense(x: Tensor) -> bool:
-    return x.is_contiguous() or x.movedim(1, -1).is_contiguous()
+    if x.is_contiguous() or (x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)):
+        return True
+    return x.movedim(1, -1).is_contiguous()
 
 
 def dense(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from abnkit import _torch_private as private
 from abnkit.remat import storages
 from abnkit.remat.recipes import Span
-from abnkit.remat.scope import Scope, active_scope, enclosing_hooks
+from abnkit.remat.scope import Scope, active_scope, enclosing_hooks, unpack
 
 # After these, a tensor's memory can be written with no call that the guard sees.
 _EXPOSING = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"}
@@ -46,14 +46,11 @@ class WriteGuard(Guard):
         self.use(scope, private.saved_tensor_hooks())
 
     def use(self, scope: Scope, base: private.Hooks | None) -> None:
-        self.scope, self.base, self._hooks = scope, base, scope.hooks()
+        self.scope, self.base = scope, base
 
     def applies(self) -> bool:
         """Hooks that the model has installed since, such as a checkpoint's, take over."""
         return private.saved_tensor_hooks() == self.base and private.saved_tensor_hooks_allowed()
-
-    def saving(self) -> AbstractContextManager[Any]:
-        return self._hooks if self.applies() else _NOTHING
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -71,8 +68,13 @@ class WriteGuard(Guard):
             written = kwargs["out"] if "out" in kwargs else next(iter((*args, *kwargs.values())))
             for tensor in tensors_among(written):
                 storages.before_write(tensor)
-        with self.saving():
+        if not self.applies():
             return func(*args, **kwargs)
+        private.push_hooks(self.scope, unpack)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            private.pop_hooks()
 
 
 def tensors_among(*items: Any, depth: int = 3) -> Iterator[Tensor]:
@@ -106,7 +108,10 @@ def _property_name(descriptor: Any) -> str:
 
 
 def active_guard() -> WriteGuard | None:
-    return next((mode for mode in private.function_modes() if type(mode) is WriteGuard), None)
+    for mode in private.function_modes():
+        if type(mode) is WriteGuard:
+            return mode
+    return None
 
 
 class GuardedRecompute(AbstractContextManager[None]):
@@ -132,28 +137,35 @@ class GuardedRecompute(AbstractContextManager[None]):
         else:
             self._guard.use(*self._before)
         if self._span is not None:
-            self._span.is_open = False
+            self._span.close()
 
 
 def unguarded() -> AbstractContextManager[Any]:
     """For abnkit's own code, with the saved-tensor hooks installed throughout."""
     if torch.compiler.is_compiling():
         return nullcontext()
-    modes = private.function_modes()
-    return _Unguarded(modes) if modes else _NOTHING
+    return _Unguarded() if private.count_function_modes() else _NOTHING
 
 
 class _Unguarded(AbstractContextManager[None]):
-    def __init__(self, modes: list[Any]) -> None:
-        self._modes, self._hooks = modes, _NOTHING
-        for mode in modes:
-            if type(mode) is WriteGuard:
-                self._hooks = mode.saving()
+    __slots__ = ("_modes", "_saves")
 
     def __enter__(self) -> None:
-        private.set_function_modes([mode for mode in self._modes if not isinstance(mode, Guard)])
-        self._hooks.__enter__()
+        self._modes, self._saves = [private.pop_function_mode()], False
+        while private.count_function_modes():
+            self._modes.insert(0, private.pop_function_mode())
+        for mode in self._modes:
+            if type(mode) is WriteGuard:
+                if mode.applies():
+                    private.push_hooks(mode.scope, unpack)
+                    self._saves = True
+            elif not isinstance(mode, Guard):
+                private.push_function_mode(mode)
 
-    def __exit__(self, *error: Any) -> None:
-        self._hooks.__exit__(*error)
-        private.set_function_modes(self._modes)
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._saves:
+            private.pop_hooks()
+        while private.count_function_modes():
+            private.pop_function_mode()
+        for mode in self._modes:
+            private.push_function_mode(mode)

@@ -26,15 +26,18 @@ class View:
 
     def __init__(self, tensor: Tensor) -> None:
         self.dtype, self.strides = tensor.dtype, tensor.stride()
-        self._shape, self._offset = tensor.shape, tensor.storage_offset()
+        self._place = tensor.shape, self.strides, tensor.storage_offset()
 
     def of(self, other: Tensor) -> Tensor:
-        return other.as_strided(self._shape, self.strides, self._offset)
+        if (other.shape, other.stride(), other.storage_offset()) == self._place:
+            return other
+        return other.as_strided(*self._place)
 
     def on(self, storage: UntypedStorage) -> Tensor:
         with torch.inference_mode(False):
             empty = torch.empty(0, dtype=self.dtype, device=storage.device)
-            return empty.set_(storage, self._offset, self._shape, self.strides)
+            shape, strides, offset = self._place
+            return empty.set_(storage, offset, shape, strides)
 
 
 class Checked:
@@ -56,6 +59,16 @@ class Checked:
             with torch.inference_mode(False):
                 self._tensor = self._tensor.detach().clone()
             self._version = private.version(self._tensor)
+
+
+class Private:
+    """A tensor that no other code has seen, and so none can write to."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def get(self) -> Tensor:
+        return self._tensor
 
 
 class Handed:
@@ -134,20 +147,25 @@ class Recipe(_ForOneBackward):
         self, rebuild: Callable[..., Tensor], sources: Sequence[SavedTensor | None], thrifty: bool
     ) -> None:
         self._rebuild, self._sources = rebuild, sources
-        earlier = [source.recipe.chain for source in sources if isinstance(source, Rebuilt)]
-        self.chain: int = 1 + max(earlier, default=0)
+        self.chain: int = 1
+        for source in sources:
+            if type(source) is Rebuilt and source.recipe.chain >= self.chain:
+                self.chain = source.recipe.chain + 1
         self._thins = thrifty or self.chain > MOST_LINKS_HELD
         self.readers = 0
 
     def get(self, thinned: bool) -> Tensor:
-        out = self._recall()
+        out = None if self._held is None else self._recall()
         if out is None:
             thins = thinned or self._thins
             sources = [
-                source.get(thins) if isinstance(source, Rebuilt) else source and source.get()
+                source.get(thins) if type(source) is Rebuilt else source and source.get()
                 for source in self._sources
             ]
-            with torch.no_grad():
+            if torch.is_grad_enabled():
+                with torch.no_grad():
+                    out = self._rebuild(*sources)
+            else:
                 out = self._rebuild(*sources)
             if self.readers > 1 and not (thinned and self.chain % 2):
                 self._hold(out)
@@ -162,7 +180,17 @@ class Recipe(_ForOneBackward):
 class Span:
     """A stretch of forward in which every write to an output is seen."""
 
-    is_open = True
+    def __init__(self) -> None:
+        self.is_open = True
+        self.outputs: list[weakref.ref[Output]] = []
+
+    def close(self) -> None:
+        """There will be no more readers, and an output must keep nothing past its backward."""
+        self.is_open = False
+        for found in self.outputs:
+            if (output := found()) is not None:
+                output.recipe = None
+        self.outputs.clear()
 
 
 class Output:
@@ -171,32 +199,26 @@ class Output:
     check: VersionCheck
     view: View
     recipe: Recipe | None = None  # for later readers, while there can be any
+    _exposed: Tensor | None = None
 
-    def __init__(self, outer: Hooks | None, span: Span | None) -> None:
-        self.outer, self.span = outer, span
-        self._exposed: Tensor | None = None
+    def __init__(self, outer: Hooks | None, span: Span | None, is_hooked: bool = True) -> None:
+        """Unless `is_hooked`, no `Own` will tell it when its layer's backward begins."""
+        self.outer, self.span, self.is_hooked = outer, span, is_hooked
 
-    def describe(self, out: Tensor, recipe: Recipe | None) -> None:
-        self.check, self.view, self.recipe = VersionCheck(out), View(out), recipe
+    def describe(self, out: Tensor, recipe: Recipe | None, witness: Tensor | None = None) -> None:
+        self.check, self.view, self.recipe = VersionCheck(out, witness), View(out), recipe
         self._recipe = recipe and weakref.ref(recipe)
-        this = weakref.ref(self)
-
-        def drop_recipe(_: object) -> None:
-            # One that has found no reader may hold a residual that nothing else needs.
-            if output := this():
-                output.recipe = None
-
-        self._storage = weakref.ref(out.untyped_storage(), drop_recipe)
 
     def expose(self, storage: UntypedStorage) -> None:
         """Holds the output itself from now on, since it can be written with no trace."""
         self.recipe, self._exposed = None, self.view.on(storage)
+        self.check.alias.data = self._exposed  # which is how the C++ node learns of it
 
     def exposed(self) -> Tensor | None:
         """What stock operations would find in backward, if that may differ from a rebuild."""
         return None if self._exposed is None or self.check.modified() else self._exposed
 
-    def forget(self) -> None:
+    def forget(self, *_: object) -> None:
         if self._recipe and (recipe := self._recipe()):
             recipe.forget()
 
@@ -219,8 +241,8 @@ class Read:
         self._rebuilt, self._output = rebuilt, output
 
     def get(self) -> Tensor:
-        exposed = self._output.exposed()
-        return self._rebuilt.get() if exposed is None else self._rebuilt.view.of(exposed)
+        exposed, rebuilt = self._output.exposed(), self._rebuilt
+        return rebuilt.view.of(rebuilt.recipe.get(False) if exposed is None else exposed)
 
 
 class Own:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from abnkit import _torch_private as private
 from abnkit._torch_private import Hooks
-from abnkit.ops.dispatch import is_concrete, plain_ops_needed
+from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat import storages
 from abnkit.remat.recipes import (
     LONGEST_CHAIN,
@@ -18,6 +19,7 @@ from abnkit.remat.recipes import (
     Handed,
     Output,
     Own,
+    Private,
     Read,
     Rebuilt,
     Recipe,
@@ -69,16 +71,17 @@ class Scope:
 
     def __init__(self, bits: int | None, outer: Hooks | None, span: Span | None = None) -> None:
         self.bits, self.outer, self.span = bits, outer, span
+        self.is_plain = bits is None and outer is None and span is not None
         self._announced: dict[int, Callable[[Tensor], SavedTensor]] = {}
 
     def hooks(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self, _unpack)
+        return torch.autograd.graph.saved_tensors_hooks(self, unpack)
 
     def __call__(self, tensor: Tensor) -> SavedTensor:
-        if (announced := self._announced.pop(id(tensor), None)) is not None:
+        if self._announced and (announced := self._announced.pop(id(tensor), None)) is not None:
             return announced(tensor)
-        if (output := self._rebuildable(tensor, LONGEST_CHAIN)) and output.recipe:
-            return Read(Rebuilt(output.recipe, tensor), output)
+        if type(tensor) is Tensor and (found := self._rebuilt(tensor, LONGEST_CHAIN, 1)):
+            return Read(*found)
         return Checked(tensor) if self.outer is None else Handed(tensor, self.outer)
 
     def announce(
@@ -89,21 +92,52 @@ class Scope:
         saved: Sequence[Tensor | None],
     ) -> Output:
         """A layer is about to save `saved`, and `rebuild(*sources)` will give its output."""
-        shared = {id(t): self._source(t) for t in sources if t is not None}
-        held = [None if tensor is None else shared[id(tensor)] for tensor in sources]
-        # Beside 8-bit inputs the rebuilt outputs make the peak, so only every second one is held.
-        recipe = Recipe(rebuild, held, thrifty=self.bits is not None)
         output = Output(self.outer, self.span)
-        # By the time of a reader's backward, a parameter may have been stepped or resharded.
-        trusted = not any(t is not None and private.is_parameter(t) for t in sources)
-        output.describe(out, recipe if trusted else None)
-        storages.add_output(out, output)
+        self.describe(output, out, rebuild, self.expect(output, sources, saved), sources)
+        return output
+
+    def expect(
+        self,
+        output: Output,
+        sources: Sequence[Tensor | None],
+        saved: Sequence[Tensor | None],
+        unseen: Tensor | None = None,
+    ) -> list[SavedTensor | None]:
+        """The first half of `announce`. Returns what stands for the `sources`."""
+        shared: dict[int, SavedTensor] = {
+            id(tensor): Private(tensor) if tensor is unseen else self._source(tensor)
+            for tensor in sources
+            if tensor is not None
+        }
+        held = [*map(shared.get, map(id, sources))]
         for tensor in saved:
             if (source := shared.pop(id(tensor), None)) is not None:
-                if isinstance(source, Rebuilt):
+                if type(source) is Rebuilt:
                     source.recipe.readers += 1
                 self._announced[id(tensor)] = partial(_own, source, output)
-        return output
+        return held
+
+    def expect_nothing(self) -> None:
+        self._announced.clear()
+
+    def describe(
+        self,
+        output: Output,
+        out: Tensor,
+        rebuild: Callable[..., Tensor],
+        held: Sequence[SavedTensor | None],
+        sources: Sequence[Tensor | None],
+        witness: Tensor | None = None,
+    ) -> None:
+        """The second half, once there is an output."""
+        # Beside 8-bit inputs the rebuilt outputs make the peak, so only every second one is held.
+        recipe: Recipe | None = Recipe(rebuild, held, self.bits is not None)
+        for tensor in sources:
+            # By the time of a reader's backward, a parameter may have been stepped or resharded.
+            if tensor is not None and private.is_parameter(tensor):
+                recipe = None
+        output.describe(out, recipe, witness)
+        storages.add_output(out, output)
 
     def announce_inverting(self, out: Tensor, residual: Tensor | None) -> Output:
         """A layer is about to save these two. Autograd first counts the write to `out`."""
@@ -120,35 +154,36 @@ class Scope:
         return output
 
     def _source(self, tensor: Tensor) -> SavedTensor:
-        if (output := self._rebuildable(tensor, LONGEST_CHAIN - 1)) and output.recipe:
-            return Rebuilt(output.recipe, tensor)
+        if type(tensor) is Tensor and (found := self._rebuilt(tensor, LONGEST_CHAIN - 1, 2)):
+            return found[0]
         source = (
             Checked(tensor) if self.outer is None else Shared(Handed(tensor, self.outer), tensor)
         )
         storages.add_source(tensor, source)
         return source
 
-    def _rebuildable(self, tensor: Tensor, longest: int) -> Output | None:
+    def _rebuilt(self, tensor: Tensor, longest: int, reads: int) -> tuple[Rebuilt, Output] | None:
         # A detached output may be read after its layer's graph has been freed.
-        if not (tensor.requires_grad and is_concrete(tensor)):
-            return None
-        output = storages.output_at(tensor)
-        if output is None or output.recipe is None or output.recipe.chain > longest:
+        output = storages.output_at(tensor) if tensor.requires_grad else None
+        if output is None or (recipe := output.recipe) is None or recipe.chain > longest:
             return None
         if output.view.dtype != tensor.dtype or tensor.is_neg() or output.check.modified():
             return None
-        if output.span is not None and not output.span.is_open:
-            return None
         # A checkpoint runs again on an input that has no recipe, and must save just as often.
-        return output if output.outer == self.outer else None
+        if output.outer != self.outer or (output.span is not None and not output.span.is_open):
+            return None
+        if not output.is_hooked and recipe.readers + reads > 1 and tensor.grad_fn is not None:
+            # Readers that retain their graph would hold the rebuilt output to the end of backward.
+            output.is_hooked = True
+            tensor.grad_fn.register_prehook(output.forget)
+        return Rebuilt(recipe, tensor), output
 
 
 def _own(source: SavedTensor, output: Output, _: Tensor) -> SavedTensor:
     return Own(source, output)
 
 
-def _unpack(saved: SavedTensor) -> Tensor:
-    return saved.get()
+unpack = methodcaller("get")
 
 
 def active_scope() -> Scope | None:

@@ -4,21 +4,34 @@ Going by storage finds a tensor's views too. Each `before_` function takes any a
 """
 
 import weakref
+from functools import partial
+from operator import call
 
 from torch import Tensor, UntypedStorage
 
 from abnkit._torch_private import storage_of
 from abnkit.remat.recipes import Checked, Output, Shared
 
-_outputs: "weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Output]]"
-_sources: "weakref.WeakKeyDictionary[UntypedStorage, list[weakref.ref[Checked | Shared]]]"
-_outputs, _sources = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+# By the storage's id, with a reference to it that removes the entry. Every call looks here.
+_outputs: dict[int, tuple[weakref.ref[Output], object]] = {}
+_sources: dict[int, tuple[list[weakref.ref[Checked | Shared]], object]] = {}
 _exposed: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 _uncounted: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
 def add_output(tensor: Tensor, output: Output) -> None:
-    _outputs[tensor.untyped_storage()] = weakref.ref(output)
+    storage, found = tensor.untyped_storage(), weakref.ref(output)
+    if (key := id(storage)) in _outputs:
+        _drop_output(key)
+    _outputs[key] = found, weakref.ref(storage, partial(_drop_output, key))
+    if output.span is not None:
+        output.span.outputs.append(found)
+
+
+def _drop_output(key: int, *_: object) -> None:
+    # A recipe that has found no reader may hold a residual that nothing else needs.
+    if (entry := _outputs.pop(key, None)) and (output := entry[0]()):
+        output.recipe = None
 
 
 def add_source(tensor: Tensor, source: Checked | Shared) -> None:
@@ -28,24 +41,27 @@ def add_source(tensor: Tensor, source: Checked | Shared) -> None:
     if storage in _exposed:
         source.preserve(storage)
     else:
-        alive = [other for other in _sources.get(storage, ()) if other()]
-        _sources[storage] = [*alive, weakref.ref(source)]
+        key = id(storage)
+        others, reference = _sources.get(key) or (
+            [],
+            weakref.ref(storage, partial(_sources.pop, key)),
+        )
+        _sources[key] = [*filter(call, others), weakref.ref(source)], reference
 
 
 def output_at(tensor: Tensor) -> Output | None:
-    storage = storage_of(tensor)
-    found = None if storage is None else _outputs.get(storage)
-    return None if found is None else found()
+    entry = _outputs.get(id(storage_of(tensor))) if _outputs else None
+    return None if entry is None else entry[0]()
 
 
 def is_exposed(tensor: Tensor) -> bool:
-    return storage_of(tensor) in _exposed
+    return bool(_exposed) and storage_of(tensor) in _exposed
 
 
 def before_write(tensor: Tensor) -> None:
-    if (storage := storage_of(tensor)) is None:
+    if not (_sources or _outputs) or (storage := storage_of(tensor)) is None:
         return
-    for found in _sources.pop(storage, ()):
+    for found in _sources.pop(id(storage), [()])[0]:
         if source := found():
             source.preserve(storage)
     if storage in _uncounted and (output := output_at(tensor)):

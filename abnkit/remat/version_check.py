@@ -11,10 +11,14 @@ class VersionCheck:
     Saved-tensor hooks, and so checkpoints, turn autograd's own check off.
     """
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._alias = tensor.detach()  # shares the version counter, and keeps it below
-        self._alias.data = tensor.new_empty(0)
-        self._version = private.version(self._alias)
+    __slots__ = ("_version", "alias")
+
+    def __init__(self, tensor: Tensor, witness: Tensor | None = None) -> None:
+        """A `witness` is an empty tensor that already shares the version counter."""
+        if witness is None:
+            witness = tensor.detach()  # shares the counter, and keeps it below
+            witness.data = tensor.new_empty(0)
+        self.alias, self._version = witness, private.version(witness)
 
     def modified(self) -> bool:
-        return private.version(self._alias) != self._version
+        return private.version(self.alias) != self._version

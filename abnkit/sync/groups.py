@@ -29,7 +29,7 @@ def default_group() -> "dist.ProcessGroup | None":
     # torch.compile recompiles when WORLD changes, but not when is_initialized() does. And in
     # torch 2.11 it takes WORLD for a group even if it is None.
     world = dist.group.WORLD
-    return world if dist.is_initialized() else None
+    return world if world is not None and dist.is_initialized() else None
 
 
 def announced_ranks() -> str | None:
@@ -48,6 +48,8 @@ class GroupChoice:
     A copy shares the group. A pickle holds a subgroup's ranks, and finds it again by those.
     """
 
+    _alone = False
+
     def __init__(self, group: Group = None, ranks: tuple[int, ...] | None = None) -> None:
         if group is not None and not _is_group(group):
             raise TypeError(
@@ -59,6 +61,13 @@ class GroupChoice:
             _chosen[ranks] = group
         self.group: Group = _chosen.get(ranks) if group is None and ranks else group
         self._ranks = ranks
+
+    def was_launched_alone(self) -> bool:
+        """Remembered, since the environment is slow to read and a launcher sets it at the start."""
+        if torch.compiler.is_compiling():
+            return announced_ranks() is None
+        self._alone = self._alone or announced_ranks() is None
+        return self._alone
 
     def peers(self) -> "dist.ProcessGroup | None":
         """The group to exchange with now, or None if this process has no one."""

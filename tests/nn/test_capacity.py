@@ -9,7 +9,16 @@ from torch.utils.checkpoint import checkpoint
 
 from abnkit import InPlaceABN
 from abnkit.functional import inplace_abn
-from tests.oracle import DTYPES, LAYOUTS, Oracle, assert_close, check_layer, kept_channels, sample
+from tests.oracle import (
+    DTYPES,
+    LAYOUTS,
+    Oracle,
+    assert_close,
+    check_layer,
+    kept_channels,
+    room_for_kept_channels,
+    sample,
+)
 
 pytestmark = pytest.mark.usefixtures("asynchronous")
 
@@ -17,7 +26,7 @@ SHAPE = (4, 70, 5, 5)
 
 
 def capacity(out):
-    size = out.grad_fn.saved_tensors[-2].size(1)
+    size = room_for_kept_channels(out)
     out.sum().backward()
     return size
 

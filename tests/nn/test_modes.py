@@ -91,7 +91,8 @@ def test_meta_device(kind, layout):
     assert (out.device.type, out.dtype, out.stride()) == ("meta", torch.float16, leaf.stride())
     assert leaf.grad.shape == SHAPE
     assert layer.weight.grad.dtype == torch.float16
-    assert leaf.nbytes <= bytes_held(layer, lambda: layer(leaf * 2)) < 1.1 * leaf.nbytes
+    per_channel = 4 * 8 + 4 * (kind is InPlaceABN)  # the table, and a slot
+    assert bytes_held(layer, lambda: layer(leaf * 2)) == leaf.nbytes + 5 * per_channel
 
 
 @pytest.mark.skipif(

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from abnkit import ABN, InPlaceABN
 from abnkit.memory.saved import bytes_held
 from abnkit.ops.backends import backend_for
-from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample, saved_by
+from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample
 
 SHAPE = (4, 6, 10, 10)
 
@@ -28,16 +28,23 @@ def bytes_allocated(run, device):
     return sum(max(0, event.self_cpu_memory_usage) for event in trace.events())
 
 
-def addresses(tensors):
-    return [tensor.data_ptr() for tensor in tensors if tensor.numel()]
+def held(layer, layout="planar"):
+    """Which tensors the graph alone keeps alive, and whether the layer wrote over its input."""
+    x, residual = (sample(SHAPE, layout=layout).requires_grad_() + 0 for _ in range(2))
+    before, out = x.detach().clone(), layer(x, residual)
+    overwrote, loss = out is x and not torch.equal(x, before), out.sum()
+    tensors = {"x": x, "residual": residual, "out": out}
+    storages = {name: weakref.ref(tensor.untyped_storage()) for name, tensor in tensors.items()}
+    del x, residual, out, tensors
+    names = {name for name, storage in storages.items() if storage() is not None}
+    loss.backward()
+    assert not any(storage() is not None for storage in storages.values())
+    return names, overwrote
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_place_layer_overwrites_and_saves_its_output(backend, layout):
-    x, residual = sample(SHAPE, layout=layout), sample(SHAPE)
-    out = InPlaceABN(6)(x, residual)
-    assert out is x
-    assert addresses(saved_by(out)) == addresses([out, residual])
+    assert held(InPlaceABN(6), layout) == ({"x", "out", "residual"}, True)
 
 
 def test_abn_saves_its_input_and_not_its_output(backend):
@@ -45,7 +52,7 @@ def test_abn_saves_its_input_and_not_its_output(backend):
     before = x.clone()
     out = ABN(6)(x, residual)
     assert torch.equal(x, before)
-    assert addresses(saved_by(out)) == addresses([x, residual])
+    assert held(ABN(6)) == ({"x", "residual"}, False)
     out.mul_(2).sum().backward()
 
 

@@ -61,6 +61,7 @@ def test_gradients_through_a_chain_twice(backend, layout, training):
 def test_time_and_peak_on_36_blocks(best, bits, retain):
     stage, x = Stage(36), sample(SHAPE).requires_grad_()
     with Census(x.nbytes) as census:
+        x.detach()  # so that it is counted from the start
         with recompute(bits):
             loss = stage(x).sum()
         held = census.alive

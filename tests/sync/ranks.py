@@ -123,7 +123,13 @@ def native_calls():
 
         return run
 
-    spy = replace(real, kernels=backends.Kernels(*map(counted, real.kernels)))
+    def node(*arguments):
+        results = real.node(*arguments)
+        calls.extend([] if results[0] is None else [real.kernels.forward])
+        return results
+
+    kernels = backends.Kernels(*map(counted, real.kernels))
+    spy = replace(real, kernels=kernels, node=real.node and node)
     with mock.patch.dict(backends.chosen, {device(): spy}):
         yield calls
 

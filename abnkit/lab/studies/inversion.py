@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor, nn
 
-from abnkit.functional.layer import absolute_scale
+from abnkit.functional.call import absolute_scale
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked

@@ -62,6 +62,10 @@ class BoundForward:
             self.install(module)  # it has taken over another's attributes
         return type(self).enter(module, self.original(module), args, kwargs)
 
+    def is_of(self, state: dict[str, Any]) -> bool:
+        """Whether these are the attributes of its own module, and no other has taken them over."""
+        return self._state is state
+
     def owner(self, caller: object = None) -> nn.Module:
         """`caller` if it has taken all of the module's attributes, and not only this one."""
         if isinstance(caller, nn.Module) and installed_on(caller) is self:

@@ -96,6 +96,8 @@ class Evaluator(WaitingNorms):
 
     def method(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`owner.name(...)`, for the names that could be a tensor's activation or addition."""
+        if issubclass(type(owner), nn.Module):  # as in `self.relu(x)`
+            return self.call(getattr(self.reading(owner, name), name), *args, **kwargs)
         if isinstance(self.module, GuardedNorm) and owner is self.module._statistics().batches:
             if all(map(self.is_data, (owner, *args, kwargs))):  # it counts its own batch
                 return self.execute(getattr(owner, name), [*args], kwargs)
@@ -153,7 +155,7 @@ class Evaluator(WaitingNorms):
             return Deferred(None, out) if type(owner) in known.PRODUCERS else out
         if (result := self._known_function(bound, function, args, kwargs)) is not NotImplemented:
             return result
-        if _is_followable(function) and (follow or self._is_worth_following(owner, args)):
+        if is_followable(function) and (follow or self._is_worth_following(owner, args)):
             copy = routed(function)
             if not isinstance(copy, str):
                 return self.follow(copy, owner, args, kwargs)
@@ -263,7 +265,7 @@ class Evaluator(WaitingNorms):
             self.settle("a norm that shares its statistics runs next")
         if not self.can_fuse(site.x):
             return self.compute(site, "its input is not an ordinary tensor", False)
-        site.owns_input = owns_input
+        site.owns_input, site.is_fusable = owns_input, True
         self.waiting.append(item := Deferred(site))
         return item
 
@@ -340,7 +342,7 @@ def _only_looks(inspector: Any, values: list[Any]) -> bool:
     return inspector is not type and (is_absent or harmless.is_plain_attribute(owner, name))
 
 
-def _is_followable(function: Any) -> bool:
+def is_followable(function: Any) -> bool:
     if type(function) is not FunctionType or function in OWN_FORWARDS:
         return False
     file = function.__globals__.get("__name__", "")

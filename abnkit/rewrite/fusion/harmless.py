@@ -37,7 +37,6 @@ _LOOKUPS: set[Any] = {
 _LOOKUPS |= {kind.__getattribute__ for kind in (str, ModuleType)}
 _BINDING_ONLY = (FunctionType, BuiltinFunctionType, MethodDescriptorType, staticmethod, classmethod)
 _BINDING_ONLY += (GetSetDescriptorType, MemberDescriptorType)  # type: ignore[assignment]
-_ABSENT = object()
 
 
 def is_data(
@@ -75,7 +74,7 @@ def _has_torchs_protocol(kind: type) -> bool:
 def is_plain_attribute(owner: Any, name: str) -> bool:
     """Whether `owner.name` only looks something up."""
     kind = type(owner)
-    if kind in _TENSORS or kind in _SCALARS - {type}:
+    if kind in _TENSORS or (kind in _SCALARS and kind is not type):
         return True
     if kind is super:
         order = type(owner.__self__).__mro__
@@ -103,6 +102,7 @@ def is_absent(owner: object, name: str) -> bool:
 def _is_plain_in(classes: tuple[type, ...], name: str) -> bool | None:
     """None if none of them has it."""
     for cls in classes:
-        if (member := vars(cls).get(name, _ABSENT)) is not _ABSENT:
+        if name in cls.__dict__:
+            member = cls.__dict__[name]
             return type(member) in _BINDING_ONLY or not hasattr(type(member), "__get__")
     return None

@@ -24,9 +24,10 @@ from abnkit.rewrite.fusion.classes import (
     subclass,
     why_class_stays,
 )
-from abnkit.rewrite.fusion.evaluator import OWN_FORWARDS, Evaluator
+from abnkit.rewrite.fusion.evaluator import OWN_FORWARDS
 from abnkit.rewrite.fusion.norms import GuardedNorm, GuardedSyncNorm
 from abnkit.rewrite.fusion.saving_check import SavingCheck
+from abnkit.rewrite.fusion.shortcuts import QuickEvaluator
 from abnkit.rewrite.fusion.sync_guard import SyncGuard
 
 
@@ -76,7 +77,7 @@ def _evaluate(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str
 _evaluate_eagerly = never_compiled(_evaluate)
 
 
-class _AdoptingEvaluator(Evaluator):
+class _AdoptingEvaluator(QuickEvaluator):
     def meet_stock_sync_norm(self, norm: nn.Module) -> None:
         if self.settings is not None and not is_replica(norm) and why_left_alone(norm) is None:
             convert_norm(norm, self.settings, sync=True)

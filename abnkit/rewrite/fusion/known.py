@@ -51,6 +51,21 @@ ACTIVATIONS: dict[object, Callable[..., ActivationCall | None]] = {
     F.elu_: lambda alpha=1.0: _sloped("elu", alpha, True),
 }
 
+# Each layer's forward calls this function of `F`, with its input and these attributes.
+ACTIVATION_LAYERS: dict[type, tuple[Any, str, tuple[str, ...]]] = {
+    layer: (layer.forward, function, tuple(attributes))
+    for layer, function, *attributes in (
+        (nn.ReLU, "relu", "inplace"),
+        (nn.ReLU6, "hardtanh", "min_val", "max_val", "inplace"),
+        (nn.LeakyReLU, "leaky_relu", "negative_slope", "inplace"),
+        (nn.ELU, "elu", "alpha", "inplace"),
+        (nn.SiLU, "silu", "inplace"),
+        (nn.GELU, "gelu", "approximate"),
+        (nn.Hardswish, "hardswish", "inplace"),
+        (nn.Mish, "mish", "inplace"),
+    )
+}
+
 ADDS = {torch.add, Tensor.add, Tensor.add_, operator.add, operator.iadd}
 ADDS_IN_PLACE = {Tensor.add_, operator.iadd}
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}
@@ -72,7 +87,7 @@ _POOLS = [
 PRODUCERS: set[Any] = {*CONVOLUTIONS, *TRANSPOSED, nn.Linear}
 
 # These modify nothing, and return no view of their input.
-_READING_LAYERS = {
+READING_LAYERS = {
     layer: layer.forward for layer in (*PRODUCERS, *_POOLS, nn.Upsample, nn.ZeroPad2d)
 }
 _READERS = {
@@ -89,7 +104,7 @@ _READERS = {
 
 def is_reader(function: Any, owner: nn.Module | None) -> bool:
     """A subclass does not count: it may override what `forward` calls."""
-    return function in _READERS if owner is None else _READING_LAYERS.get(type(owner)) is function
+    return function in _READERS if owner is None else READING_LAYERS.get(type(owner)) is function
 
 
 # These only compute with their arguments, unless given `out`.

@@ -7,13 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from abnkit import _module_stack as module_stack
+from abnkit import _torch_private as private
 from abnkit._pickles import pickled_stably
 from abnkit.functional.call import LayerCall, checked_options
 from abnkit.functional.checks import FLOAT_DTYPES
 from abnkit.functional.kept_channels import Capacities
-from abnkit.functional.layer import run_layer
-from abnkit.functional.synced import run_synced_layer
-from abnkit.nn.state import STATISTICS, NormState, write_back
+from abnkit.nn.state import STATISTICS, NormState
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.dispatch import plain_ops_needed
@@ -115,6 +114,7 @@ class Site:
     activation = IDENTITY
     residual: Tensor | None = None
     owns_input = False
+    is_fusable = False  # known to have an ordinary input
 
     def __init__(
         self,
@@ -137,9 +137,9 @@ class Site:
     def outcome(self, stopped_by: str, stays_unmodified: bool) -> Fusion:
         """Inverting saves the output, so it needs to know that nothing will write to it."""
         name, param, inplace = self.activation
-        invertible = ACTIVATIONS[CODES[name]].inverse is not None and param != 0
         # An in-place activation saved its output in the original too.
-        inverts = self.norm._inverts and invertible and (inplace or stays_unmodified)
+        inverts = self.norm._inverts and (inplace or stays_unmodified)
+        inverts = inverts and ACTIVATIONS[CODES[name]].inverse is not None and param != 0
         return Fusion(name, self.residual is not None, inverts, stopped_by)
 
     def is_plain(self) -> bool:
@@ -152,41 +152,34 @@ class Site:
         return x.size(1) <= self.norm.num_features
 
     def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
-        outcome = self.outcome(stopped_by, stays_unmodified)
+        outcome, norm = self.outcome(stopped_by, stays_unmodified), self.norm
         if torch.compiler.is_compiling():
-            return self._run(outcome.inverts)
-        self.norm._record.outcome = outcome
+            return self._run(outcome.inverts, compiling=True)
+        norm._record.outcome = outcome
         is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
-        note_call(self.norm._record, is_cut_off)
-        with unguarded(), module_stack.running(self.norm):
+        note_call(norm._record, is_cut_off)
+        if not (private.count_function_modes() or module_stack.is_tracking()):
+            return self._run(outcome.inverts)
+        with unguarded(), module_stack.running(norm):
             return self._run(outcome.inverts)
 
-    def _run(self, inverts: bool) -> Tensor:
-        norm, syncs, compiling = self.norm, self.syncs, torch.compiler.is_compiling()
-        if not (syncs or compiling or is_ordinary(self.x)) and self._suits_stock():
+    def _run(self, inverts: bool, compiling: bool = False) -> Tensor:
+        norm, x, running = self.norm, self.x, self.running
+        syncs = norm._identity is not None and self.syncs
+        if not (syncs or compiling or self.is_fusable or is_ordinary(x)) and self._suits_stock():
             return self._stock()
         if not compiling and self.eps <= 0:
             _let_stock_refuse(self.eps, self.training)
-        running = norm._for_kernel(self.running, self.training, self.momentum)
         if running.mean is None and running.batches is not None and norm.training:
             running.batches.add_(1)  # stock counts even when its statistics were set to None
         name, param, inplace = self.activation
-        options = checked_options(norm, self.training, self.momentum, self.eps, name, param, None)
-        if name == "relu" or inplace:
-            options = options._replace(slope_from_output=True)
-        call = LayerCall(
-            x=_in_stocks_layout(self.x),
-            residual=self.residual,
-            weight=self.weight,
-            bias=self.bias,
-            running=running,
-            options=options,
-            invert=inverts,
-            inplace=self.owns_input,
+        saves_output = name == "relu" or inplace
+        options = checked_options(
+            norm, self.training, self.momentum, self.eps, name, param, None, saves_output
         )
-        out = run_synced_layer(call, norm._group(), norm._identity) if syncs else run_layer(call)
-        write_back(self.running, running, self.training)
-        return out
+        tensors = _in_stocks_layout(x, compiling), self.residual, self.weight, self.bias
+        call = LayerCall(*tensors, running, options, inverts, self.owns_input)
+        return norm._run(call, (norm._group(), norm._identity) if syncs else None)
 
     def _suits_stock(self) -> bool:
         dtypes = {t.dtype for t in (self.weight, self.running.mean) if t is not None}
@@ -228,11 +221,11 @@ def _let_stock_refuse(eps: float, training: bool) -> None:
     )
 
 
-def _in_stocks_layout(x: Tensor) -> Tensor:
+def _in_stocks_layout(x: Tensor, compiling: bool) -> Tensor:
     """Our output has the layout of our input, and a later view may rely on that of stock's."""
     if x.dim() not in (4, 5):
         return x.contiguous()
-    if torch.compiler.is_compiling():
+    if compiling:
         return x
     if not is_dense(x):
         x = x.contiguous(memory_format=suggested_format(x))

@@ -51,7 +51,7 @@ class WaitingNorms:
             return item
         if item.site is not None:
             # A hook on one rank must not change the order of the exchanges.
-            while item.site.syncs and self.waiting[0] is not item:
+            while self.waiting[0] is not item and item.site.syncs:
                 self.value(self.waiting[0], "a later norm, which synchronises, is needed")
             site, item.site = item.site, None
             self.waiting.remove(item)
@@ -67,12 +67,11 @@ class WaitingNorms:
         return harmless.is_data(value, self.is_no_statistic)
 
     def is_no_statistic(self, tensor: Tensor) -> bool:
-        return not any(
-            statistic is not None and share_memory(statistic, tensor)
-            for item in self.waiting
-            if item.site is not None
-            for statistic in item.site.running[:3]
-        )
+        for item in self.waiting:
+            for statistic in item.site.running[:3] if item.site is not None else ():
+                if statistic is not None and share_memory(statistic, tensor):
+                    return False
+        return True
 
     def is_container(self, value: object) -> bool:
         if harmless.is_container(value) or any(value is listing for listing in self._listings):
