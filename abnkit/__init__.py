@@ -4,7 +4,15 @@ import importlib as _importlib
 import typing as _typing
 
 from abnkit import _moved, compat, functional
-from abnkit.nn import ABN, ABNSync, DataParallel, InPlaceABN, InPlaceABNSync
+from abnkit.nn import (
+    ABN,
+    ABNSync,
+    DataParallel,
+    GroupNormAct,
+    InPlaceABN,
+    InPlaceABNSync,
+    InstanceNormAct,
+)
 from abnkit.ops.backends import backend
 from abnkit.ops.backends import prepare_backends as _prepare_backends
 from abnkit.remat.scope import recompute
@@ -16,8 +24,10 @@ __all__ = [
     "ABN",
     "ABNSync",
     "DataParallel",
+    "GroupNormAct",
     "InPlaceABN",
     "InPlaceABNSync",
+    "InstanceNormAct",
     "active_group",
     "backend",
     "compat",

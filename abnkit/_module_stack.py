@@ -6,7 +6,7 @@ norms without calling them, and pushes those itself.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -23,14 +23,17 @@ class _Thread(threading.local):
 
 _thread, _lock, _instruments = _Thread(), threading.Lock(), 0
 _original_call: Any = None
+_listeners: list[Callable[[nn.Module, Any], None]] = []
 _NOTHING = nullcontext()
 
 
 @contextmanager
-def tracking_modules() -> Iterator[None]:
+def tracking_modules(*on_return: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+    """Each of `on_return` gets a called module and its result, once it is off the stack."""
     global _instruments, _original_call
     with _lock:
         _instruments += 1
+        _listeners.extend(on_return)
         if _instruments == 1:
             _original_call = replace_module_call(_tracked_call)
             vars(_tracked_call)["__wrapped__"] = _original_call
@@ -40,6 +43,8 @@ def tracking_modules() -> Iterator[None]:
         _thread.failure = (0, [])
         with _lock:
             _instruments -= 1
+            for listener in on_return:
+                _listeners.remove(listener)
             if _instruments == 0:
                 replace_module_call(_original_call)
 
@@ -67,7 +72,10 @@ def modules_that_raised(error: BaseException, in_backward: bool) -> list[nn.Modu
 
 def _tracked_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     with running(module):
-        return _original_call(module, *args, **kwargs)
+        result = _original_call(module, *args, **kwargs)
+    for listener in tuple(_listeners):
+        listener(module, result)
+    return result
 
 
 class _Running(AbstractContextManager[None]):

@@ -67,11 +67,11 @@ def native_backend(name: str, spec: BuildSpec, reason: str) -> Backend:
 
 def reference_backend(reason: str) -> Backend:
     return Backend(
-        "reference", reason, Kernels(*map(_checking_memory, Kernels.of_module(reference)))
+        "reference", reason, Kernels(*map(checking_memory, Kernels.of_module(reference)))
     )
 
 
-def _checking_memory(op: Callable[..., Any]) -> Callable[..., Any]:
+def checking_memory(op: Callable[..., Any]) -> Callable[..., Any]:
     """As `check_allocated` in kernels/binding. Some of PyTorch's ops crash on freed storage."""
 
     def checked(*arguments: Any) -> Any:

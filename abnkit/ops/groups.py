@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from abnkit.ops import group_reference
-from abnkit.ops.backends import _checking_memory
+from abnkit.ops.backends import checking_memory
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.families import OpFamily
 from abnkit.ops.group_first_use import disagreement
@@ -91,7 +91,7 @@ def _register_traceable_ops() -> None:
 
 _FAKE = GroupKernels(_fake_forward, lambda x, *_: torch.empty_like(x), _fake_backward)
 _REFERENCE = GroupKernels(
-    *(_checking_memory(getattr(group_reference, name)) for name in GroupKernels._fields)
+    *(checking_memory(getattr(group_reference, name)) for name in GroupKernels._fields)
 )
 FAMILY = OpFamily("group norm", SCHEMAS, TAGS, GroupKernels, _REFERENCE, disagreement)
 _register_traceable_ops()

@@ -117,12 +117,20 @@ def active_guard() -> WriteGuard | None:
 class GuardedRecompute(AbstractContextManager[None]):
     """Once it ends, writes go unseen again, so later readers save its outputs as they are."""
 
-    def __init__(self, bits: int | None) -> None:
+    def __init__(
+        self,
+        bits: int | None,
+        make: Callable[[int | None, private.Hooks | None, Span | None], Scope] | None = None,
+    ) -> None:
         self._guard, enclosing = active_guard(), active_scope()
         if self._guard is not None and self._guard.applies():
             enclosing = self._guard.scope
         self._span = Span() if enclosing is None else None
-        self._scope = Scope(bits, enclosing_hooks(), enclosing.span if enclosing else self._span)
+        outer, span = enclosing_hooks(), enclosing.span if enclosing else self._span
+        if make is None and enclosing is not None:
+            self._scope = enclosing.inner(bits, outer)
+        else:
+            self._scope = (make or Scope)(bits, outer, span)
 
     def __enter__(self) -> None:
         if self._guard is None:

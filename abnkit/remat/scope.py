@@ -77,6 +77,10 @@ class Scope:
     def hooks(self) -> AbstractContextManager[Any]:
         return torch.autograd.graph.saved_tensors_hooks(self, unpack)
 
+    def inner(self, bits: int | None, outer: Hooks | None) -> "Scope":
+        """For a converted module that is called inside this scope."""
+        return Scope(bits, outer, self.span)
+
     def __call__(self, tensor: Tensor) -> SavedTensor:
         if self._announced and (announced := self._announced.pop(id(tensor), None)) is not None:
             return announced(tensor)

@@ -4,6 +4,7 @@ Going by storage finds a tensor's views too. Each `before_` function takes any a
 """
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from operator import call
 
@@ -17,6 +18,7 @@ _outputs: dict[int, tuple[weakref.ref[Output], object]] = {}
 _sources: dict[int, tuple[list[weakref.ref[Checked | Shared]], object]] = {}
 _exposed: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 _uncounted: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
+exposure_watchers: list[Callable[[UntypedStorage], None]] = []
 
 
 def add_output(tensor: Tensor, output: Output) -> None:
@@ -77,6 +79,8 @@ def before_uncounted_alias(tensor: Tensor) -> None:
 def before_exposure(tensor: Tensor) -> None:
     """For a way to write at any time from now on, such as NumPy or a pointer."""
     if (storage := storage_of(tensor)) is not None:
+        for watcher in exposure_watchers:
+            watcher(storage)
         _exposed.add(storage)
         _uncounted.add(storage)
         before_write(tensor)
