@@ -91,18 +91,31 @@ struct State {
   MaybeTensor weight, bias, kept, slots, witness;
   int64_t versions;  // of weight and bias, which only rise
 
-  c10::IValue packed() const {
-    return c10::ivalue::Tuple::create(backend, activation, param, training, adds, table, weight,
-                                      bias, kept, slots, witness, versions);
+  // Compiled autograd follows only the tensors and numbers at the top, and is keyed by the rest.
+  void store(AutogradContext* ctx) const {
+    auto& data = ctx->saved_data;
+    data.reserve(8);
+    data["settings"] = c10::ivalue::Tuple::create(backend, activation, param, training, adds);
+    data["table"] = table;
+    data["versions"] = versions;
+    if (weight) data["weight"] = *weight;
+    if (bias) data["bias"] = *bias;
+    if (kept) data["kept"] = *kept;
+    if (slots) data["slots"] = *slots;
+    if (witness) data["witness"] = *witness;
   }
 
-  static State from(const c10::IValue& packed) {
-    const auto& items = packed.toTupleRef().elements();
-    const auto maybe = [&](size_t i) { return items[i].toOptional<Tensor>(); };
-    return {items[0].toInt(),  items[1].toInt(),  items[2].toDouble(),
-            items[3].toBool(), items[4].toBool(), items[5].toTensor(),
-            maybe(6),          maybe(7),          maybe(8),
-            maybe(9),          maybe(10),         items[11].toInt()};
+  static State load(const AutogradContext* ctx) {
+    const auto& data = ctx->saved_data;
+    const auto& settings = data.at("settings").toTupleRef().elements();
+    const auto maybe = [&](const char* name) {
+      const auto found = data.find(name);
+      return found == data.end() ? std::nullopt : MaybeTensor(found->second.toTensor());
+    };
+    return {settings[0].toInt(),  settings[1].toInt(),  settings[2].toDouble(),
+            settings[3].toBool(), settings[4].toBool(), *maybe("table"),
+            maybe("weight"),      maybe("bias"),        maybe("kept"),
+            maybe("slots"),       maybe("witness"),     data.at("versions").toInt()};
   }
 };
 
@@ -126,25 +139,25 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
     // With no activation, the residual's gradient is the output's, whatever its values.
     const bool reads_residual = residual && (inverts || call->activation != 0);
     ctx->save_for_backward({inverts ? out : x, reads_residual ? *residual : Tensor()});
-    ctx->saved_data["state"] = State{call->backend,
-                                     call->activation,
-                                     call->param,
-                                     call->training,
-                                     residual.has_value(),
-                                     call->table,
-                                     weight,
-                                     bias,
-                                     only_if(inverts, kept),
-                                     only_if(inverts, call->slots),
-                                     call->witness,
-                                     version_of(weight) + version_of(bias)}
-                                   .packed();
+    State{call->backend,
+          call->activation,
+          call->param,
+          call->training,
+          residual.has_value(),
+          call->table,
+          weight,
+          bias,
+          only_if(inverts, kept),
+          only_if(inverts, call->slots),
+          call->witness,
+          version_of(weight) + version_of(bias)}
+        .store(ctx);
     return out;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = saved_unmodified(ctx);
-    const State state = State::from(ctx->saved_data.at("state"));
+    const State state = State::load(ctx);
     if (version_of(state.weight) + version_of(state.bias) != state.versions) raise_modified();
     if (!torch::autograd::get_current_graph_task_keep_graph()) ctx->saved_data.clear();
 
