@@ -2,23 +2,29 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 FULL := .venv-full
+# A process for each core, each with one thread unless a test asks for more.
+PYTEST := -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-full test-gpu lint bench notebooks
+.PHONY: demo check test test-full test-gpu lint bench notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/abnkit compare $(ARGS)
 
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -q -m "not slow and not exhaustive" $(ARGS)
+
 test: lint
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not exhaustive" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
-# The suite again on the newest supported torch, as a CUDA build (about 6 GB), with others' models.
+# Every test, on the newest supported torch, as a CUDA build (about 6 GB), with others' models.
 test-full: $(FULL)/installed
-	$(FULL)/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) $(ARGS)
 
 # In the Python that you train with, which needs only torch, ninja, numpy and pytest.
 test-gpu:
@@ -42,5 +48,6 @@ $(VENV)/installed-dev: $(VENV)/installed requirements-dev.txt
 
 $(FULL)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(FULL)
-	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers accelerate lightning -r requirements-dev.txt -e .
+	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers accelerate lightning \
+		diffusers monai tensorboard -r requirements-dev.txt -e .
 	touch $@

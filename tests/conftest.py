@@ -10,6 +10,7 @@ import abnkit
 from abnkit.jit.spec import best_instruction_set, cpu_spec
 from abnkit.ops import backends
 from tests.emulation.card import CARDS, emulated_card
+from tests.tiers import sort_into_tiers
 
 # The GPU command runs where there is little but torch and pytest.
 collect_ignore = [] if find_spec("hypothesis") else ["nn/test_properties.py"]
@@ -19,7 +20,9 @@ NATIVE = {"avx512": ["avx512", "avx2", "generic"], "avx2": ["avx2", "generic"]}.
 GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.device_count() else []
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    sort_into_tiers(items, BEST, thinned={*NATIVE[1:], "emulated-streaming"})
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
