@@ -1,6 +1,7 @@
 """Arguments that several commands take."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,11 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
     return int(text)
+
+
+def listed_names(given: Iterable[str]) -> list[str]:
+    """Commas separate them too."""
+    return [name for text in given for name in text.replace(",", " ").split() or [text]]
 
 
 def flag_of(name: str) -> str:

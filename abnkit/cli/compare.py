@@ -3,9 +3,15 @@
 import argparse
 from functools import partial
 
-from abnkit.cli.arguments import add_flag
+from abnkit.cli.arguments import add_flag, listed_names
 from abnkit.cli.output import machine, print_written, shown_progress
-from abnkit.cli.workload import add_memory_argument, add_workload_arguments, natural, workload_from
+from abnkit.cli.workload import (
+    add_blocks_argument,
+    add_memory_argument,
+    add_workload_arguments,
+    natural,
+    workload_from,
+)
 from abnkit.lab.common import naive_statistics, results
 from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
 from abnkit.lab.compare.report import Comparison
@@ -17,6 +23,7 @@ from abnkit.reports.report import text_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With no --model: ResNet-50 with leaky ReLU, which every method can handle."
     add_workload_arguments(parser, batch=8, device="cpu")
+    add_blocks_argument(parser)
     add_memory_argument(parser)
     add = partial(add_flag, parser)
     add(
@@ -44,13 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     workload = workload_from(options, default_activation="leaky_relu")
-    methods = _names(options.methods or DEFAULT_METHODS) + ["compile"] * bool(options.budget)
+    methods = listed_names(options.methods or DEFAULT_METHODS) + ["compile"] * bool(options.budget)
     results.prepare_folder(options.out)
     with shown_progress() as progress:
         comparison = compare(
             workload,
             methods,
-            _names(options.dtype),
+            listed_names(options.dtype),
             budgets=options.budget or [DEFAULT_BUDGET],
             steps=options.steps,
             memory=options.memory,
@@ -59,10 +66,6 @@ def run(options: argparse.Namespace) -> int:
     _print(comparison)
     print_written(comparison.save(options.out))
     return int(any(row.failure for row in comparison.methods))
-
-
-def _names(given: list[str] | tuple[str, ...]) -> list[str]:
-    return [name for text in given for name in text.replace(",", " ").split() or [text]]
 
 
 def _print(comparison: Comparison) -> None:

@@ -8,7 +8,12 @@ import torch
 
 from abnkit.cli.arguments import add_flag
 from abnkit.cli.output import print_written, shown_progress
-from abnkit.cli.workload import add_memory_argument, add_workload_arguments, workload_from
+from abnkit.cli.workload import (
+    add_blocks_argument,
+    add_memory_argument,
+    add_workload_arguments,
+    workload_from,
+)
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
@@ -24,6 +29,7 @@ from abnkit.reports.report import text_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The default model is resnet50. The meta device computes and allocates nothing."
     add_workload_arguments(parser, batch=32, device="meta")
+    add_blocks_argument(parser)
     add_memory_argument(parser)
     add = partial(add_flag, parser)
     add("method", default="stock", metavar="NAME", help=f"{', '.join(METHODS)} (default: stock)")
@@ -70,7 +76,9 @@ def run(options: argparse.Namespace) -> int:
     report = replace(report, model=f"{workload.model} ({method})")
     largest = report.largest_batch(limit)
 
-    print(report, f"Largest batch in {format_bytes(limit)}: {largest:,}.", "", sep="\n")
+    print(report, f"Largest batch in {format_bytes(limit)}: {largest:,}.", sep="\n")
+    wrapped = workload.wrapped_by(method)
+    print(f"{method} wraps {wrapped}.\n" if wrapped else "")
     rows = [{"op": op.name, "held": format_bytes(op.saved_bytes)} for op in report.ops]
     print("Held for backward, by op", text_table(rows), "", sep="\n")
     settings = {"method": method, "optimizer": optimizer, "memory_bytes": limit}
@@ -80,6 +88,7 @@ def run(options: argparse.Namespace) -> int:
         | {"budget": options.budget if method == "compile" else None},
         "environment": results.environment(torch.device(workload.device)),
         "largest_batch": largest,
+        "wrapped": wrapped,
         "total_peak_bytes": report.total_peak_bytes,
         **asdict(report),
     }

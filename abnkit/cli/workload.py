@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from abnkit.cli.arguments import add_flag, add_out, positive
+from abnkit.cli.arguments import add_flag, add_out, listed_names, positive
 from abnkit.lab.common.parameters import checked_device, one_of
 from abnkit.lab.models.building import ACTIVATIONS, MODELS
 from abnkit.lab.workload import Workload
@@ -93,8 +93,20 @@ def workload_from(options: argparse.Namespace, default_activation: str | None = 
         channels_last=options.channels_last,
         seed=options.seed,
         device="meta" if on_meta else checked_device(options.device),
+        blocks=tuple(listed_names(getattr(options, "blocks", ()))),
         synthetic=synthetic,
         input_scale=options.input_scale if synthetic else 1.0,
+    )
+
+
+def add_blocks_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--blocks",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="names, patterns or classes of the modules that checkpoint and compile wrap",
     )
 
 

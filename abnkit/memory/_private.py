@@ -34,6 +34,13 @@ class BudgetedInductor:
             return lookup_backend("inductor")(graph, inputs)
 
 
+def allow_recompiles() -> None:
+    """Each block, budget and dtype compiles the same code again. After 8, it would run eagerly."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+
+
 def has_compiled_parts(model: nn.Module) -> bool:
     return any(
         is_compiled(module) or hasattr(module.forward, "_torchdynamo_orig_callable")

@@ -17,6 +17,7 @@ from abnkit.lab.compare.gradient_error import GradientCheck
 from abnkit.lab.compare.measurement import MethodReport
 from abnkit.lab.compare.report import Comparison, Measurement
 from abnkit.lab.workload.arguments import (
+    BlockNames,
     Count,
     Inputs,
     Loss,
@@ -100,7 +101,14 @@ def memory_limit(memory: int | str | None, device: str) -> int:
 
 def settings_of(workload: Workload) -> dict[str, Any]:
     settings = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(workload).items()}
-    for name in ("synthetic", "input_scale", "inputs", "loss", "model_args"):  # where used
+    for name in (
+        "synthetic",
+        "input_scale",
+        "inputs",
+        "loss",
+        "model_args",
+        "blocks",
+    ):  # where used
         if settings[name] == getattr(Workload, name):
             del settings[name]
     used = {"batch": workload.samples, "size": workload.resolution}
@@ -140,6 +148,7 @@ def _run_trials(
         ):
             budget = DEFAULT_BUDGET if row.budget is None else row.budget
             step = workload.step(row.method, precision_named(row.dtype), budget)
+            row = replace(row, wrapped=workload.wrapped_by(row.method))
             trial.row, trial.step = replace(row, **_memory_columns(step, limit)), step
         if computes and trial.step is not None:
             progress(f"{row.label}: gradients against float64", share * (index + 0.4) / len(trials))
@@ -196,6 +205,7 @@ def measure_memory(
     loss: Loss = None,
     channels_last: bool = False,
     budget: Budget = DEFAULT_BUDGET,
+    blocks: BlockNames = (),
     memory: Annotated[str | None, "for the largest batch: the GPU's, or 16GiB"] = None,
     seed: int = 0,
     device: Annotated[str, "cpu, cuda or meta"] = "cpu",
@@ -212,13 +222,14 @@ def measure_memory(
         shape=shape,
         inputs=inputs,
         loss=loss,
+        blocks=tuple(blocks),
         channels_last=channels_last,
         seed=seed,
         device=device,
     )
     step = workload.step(method, precision_named(one_of("dtype", dtype, DTYPES)), budget)
     with workload.explaining_failures():
-        return MethodReport(workload.describe(), method, _memory_columns(step, limit))
+        return _method_report(workload, method, _memory_columns(step, limit))
 
 
 def measure_speed(
@@ -236,6 +247,7 @@ def measure_speed(
     loss: Loss = None,
     channels_last: bool = False,
     budget: Budget = DEFAULT_BUDGET,
+    blocks: BlockNames = (),
     steps: Annotated[Count, "to time, after one to warm up"] = 5,
     seed: int = 0,
     device: Annotated[str, "cpu or cuda"] = "cpu",
@@ -254,6 +266,7 @@ def measure_speed(
         shape=shape,
         inputs=inputs,
         loss=loss,
+        blocks=tuple(blocks),
         channels_last=channels_last,
         seed=seed,
         device=device,
@@ -273,4 +286,9 @@ def measure_speed(
         "samples_per_second": workload.samples / times[method],
         "time_ratio": times[method] / times["stock"] if "stock" in times else None,
     }
-    return MethodReport(workload.describe(), method, columns)
+    return _method_report(workload, method, columns)
+
+
+def _method_report(workload: Workload, method: str, columns: dict[str, Any]) -> MethodReport:
+    wrapped = {"wrapped": text} if (text := workload.wrapped_by(method)) else {}
+    return MethodReport(workload.describe(), method, columns | wrapped)

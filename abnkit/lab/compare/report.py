@@ -26,6 +26,7 @@ class Measurement:
     step_seconds: float | None = None
     gradient_error: float | None = None
     failure: str | None = None
+    wrapped: str | None = None  # the modules that a peer was put around
 
     @property
     def label(self) -> str:
@@ -72,6 +73,7 @@ class Comparison(Report):
         notes = [f"In brackets: ratio to stock. Largest batch: in {memory}, with SGD's state."]
         if self.peak_column != "peak_bytes":
             notes.append("Peaks are the allocator's. Only compile's largest batch has workspaces.")
+        notes += dict.fromkeys(f"{r.method} wraps {r.wrapped}." for r in self.methods if r.wrapped)
         failed = (row for row in self.methods if row.failure)
         return notes + [f"{row.label} in {row.dtype}: {row.failure}." for row in failed]
 

@@ -15,7 +15,7 @@ from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.studies.accuracy import HalfDtype
 from abnkit.lab.studies.policy_report import PolicyMeasurement, PolicyReport
-from abnkit.lab.workload.arguments import Count, Inputs, Loss, ModelArgs, Shape, Weights
+from abnkit.lab.workload.arguments import BlockNames, Count, Inputs, Loss, ModelArgs, Shape, Weights
 from abnkit.lab.workload.description import STEREO, profile_step, synthetic_workload
 from abnkit.memory.batches import batch_size
 from abnkit.memory.step import OPTIMIZERS, Step
@@ -167,6 +167,7 @@ def run(
     dtypes: tuple[HalfDtype, ...] = ("float16", "bfloat16"),
     cudnn: Annotated[tuple[bool, ...], "cuDNN, and on a CPU oneDNN"] = (True, False),
     methods: tuple[Method, ...] = ("stock", "inplace"),
+    blocks: BlockNames = (),
     model_args: ModelArgs = (),
     shape: Shape = (),
     batch: Annotated[Count | None, "default: guessed, as the shape is"] = None,
@@ -192,6 +193,7 @@ def run(
             batch=batch,
             size=resolution,
             loss=loss,
+            blocks=blocks,
             input_scale=input_scale,
             weights=weights,
             inputs=inputs,

@@ -17,7 +17,7 @@ from abnkit.lab.training.checks import check_fit, check_placement
 from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, TrainingRecipe
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
-from abnkit.lab.workload.arguments import Count, ModelArgs, model_keywords
+from abnkit.lab.workload.arguments import BlockNames, Count, ModelArgs, model_keywords
 from abnkit.lab.workload.methods import apply_method
 from abnkit.precision import Policy
 
@@ -38,6 +38,7 @@ def run(
     activation: Annotated[Activation | None, "replaces the model's ReLUs"] = None,
     weights: Annotated[Path | None, "a state dict to start from"] = None,
     method: Annotated[Method, "how activations are kept for backward"] = "stock",
+    blocks: BlockNames = (),
     sync: Annotated[bool, "normalise over all ranks"] = False,
     ranks: Annotated[int, Range(1, 1024), "replicas in this process"] = 1,
     policy: Annotated[Level | None, "O1 if dtype has 16 bits, else O0"] = None,
@@ -94,7 +95,7 @@ def run(
         channels = 3 if _takes_colour(network) else dataset.channels
         feed = Feed(dataset, *chosen, placement.device, channels)
         check_fit(network, model, feed, batch if sync else batch // placement.ranks)
-        network = apply_method(network, method, sync=sync and placement.ranks > 1)
+        network = apply_method(network, method, sync=sync and placement.ranks > 1, blocks=blocks)
         trainer = ClassifierTrainer(network, feed, recipe, precision, placement)
         if save is not None:
             prepare_folder(save.parent)

@@ -107,6 +107,9 @@ ModelArgs = Annotated[
 Inputs = Annotated[str | None, "package.module:function that returns a batch"]
 Loss = Annotated[str | None, "package.module:function from the model's output to the loss"]
 Weights = Annotated[Path | None, "a checkpoint to load"]
+BlockNames = Annotated[
+    tuple[str, ...], "names, patterns or classes of the modules that checkpoint and compile wrap"
+]
 Shape = Annotated[
     tuple[int, ...] | str,
     Reader(read_shape, _several_shapes),

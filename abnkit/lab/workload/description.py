@@ -16,8 +16,9 @@ from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.models import stereo
 from abnkit.lab.models.building import MODELS, build_model, built_in_name, find_function
 from abnkit.lab.workload.arguments import batch_and_sample, model_keywords, shape_text
+from abnkit.lab.workload.blocks import named_blocks
 from abnkit.lab.workload.losses import label_loss, random_target_loss
-from abnkit.lab.workload.methods import DEFAULT_BUDGET, apply_method
+from abnkit.lab.workload.methods import DEFAULT_BUDGET, apply_method, wrapped_by
 from abnkit.memory import MemoryReport, profile_memory
 from abnkit.memory.batches import batch_size
 from abnkit.memory.step import OPTIMIZERS, Precision, Step
@@ -55,6 +56,7 @@ class Workload:
     inputs: str | None = None  # module:function that returns a tensor, a list, a tuple or a dict
     loss: str | None = None  # module:function of the model's output
     model_args: tuple[str, ...] | Mapping[str, Any] = ()  # for the factory: "key=value", or a dict
+    blocks: tuple[str, ...] = ()  # the modules that checkpoint and compile wrap
 
     def __post_init__(self) -> None:
         if self.inputs is not None and (self.shape is not None or self.images is not None):
@@ -104,8 +106,13 @@ class Workload:
     ) -> Step:
         """On a model of its own. Every method's starts from the same weights."""
         self.check_method(method)
-        model = apply_method(copy.deepcopy(self.stock.model), method, budget=budget)
+        model = apply_method(
+            copy.deepcopy(self.stock.model), method, budget=budget, blocks=self.blocks
+        )
         return replace(self.stock, model=model, precision=precision, optimizer="sgd")
+
+    def wrapped_by(self, method: str) -> str | None:
+        return wrapped_by(method, self.stock.model, self.blocks)
 
     @contextmanager
     def explaining_failures(self, shape: tuple[int, ...] = ()) -> Iterator[None]:
@@ -141,6 +148,7 @@ class Workload:
         if self.inputs is not None:
             self._check_inputs(step)
         step = step.map_inputs(lambda x: self._formatted(x.to(self.device)))
+        named_blocks(model, self.blocks)  # a misspelt one is no failure of a method
         if not self.synthetic:  # the tracer takes a model as it is, even frozen or lazy
             self._make_trainable(step)
         if self.channels_last:

@@ -1,16 +1,20 @@
 """The ways to save activation memory, each applied to a model by name."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
-from abnkit.memory._private import BudgetedInductor
+from abnkit.lab.workload.blocks import (
+    add_checkpoints,
+    describe_blocks,
+    describe_checkpoints,
+    named_blocks,
+)
+from abnkit.memory._private import BudgetedInductor, allow_recompiles
 
 METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "compile")
 DEFAULT_BUDGET = 0.5
@@ -20,16 +24,21 @@ _CONVERSIONS: dict[str, dict[str, Any]] = {
     "recompute": {"strategy": "recompute"},
     "recompute8": {"strategy": "recompute", "bits": 8},
 }
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def apply_method(
-    model: nn.Module, method: str, *, sync: bool = False, budget: float = DEFAULT_BUDGET
+    model: nn.Module,
+    method: str,
+    *,
+    sync: bool = False,
+    budget: float = DEFAULT_BUDGET,
+    blocks: Sequence[str] = (),
 ) -> nn.Module:
     """Changes and returns the model, which keeps its parameters and state-dict keys.
 
     With `sync`, the methods that are not abnkit's use `nn.SyncBatchNorm`, which needs GPUs.
-    `budget` is the compiler's `activation_memory_budget`.
+    `budget` is the compiler's `activation_memory_budget`. `blocks` are the modules that
+    `checkpoint` and `compile` wrap, in place of the usual blocks and the whole model.
     """
     one_of("method", method, METHODS, exact=True)
     if method in _CONVERSIONS:
@@ -38,43 +47,18 @@ def apply_method(
     if sync:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if method == "checkpoint":
-        _checkpoint_blocks(model)
+        add_checkpoints(model, blocks)
     elif method == "compile":
         if not 0 <= budget <= 1:
             raise InputError(f"the memory budget must be from 0 to 1, not {budget}")
-        model.compile(backend=BudgetedInductor(budget), dynamic=False)
+        allow_recompiles()
+        for block in named_blocks(model, blocks).values() or [model]:
+            block.compile(backend=BudgetedInductor(budget), dynamic=False)
     return model
 
 
-def _checkpoint_blocks(model: nn.Module) -> None:
-    blocks = set(_blocks(model))
-    if not blocks:
-        raise InputError(
-            "the model has no blocks to checkpoint: modules of several layers, listed in an "
-            "nn.Sequential, nn.ModuleList or nn.ModuleDict"
-        )
-    for block in blocks:
-        # A wrapper module would change the keys. Unlike a closure, a partial can be deep-copied.
-        block.forward = partial(_run_checkpointed, block.forward)
-
-
-def _run_checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Lists are copied because a DenseNet appends to the one it passed before backward runs.
-    args = tuple(list(arg) if type(arg) is list else arg for arg in args)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of containers that are neither leaf modules nor lists of blocks."""
-    for child in filter(_has_layers, module.children()):
-        only_a_list = isinstance(child, nn.ModuleList | nn.ModuleDict) or (
-            isinstance(child, nn.Sequential) and any(map(_has_layers, child))
-        )
-        if isinstance(module, _CONTAINERS) and not only_a_list:
-            yield child
-        else:
-            yield from _blocks(child)
-
-
-def _has_layers(module: nn.Module) -> bool:
-    return next(module.children(), None) is not None
+def wrapped_by(method: str, model: nn.Module, blocks: Sequence[str] = ()) -> str | None:
+    """The parts of a stock model that a peer is put around, in words."""
+    if method == "compile":
+        return describe_blocks(named_blocks(model, blocks)) or "the whole model"
+    return describe_checkpoints(model, blocks) if method == "checkpoint" else None

@@ -152,6 +152,6 @@ def test_a_checkpoint_that_lightning_wrote(tmp_path):
 
     task = Task(argparse.Namespace(data=tmp_path))
     trainer = lightning.Trainer(max_steps=1, default_root_dir=tmp_path, logger=False, devices=1)
-    trainer.fit(task, [torch.randn(2, 3, 4, 4)])
+    trainer.fit(task, torch.utils.data.DataLoader(torch.randn(2, 3, 4, 4)))
     (path,) = tmp_path.rglob("*.ckpt")
     torch.testing.assert_close(loaded(path), task.backbone.state_dict())
