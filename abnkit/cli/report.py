@@ -1,4 +1,4 @@
-"""Turn a sweep's results into a CSV file, PNG and SVG plots, and one HTML page."""
+"""Turn a sweep's results into a CSV file, figures, Markdown and LaTeX tables, and an HTML page."""
 
 import argparse
 from pathlib import Path

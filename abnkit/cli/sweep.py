@@ -56,8 +56,13 @@ def run(options: argparse.Namespace) -> int:
     failed = any(cell.failed for cell in report.cells)
     if failed:
         print(f"Each cell's output is in {report.folder / 'logs'}. --retry runs failed ones again.")
+    if report.unfinished:
+        print("The same command runs the pending cells.")
     print(f"For tables and figures: abnkit report {shlex.quote(str(report.folder))}")
-    return int(failed and not any(cell.status == "ok" for cell in report.cells))
+    return int(
+        bool(report.unfinished)
+        or (failed and not any(cell.status == "ok" for cell in report.cells))
+    )
 
 
 def _values(flag: str, assignments: list[str]) -> dict[str, list[str]]:

@@ -14,24 +14,25 @@ class Look(NamedTuple):
     hatch: str
 
 
-# From Okabe and Ito's palette. A method looks the same in every figure.
+# From the palettes of Okabe and Ito, and of Tol. A method looks the same in every figure.
 _METHOD_LOOKS = {
     "stock": Look("#999999", "o", ""),
     "checkpoint": Look("#e69f00", "s", "//"),
     "inplace": Look("#0072b2", "D", ".."),
     "recompute": Look("#009e73", "^", "\\\\"),
     "recompute8": Look("#56b4e9", "v", "xx"),
+    "planned": Look("#882255", "*", "||"),
     "compile": Look("#d55e00", "P", "--"),
     "abnkit": Look("#0072b2", "D", ".."),
     "float64": Look("#000000", "+", "++"),
 }
 _OTHER_LOOKS = (
     Look("#cc79a7", "X", "oo"),
-    Look("#882255", "<", "||"),
+    Look("#117733", "<", "++"),
     Look("#999933", ">", "**"),
     Look("#332288", "p", "/"),
     Look("#44aa99", "h", "\\"),
-    Look("#661100", "*", "x"),
+    Look("#661100", "d", "x"),
 )
 
 

@@ -35,7 +35,7 @@ def layer_figure(timings: Sequence["Timing"]) -> Figure:
                 if all(name in t.seconds for t in shown):
                     look = look_of(name, index)
                     times = [1e9 * t.seconds[name] / math.prod(t.shape) for t in shown]
-                    (lines[label],) = axes.plot(names, times, color=look.colour, marker=look.marker)
+                    lines[label] = axes.scatter(names, times, color=look.colour, marker=look.marker)
             axes.set(title=f"{layout}, {dtype}", yscale="log")
             axes.tick_params("x", rotation=90)
             axes.grid(axis="y", alpha=0.3)

@@ -1,5 +1,6 @@
 """What happens inside the process of one cell."""
 
+import errno
 import inspect
 import multiprocessing
 import os
@@ -30,6 +31,7 @@ from abnkit.lab.sweeps.grid import Config, wants_gpu
 from abnkit.reports import Report, Row
 
 _LONGEST_MESSAGE = 400
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,15 @@ class SweepTask:
 
 
 def run_cell(task: SweepTask, config: Config, supervisor: Connection) -> None:
-    _isolate(task.folder.log_of(config))
+    """Sends its environment, and then, if it could not write, the cause as text."""
+    try:
+        _isolate(task.folder.log_of(config))
+        task.folder.store(_result(task, config, supervisor))
+    except (OSError, InputError) as error:
+        supervisor.send(str(error)[:_LONGEST_MESSAGE])
+
+
+def _result(task: SweepTask, config: Config, supervisor: Connection) -> CellResult:
     os.chdir(task.base)
     result, started = CellResult(task.study, config, "ok"), time.monotonic()
     try:
@@ -61,11 +71,13 @@ def run_cell(task: SweepTask, config: Config, supervisor: Connection) -> None:
         started = time.monotonic()
         result = replace(result, rows=_rows(_call(study, config)))
     except Exception as error:
+        if any(getattr(e, "errno", None) in _NO_ROOM for e in (error, error.__cause__)):
+            raise InputError(f"no room to write: {error}") from error
         traceback.print_exc()
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         message = " ".join(cause.split())[:_LONGEST_MESSAGE]
         result = replace(result, status=_status(error), message=message)
-    task.folder.store(replace(result, seconds=round(time.monotonic() - started, 3)))
+    return replace(result, seconds=round(time.monotonic() - started, 3))
 
 
 def environment(gpus: int) -> dict[str, Any]:
@@ -78,6 +90,7 @@ def environment(gpus: int) -> dict[str, Any]:
 
 def _isolate(log: Path) -> None:
     os.setsid()  # so that one signal ends this process and any ranks that it starts
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a fork inherits the supervisor's handler
     with log.open("wb") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

@@ -1,12 +1,14 @@
 """Runs each cell as a job of submitit's, which stores its own result."""
 
 import math
-import shutil
+import os
+import signal
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import submitit
@@ -16,19 +18,21 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.folder import CellResult
 from abnkit.lab.sweeps.grid import Config, cell_id
+from abnkit.lab.sweeps.slurm import HELD, SHORTEST_PAUSE, SlurmWatcher
 from abnkit.lab.sweeps.supervisor import supervise
 
 Job = submitit.Job[None]
 
 # A job's own limit leaves time to import torch and build the kernels, so the cell's comes first.
 _EXTRA_MINUTES = 10
-_STATUS_OF_STATE = {"OUT_OF_MEMORY": "out-of-memory", "TIMEOUT": "timeout"}
-_NOT_THE_CELLS_FAULT = ("CANCELLED", "NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "INTERRUPTED")
+_STATUS_OF_STATE = {"OUT_OF_MEMORY": "out-of-memory", "TIMEOUT": "timeout", "FAILED": "crashed"}
+_JOBS_AT_ONCE = 256  # submitit's default for one array
+_LONGEST_ARRAY = 1000  # within Slurm's default MaxArraySize
 
 
-def check_slurm() -> None:
-    if shutil.which("sbatch") is None or shutil.which("srun") is None:
-        raise InputError("the slurm executor needs sbatch and srun, which are not on the PATH")
+class EndedJob(NamedTuple):
+    job_id: str
+    state: str
 
 
 def submitit_parameters(
@@ -52,7 +56,8 @@ def run_on_cluster(
     *,
     executor: str,
     slurm: Mapping[str, Any],
-) -> None:
+) -> list[str]:
+    """Returns why any cell is still pending."""
     if executor != "slurm" and any(map(task.gpus_for, cells)):
         raise InputError(
             "submitit-local would put every cell on the first GPU. Use the local executor, which "
@@ -60,25 +65,67 @@ def run_on_cluster(
         )
     waiting = list(cells)
     submitted: list[tuple[Config, Job]] = []
-    # Slurm queues what it is given, whereas the local executor would start it all at once.
-    at_once = len(cells) if executor == "slurm" else jobs or 1
+    watcher, notes = SlurmWatcher() if executor == "slurm" else None, []
+    at_once = jobs or (_JOBS_AT_ONCE if watcher else 1)
+    # Slurm limits each array, so only a sweep that is one array can be handed over whole.
+    if watcher and len(set(map(task.gpus_for, cells))) == 1 and len(cells) <= _LONGEST_ARRAY:
+        at_once = len(cells)
     try:
         while waiting or submitted:
-            room = at_once - len(submitted)
+            room = min(at_once - len(submitted), _LONGEST_ARRAY)
             batch, waiting = waiting[:room], waiting[room:]
             for gpus in sorted(set(map(task.gpus_for, batch))):
                 alike = [cell for cell in batch if task.gpus_for(cell) == gpus]
                 parameters = submitit_parameters(task, slurm, gpus, jobs)
                 submitted += zip(alike, _submit(task, alike, executor, parameters), strict=True)
-            time.sleep(2 if executor == "slurm" else 0.2)
-            for config, job in [pair for pair in submitted if pair[1].done()]:
+            time.sleep(SHORTEST_PAUSE if watcher else 0.2)
+            ended = _ended(task, submitted, watcher)
+            for config, job in [pair for pair in submitted if pair[1].job_id in ended]:
                 submitted.remove((config, job))
-                record_if_lost(task, config, job)
+                if (state := ended[job.job_id]) in HELD:
+                    _cancel(job)
+                notes += record_if_lost(task, config, EndedJob(job.job_id, state))
             tick()
     except BaseException:
         for _, job in submitted:
-            job.cancel(check=False)
+            _cancel(job)
         raise
+    return notes
+
+
+def _ended(
+    task: SweepTask, submitted: list[tuple[Config, Job]], watcher: SlurmWatcher | None
+) -> dict[str, str]:
+    if watcher is None:
+        return {job.job_id: job.state for _, job in submitted if job.done()}
+    stored, configs = task.folder.finished_ids(), {job.job_id: cell for cell, job in submitted}
+    done = {
+        job.job_id: "COMPLETED"
+        for config, job in submitted
+        if cell_id(config) in stored and job.paths.result_pickle.exists()
+    }
+    rest = configs.keys() - done
+    return done | watcher.ended(rest, lambda job: task.folder.is_running(configs[job]))
+
+
+def _cancel(job: Job) -> None:
+    with suppress(OSError):
+        job.cancel(check=False)
+
+
+def _run_job(task: SweepTask, config: Config) -> None:
+    """On the node. Slurm sends SIGTERM to cancel or pre-empt, which submitit would ignore."""
+    lifeline, cut = os.pipe()
+    signal.signal(signal.SIGTERM, lambda *_: os.write(cut, b"."))
+    # At its warning of the job's end, submitit would fail the job, whatever was ending it.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    try:
+        supervise(task, [config], lifeline=lifeline)
+    except (InputError, OSError) as error:
+        with suppress(OSError):
+            print(error, file=sys.stderr, flush=True)
+    if not task.folder.file_of(config).exists():
+        os._exit(0)  # no failure, and no result of submitit's, as Slurm may run it again
 
 
 def _submit(
@@ -88,19 +135,17 @@ def _submit(
     submitter = submitit.AutoExecutor(task.folder.logs / "submitit", cluster=cluster)
     submitter.update_parameters(**parameters)
     try:
-        return submitter.map_array(partial(supervise, task), [[cell] for cell in cells])
+        return submitter.map_array(partial(_run_job, task), cells)
     except (FailedJobError, FailedSubmissionError) as error:
         raise InputError(f"the jobs could not be submitted: {error}") from error
 
 
-def record_if_lost(task: SweepTask, config: Config, job: Job) -> None:
-    """For a job that was ended before its supervisor could say why."""
-    folder, state = task.folder, job.state.upper()
-    if cell_id(config) in folder.finished_ids() or state.startswith(_NOT_THE_CELLS_FAULT):
-        return
-    with suppress(filelock.Timeout), folder.lock_of(config).acquire(blocking=False):
-        if cell_id(config) not in folder.finished_ids():
-            message = f"job {job.job_id} ended as {state} with no result; see logs/submitit"
-            folder.store(
-                CellResult(task.study, config, _STATUS_OF_STATE.get(state, "crashed"), message)
-            )
+def record_if_lost(task: SweepTask, config: Config, job: EndedJob) -> list[str]:
+    """For a job that ended before its supervisor could say why. Returns a note if still pending."""
+    folder, status = task.folder, _STATUS_OF_STATE.get(job.state)
+    message = f"job {job.job_id} ended as {job.state} with no result; see logs/submitit"
+    with suppress(filelock.Timeout, InputError), folder.lock_of(config).acquire(blocking=False):
+        if status and cell_id(config) not in folder.finished_ids():
+            folder.store(CellResult(task.study, config, status, message))
+    pending = cell_id(config) not in folder.finished_ids()
+    return [f"Cell {cell_id(config)} is pending: {message}"] * pending

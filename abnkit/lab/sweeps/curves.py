@@ -1,7 +1,8 @@
-"""Lines or points for each series, with their range over seeds."""
+"""Lines, points or bars for each series, with their range over seeds."""
 
 import math
 import statistics
+import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from abnkit.lab.sweeps.labels import Scale, key_text, scale_of, value_text
-from abnkit.lab.sweeps.series import Key, Table, grouped, is_number
+from abnkit.lab.sweeps.labels import Scale, key_text, scale_of, value_text, y_scale_of
+from abnkit.lab.sweeps.series import Key, Table, distinct, grouped, is_number
 from abnkit.reports import Row
-from abnkit.reports.figures import look_of
+from abnkit.reports.figures import as_text, look_of
 
 _DASHES = ("-", "--", ":", "-.")
+_HATCHES = ("", "++", "OO", "||")
+_AMOUNTS = ("bytes", "seconds", "per_second", "_fps", "_ratio", "largest_batch")
 Style = dict[str, Any]
 _NO_LINE: Style = {"linestyle": ""}
 
@@ -24,44 +28,64 @@ _NO_LINE: Style = {"linestyle": ""}
 def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table: Table) -> None:
     plot, xs = table.plot, table.values(table.plot.x)
     styles = _styles(list(grouped(table.rows, plot.series)), plot.series)
-    continuous = all(is_number(x) and math.isfinite(x) for x in xs) and len(xs) > 1
-    joined = continuous if plot.lines is None else plot.lines
-    y_scale = scale_of(plot.y, table.values(plot.y), plot.y_label)
+    is_quantity = len(xs) > 1 and plot.x != "seed" and not plot.bars
+    continuous = is_quantity and all(is_number(x) and math.isfinite(x) for x in xs)
+    joined = continuous and plot.lines is not False
+    is_amount = bool(plot.baseline) or plot.y.endswith(_AMOUNTS)
+    # A bar's length is its value, so its axis has to start at 0.
+    suits_bars = is_amount and not (continuous or plot.log_y or plot.y_min)
+    bars = suits_bars if plot.bars is None else plot.bars
+    y_scale = y_scale_of(table)
     x_scale = scale_of(plot.x, xs if continuous else [], plot.x_label)
     ys = [row[plot.y] for row in table.rows]
     log_y = plot.log_y and any(0 < y < math.inf for y in ys)
     for panel, rows in zip(axes, panels, strict=True):
         if log_y:
             panel.set_yscale("log")
+        at_x = {x: list(grouped(own, plot.series)) for (x,), own in grouped(rows, [plot.x]).items()}
+        width = 0.8 / max(map(len, at_x.values()))
         for key, own in grouped(rows, plot.series).items():
-            # Lone points stand side by side, so that no series hides another.
-            shift = 0 if joined else 0.7 * ((list(styles).index(key) + 0.5) / len(styles) - 0.5)
-            points = {
-                x / x_scale.unit if continuous else xs.index(x) + shift: [
-                    row[plot.y] / y_scale.unit for row in group
+            points = {}
+            for (x,), group in grouped(own, [plot.x]).items():
+                # Those of one category stand side by side, so that no series hides another.
+                beside = [other for other in styles if other in at_x[x]]
+                shift = width * (beside.index(key) - (len(beside) - 1) / 2)
+                place = x / x_scale.unit if continuous else xs.index(x) + shift
+                points[place] = [row[plot.y] / y_scale.unit for row in group]
+            parts = [(dict(sorted(points.items())), styles[key])]
+            if plot.x == "method":  # whose colours are the same in every figure
+                parts = [
+                    ({place: values}, _in_look(styles[key], xs, round(place), bool(plot.series)))
+                    for place, values in points.items()
                 ]
-                for (x,), group in grouped(own, [plot.x]).items()
-            }
-            if plot.x == "method" and not joined:  # whose colours are the same in every figure
-                for place, values in points.items():
-                    look = look_of(xs[round(place)], round(place))
-                    style = styles[key] | {"color": look.colour}
-                    style |= {} if plot.series else {"marker": look.marker}
-                    _draw_points(panel, {place: values}, style, joined, log_y)
-            else:
-                _draw_points(panel, dict(sorted(points.items())), styles[key], joined, log_y)
+            elif not plot.series and len(methods := distinct(own, "method")) == 1:
+                parts = [(parts[0][0], _in_look(styles[key], methods, 0, has_series=False))]
+            for part, style in parts:
+                if bars:
+                    _draw_bars(panel, part, style, width)
+                else:
+                    _draw_points(panel, part, _line_style(style), joined, log_y)
+        if plot.baseline:
+            panel.axhline(1, color="black", linewidth=0.7, linestyle=":")
+        panel.set_axisbelow(True)
+        panel.spines[["top", "right"]].set_visible(False)
         _mark_x(panel, xs, x_scale, continuous, plot.log_x)
         panel.grid(alpha=0.25, axis="both" if continuous else "y")
         if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            panel.set_ylabel(y_scale.label)
-    from_zero = not log_y and plot.y.endswith(("bytes", "seconds"))
+            panel.set_ylabel(textwrap.fill(as_text(y_scale.label), 36))
+    from_zero = not log_y and is_amount and not any(y < 0 for y in ys)
     low, high = (None if end is None else end / y_scale.unit for end in (plot.y_min, plot.y_max))
     axes[0].set_ylim(0 if low is None and from_zero else low, high)
 
     plain: Style = {} if joined else dict(_NO_LINE)
-    plain |= {"color": "black"} if plot.x == "method" and not joined else {}
-    legend = [
-        (Line2D([], [], **style | plain), key_text(plot.series, key))
+    plain |= {"color": "dimgrey"} if plot.x == "method" else {}
+    legend: list[tuple[Any, str]] = [
+        (
+            Patch(**_bar_style(style | plain))
+            if bars
+            else Line2D([], [], **_line_style(style | plain)),
+            key_text(plot.series, key),
+        )
         for key, style in styles.items()
         if plot.series
     ]
@@ -93,10 +117,43 @@ def _styles(keys: list[Key], columns: Sequence[str]) -> dict[Key, Style]:
             "color": look.colour,
             "marker": look.marker,
             "linestyle": _DASHES[alike % len(_DASHES)],
+            "hatch": look.hatch if columns and not alike else _HATCHES[alike % len(_HATCHES)],
             "markerfacecoloralt": "white",
             "fillstyle": ("full", "left", "top", "right", "bottom")[alike % 5],
         }
     return styles
+
+
+def _in_look(style: Style, methods: list[Any], index: int, has_series: bool) -> Style:
+    look = look_of(methods[index], index)
+    return (
+        style
+        | {"color": look.colour}
+        | ({} if has_series else {"marker": look.marker, "hatch": look.hatch})
+    )
+
+
+def _line_style(style: Style) -> Style:
+    return {name: value for name, value in style.items() if name != "hatch"}
+
+
+def _bar_style(style: Style) -> Style:
+    return {"facecolor": style["color"], "hatch": style["hatch"], "edgecolor": "white"}
+
+
+def _draw_bars(axes: Axes, points: dict[float, list[float]], style: Style, width: float) -> None:
+    for x, ys in points.items():
+        if finite := list(filter(math.isfinite, ys)):
+            axes.bar(x, statistics.fmean(finite), width, **_bar_style(style))
+        if len(set(finite)) > 1:
+            axes.plot([x, x], [min(finite), max(finite)], color="black", marker="_", linewidth=1)
+        if len(finite) < len(ys):
+            _mark_edge(axes, [x], 1, _line_style(style))
+
+
+def _mark_edge(axes: Axes, places: list[float], edge: int, style: Style) -> None:
+    hollow: Style = {**style, **_NO_LINE, "fillstyle": "none", "clip_on": False}
+    axes.plot(places, [edge] * len(places), transform=axes.get_xaxis_transform(), **hollow)
 
 
 def _draw_points(
@@ -117,14 +174,13 @@ def _draw_points(
         1: [x for x, ys in points.items() if not all(map(math.isfinite, ys))],
         0: [x for x, mean in zip(xs, means, strict=True) if log_y and mean <= 0],
     }
-    hollow: Style = {**style, **_NO_LINE, "fillstyle": "none", "clip_on": False}
     for edge, places in edges.items():
         if places:
-            axes.plot(places, [edge] * len(places), transform=axes.get_xaxis_transform(), **hollow)
+            _mark_edge(axes, places, edge, style)
 
 
 def _mark_x(axes: Axes, xs: list[Any], scale: Scale, continuous: bool, log: bool) -> None:
-    axes.set_xlabel(scale.label)
+    axes.set_xlabel(as_text(scale.label))
     if not continuous:
         texts = [value_text(x) for x in xs]
         crowded = max(map(len, texts)) * len(texts) > 34

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.curves import draw_curves
-from abnkit.lab.sweeps.labels import key_text
-from abnkit.lab.sweeps.maps import draw_map, has_names
-from abnkit.lab.sweeps.series import Table, grouped, table_for
+from abnkit.lab.sweeps.labels import key_text, remarks_on
+from abnkit.lab.sweeps.maps import draw_map
+from abnkit.lab.sweeps.series import grouped, table_for
 from abnkit.lab.sweeps.settings import Plot
 from abnkit.reports.figures import as_text, new_figure
 
@@ -44,18 +44,5 @@ def draw(report: "SweepReport", plot: Plot) -> Figure:
     else:
         draw_curves(figure, axes, list(panels.values()), table)
     title = textwrap.fill(as_text(plot.title or report.manifest.title), int(width * 10))
-    figure.suptitle("\n".join([title, *_remarks(report, table)]), fontsize="medium")
+    figure.suptitle("\n".join([title, *remarks_on(report, table)]), fontsize="medium")
     return figure
-
-
-def _remarks(report: "SweepReport", table: Table) -> list[str]:
-    plot, remarks = table.plot, []
-    point = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
-    seeds = sorted({len(group) for group in grouped(table.rows, point).values()})
-    if seeds[-1] > 1:
-        count = seeds[0] if len(seeds) == 1 else f"{seeds[0]} to {seeds[-1]}"
-        summary = "commonest" if has_names(table) else "mean" if plot.colour else "mean and range"
-        remarks.append(f"{summary} of {count} seeds")
-    if missing := sum(cell.status != "ok" for cell in report.cells):
-        remarks.append(f"{missing} of {len(report.cells)} cells failed or are pending")
-    return [f"({'; '.join(remarks)})"] if remarks else []

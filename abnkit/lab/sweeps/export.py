@@ -1,4 +1,4 @@
-"""Writes a sweep's report: a CSV file, the figures, and one HTML page that needs no other file."""
+"""Writes a sweep's report: a CSV file, figures, tables, and an HTML page that stands alone."""
 
 import base64
 import csv
@@ -14,10 +14,11 @@ from matplotlib.figure import Figure
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.drawing import draw
-from abnkit.lab.sweeps.grid import cell_id
-from abnkit.lab.sweeps.series import NothingToDrawError, named_plots
+from abnkit.lab.sweeps.series import NothingToDrawError, named_plots, table_for
+from abnkit.lab.sweeps.tables import PaperTable, plot_table, results_table
 from abnkit.reports.figures import png_bytes
 from abnkit.reports.report import html_table
+from abnkit.reports.typeset import latex_table, markdown_table
 
 if TYPE_CHECKING:
     from abnkit.lab.sweeps.report import SweepReport
@@ -40,6 +41,8 @@ def save(report: "SweepReport", folder: Path) -> list[Path]:
     files, pictures, problems = {"results.csv": _csv(report)}, {}, []
     mistaken = False
     plots = named_plots(report) if any(cell.rows for cell in report.cells) else {}
+    if any(cell.rows for cell in report.cells):
+        files |= _typeset("results", results_table(report))
     for name, plot in plots.items():
         try:
             figure = draw(report, plot)
@@ -48,7 +51,9 @@ def save(report: "SweepReport", folder: Path) -> list[Path]:
             mistaken |= not isinstance(error, NothingToDrawError)
             continue
         files[f"{name}.png"] = png_bytes(figure)
-        files[f"{name}.svg"] = pictures[name] = _svg(figure)
+        files[f"{name}.svg"] = pictures[name] = _vector(figure, "svg")
+        files[f"{name}.pdf"] = _vector(figure, "pdf")
+        files |= _typeset(name, plot_table(report, table_for(report, plot)))
     files["report.html"] = _page(report, pictures, problems).encode()
     for name, content in files.items():
         results.write_whole(folder / name, content)
@@ -58,7 +63,7 @@ def save(report: "SweepReport", folder: Path) -> list[Path]:
 
 
 def _csv(report: "SweepReport") -> bytes:
-    machines = {cell_id(cell.config): cell.environment for cell in report.cells}
+    machines = {cell.id: cell.environment for cell in report.cells}
     rows = [
         row | {f"environment_{name}": value for name, value in machines[row["cell"]].items()}
         for row in report.rows()
@@ -78,12 +83,21 @@ def _inert(value: object) -> object:
     return f"'{value}" if runs else value
 
 
-def _svg(figure: Figure) -> bytes:
-    """The same bytes for the same figure, with text that stays editable."""
-    buffer = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "abnkit", "svg.fonttype": "none"}):
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
+def _vector(figure: Figure, kind: str) -> bytes:
+    """The same bytes for the same figure, with editable text. Publishers refuse Type 3 fonts."""
+    buffer, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
+    with matplotlib.rc_context(
+        {"svg.hashsalt": "abnkit", "svg.fonttype": "none", "pdf.fonttype": 42}
+    ):
+        figure.savefig(buffer, format=kind, metadata={date: None})
     return buffer.getvalue()
+
+
+def _typeset(name: str, table: PaperTable) -> dict[str, bytes]:
+    return {
+        f"{name}.md": markdown_table(*table).encode(),
+        f"{name}.tex": latex_table(*table).encode(),
+    }
 
 
 def _page(report: "SweepReport", pictures: dict[str, bytes], problems: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,11 @@ class CellResult:
     seconds: float | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
+    stored_as: str | None = None  # its file's name, which predates any parameter added since
+
+    @property
+    def id(self) -> str:
+        return self.stored_as or cell_id(self.config)
 
     @property
     def failed(self) -> bool:
@@ -112,6 +118,7 @@ class Folder:
         # JSON holds inf and NaN as text, so the reader must know which columns are numbers.
         floats = {n for row in result.rows for n, value in row.items() if isinstance(value, float)}
         content = asdict(result) | {"format_version": FOLDER_VERSION}
+        del content["stored_as"]
         results.write_json(
             self.file_of(result.config), "sweep-cell", content | {"float_columns": sorted(floats)}
         )
@@ -119,7 +126,7 @@ class Folder:
     def load(self, name: str) -> CellResult:
         path = self.path / "cells" / f"{name}.json"
         content = _read(path, "sweep-cell")
-        result = _built(CellResult, content, path)
+        result = _built(CellResult, content | {"stored_as": name}, path)
         for row in result.rows:
             for column in content.get("float_columns", []):
                 if row.get(column) in ("inf", "-inf", "nan"):
@@ -142,18 +149,21 @@ class Folder:
                 loaded[key] = result
         return loaded, damaged
 
-    def forget_failure(self, config: Config) -> None:
+    def forget_failure(self, cell: CellResult) -> None:
         """Makes a failed or damaged cell pending, unless another run is already at it."""
-        try:
-            with self.lock_of(config).acquire(blocking=False):
-                try:
-                    if not self.load(cell_id(config)).failed:
-                        return
-                except DamagedFileError:
-                    pass
-                self.file_of(config).unlink(missing_ok=True)
-        except filelock.Timeout:
-            pass
+        with suppress(filelock.Timeout), self.lock_of(cell.config).acquire(blocking=False):
+            self.remove_unless_ok(cell.id)
+
+    def remove_unless_ok(self, name: str) -> None:
+        with suppress(DamagedFileError):
+            if not self.load(name).failed:
+                return
+        (self.path / "cells" / f"{name}.json").unlink(missing_ok=True)
+
+    def is_running(self, config: Config) -> bool:
+        with suppress(filelock.Timeout), self.lock_of(config).acquire(blocking=False):
+            return False
+        return True
 
 
 def _given(plot: Plot) -> dict[str, Any]:

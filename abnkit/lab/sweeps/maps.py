@@ -13,9 +13,10 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from abnkit.lab.sweeps.labels import scale_of, value_text
-from abnkit.lab.sweeps.series import Table, grouped, is_number
+from abnkit.lab.sweeps.labels import has_names, scale_of, value_text, y_scale_of
+from abnkit.lab.sweeps.series import Table, grouped
 from abnkit.reports import Row
+from abnkit.reports.figures import as_text
 
 Fill = tuple[Any, str]  # a colour and a hatch
 Painter = Callable[[list[Any]], Fill]  # from the values of one square's seeds
@@ -29,12 +30,6 @@ _ACCURACY_FILLS = {
 }
 _OTHER_FILLS = (("#d55e00", "\\\\"), ("#0072b2", "oo"), ("#009e73", ".."), ("#cc79a7", "++"))
 _MOST_TICKS = 12
-
-
-def has_names(table: Table) -> bool:
-    """Whether a map's colours stand for names or truths, and not for numbers."""
-    column = table.plot.colour
-    return column is not None and not all(map(is_number, table.values(column)))
 
 
 def draw_map(figure: Figure, axes: list[Axes], panels: list[list[Row]], table: Table) -> None:
@@ -51,9 +46,9 @@ def draw_map(figure: Figure, axes: list[Axes], panels: list[list[Row]], table: T
         panel.set(xlim=(-0.5, len(xs) - 0.5), ylim=(-0.5, len(ys) - 0.5))
         panel.set_xticks(*_ticks(xs), rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(*_ticks(ys))
-        panel.set_xlabel(scale_of(plot.x, [], plot.x_label).label)
+        panel.set_xlabel(as_text(scale_of(plot.x, [], plot.x_label).label))
         if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            panel.set_ylabel(scale_of(plot.y, [], plot.y_label).label)
+            panel.set_ylabel(as_text(scale_of(plot.y, [], plot.y_label).label))
 
 
 def _name_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -> Painter:
@@ -61,21 +56,21 @@ def _name_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -
     names = table.values(column)
     fills = {name: fill for name, fill in _ACCURACY_FILLS.items() if name in names}
     fills |= {name: next(others) for name in names if name not in fills}
-    title = scale_of(column, [], table.plot.colour_label).label
+    title = as_text(y_scale_of(table).label)
     _add_legend(figure, {value_text(name): fill for name, fill in fills.items()}, title)
     return lambda found: fills[statistics.mode(found)]
 
 
 def _number_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -> Painter:
     values = table.values(column)
-    scale = scale_of(column, values, table.plot.colour_label)
+    scale = y_scale_of(table)
     finite = [value / scale.unit for value in values if math.isfinite(value)]
     logarithmic = [value for value in finite if value > 0] if table.plot.log_colour else []
     low, high = min(logarithmic or finite, default=0), max(finite, default=1)
     colours = ScalarMappable(
         (LogNorm if logarithmic else Normalize)(low, high), colormaps["viridis"]
     )
-    figure.colorbar(colours, ax=axes, label=scale.label, aspect=30)
+    figure.colorbar(colours, ax=axes, label=as_text(scale.label), aspect=30)
     if len(finite) < len(values):
         _add_legend(figure, {"inf or NaN": _NOT_FINITE})
 

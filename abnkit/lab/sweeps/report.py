@@ -3,10 +3,12 @@
 import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abnkit.lab.common.errors import InputError
+from abnkit.lab.sweeps.columns import renamed_columns, with_distinct_columns
 from abnkit.lab.sweeps.folder import CellResult, Folder, Manifest
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, describe_cell, one_value
 from abnkit.lab.sweeps.settings import plot_settings
@@ -24,13 +26,19 @@ class SweepReport(Report):
     outside: list[CellResult] = field(default_factory=list)  # stored, but no longer in the grid
     damaged: list[str] = field(default_factory=list)
     planned: list[Config] | None = None  # what a dry run would have run
+    unfinished: list[str] = field(default_factory=list)  # why cells of this run have no result
 
     def __repr__(self) -> str:
         return f"<{self.title()}>"
 
+    @cached_property
+    def tabled(self) -> list[CellResult]:
+        """The cells, with parameters and results under the names of their columns."""
+        return with_distinct_columns(self.cells)
+
     @property
     def axes(self) -> list[str]:
-        return axes_of(cell.config for cell in self.cells)
+        return axes_of(cell.config for cell in self.tabled)
 
     def title(self) -> str:
         counts = Counter(cell.status for cell in self.cells)
@@ -41,11 +49,11 @@ class SweepReport(Report):
     def rows(self) -> list[Row]:
         """Each row that a cell measured, after its arguments. A cell with none has one row too."""
         return [
-            {"cell": cell_id(cell.config), "cell_status": cell.status}
+            {"cell": cell.id, "cell_status": cell.status}
             | {name: one_value(value) for name, value in cell.config.items()}
             | row
             | {"cell_seconds": cell.seconds, "cell_message": cell.message}
-            for cell in self.cells
+            for cell in self.tabled
             for row in cell.rows or [{}]
         ]
 
@@ -53,17 +61,19 @@ class SweepReport(Report):
         """One row for each cell, with its measurements if no cell has several rows of them."""
         axes, one_row_each = self.axes, all(len(cell.rows) <= 1 for cell in self.cells)
         planned = set(map(cell_id, self.planned or []))
+        taken = {*axes, *(name for cell in self.cells for row in cell.rows[:1] for name in row)}
+        status, count = (f"cell_{name}" if name in taken else name for name in ("status", "rows"))
         return [
             {name: one_value(cell.config.get(name)) for name in axes}
-            | {"status": "would run" if cell_id(cell.config) in planned else cell.status}
-            | ({} if one_row_each else {"rows": len(cell.rows)})
+            | {status: "would run" if cell_id(given.config) in planned else cell.status}
+            | ({} if one_row_each else {count: len(cell.rows)})
             | {
                 name: _readable(name, value)
                 for row in cell.rows[:one_row_each]
                 for name, value in row.items()
                 if name not in cell.config
             }
-            for cell in self.cells
+            for cell, given in zip(self.tabled, self.cells, strict=True)
         ]
 
     def shown_measurements(self) -> list[Row]:
@@ -72,22 +82,27 @@ class SweepReport(Report):
         return [
             {name: one_value(cell.config.get(name)) for name in axes}
             | {name: _readable(name, value) for name, value in row.items()}
-            for cell in self.cells
+            for cell in self.tabled
             for row in cell.rows
         ]
 
     def notes(self) -> list[str]:
-        axes, first = self.axes, self.cells[0].config
+        axes, first = self.axes, self.tabled[0].config
         fixed = [
             name for name, value in first.items() if name not in axes and value not in (None, [])
         ]
         notes = [f"In every cell: {describe_cell(first, fixed)}"] if fixed else []
         notes += [
-            f"Cell {cell_id(cell.config)} {describe_cell(cell.config, axes)}".strip()
+            f"Cell {cell.id} {describe_cell(cell.config, axes)}".strip()
             + f": {cell.status}: {cell.message}"
-            for cell in self.cells
+            for cell in self.tabled
             if cell.failed
         ]
+        notes += self.unfinished
+        for kind, renamed in zip(
+            ("parameter", "study's column"), renamed_columns(self.cells), strict=True
+        ):
+            notes += [f"The {kind} {old} is shown as {new}." for old, new in renamed.items()]
         if self.outside:
             notes.append(
                 f"Stored results outside the present grid, and left out: {len(self.outside)}."
@@ -112,7 +127,7 @@ class SweepReport(Report):
         return draw(self, plots[one_of("plot", name, plots) if name else next(iter(plots))])
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> list[Path]:
-        """Writes results.csv, each figure as PNG and SVG, and report.html."""
+        """Writes results.csv, the figures, the tables and report.html."""
         from abnkit.lab.sweeps.export import save
 
         return save(self, Path(folder).expanduser() if folder else self.folder)

@@ -13,7 +13,7 @@ from abnkit.lab.models.checkpoints import file_of
 from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.description import Description, Source, describe
-from abnkit.lab.sweeps.folder import Folder
+from abnkit.lab.sweeps.folder import DamagedFileError, Folder
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, checked_grid, describe_cell, one_value
 from abnkit.lab.sweeps.reading import inside
 from abnkit.lab.sweeps.report import SweepReport, report_on
@@ -63,14 +63,15 @@ def sweep(
         return replace(before, planned=due)
 
     if run.executor != "local":
-        from abnkit.lab.sweeps import cluster
+        from abnkit.lab.sweeps import cluster, slurm
     if run.executor == "slurm" and due:
-        cluster.check_slurm()
+        slurm.check_slurm()
     folder.open_for(manifest)
+    unfinished = []
     if due:
-        for config in due:
-            if retry or cell_id(config) in before.damaged:
-                folder.forget_failure(config)
+        for cell in before.cells:
+            if (cell.failed or cell.id in before.damaged) and cell.config in due:
+                folder.forget_failure(cell)
         search_path = [os.path.abspath(path) for path in sys.path]
         shared = Folder(folder.path.absolute())
         present = run.max_gpus if run.executor == "slurm" else len(visible_gpus())
@@ -82,11 +83,11 @@ def sweep(
         if run.executor == "local":
             local.run_locally(task, due, run.jobs, tick)
         else:
-            cluster.run_on_cluster(
+            unfinished = cluster.run_on_cluster(
                 task, due, run.jobs, tick, executor=run.executor, slurm=description.slurm
             )
         tick()
-    return report_on(folder, manifest)
+    return replace(report_on(folder, manifest), unfinished=unfinished)
 
 
 def _selected(
@@ -121,8 +122,12 @@ def _watcher(
     def tick() -> None:
         finished = folder.finished_ids()
         for name in [name for name in unfinished if name in finished]:
+            try:
+                status = folder.load(name).status
+            except DamagedFileError:  # or removed meanwhile, to be run again
+                continue
             cell = describe_cell(unfinished.pop(name), axes)
             done = len(cells) - len(unfinished)
-            progress(f"{done}/{len(cells)} {folder.load(name).status} {cell}", done / len(cells))
+            progress(f"{done}/{len(cells)} {status} {cell}", done / len(cells))
 
     return tick

@@ -30,6 +30,7 @@ class Table:
 
     plot: Plot  # with the columns' own names, and all the series and panels that are needed
     rows: list[Row]
+    without_baseline: int = 0  # the rows that were left out for that
 
     def values(self, column: str) -> list[Any]:
         return distinct(self.rows, column)
@@ -55,14 +56,7 @@ def grouped(rows: Iterable[Row], columns: Sequence[str]) -> dict[Key, list[Row]]
 def table_for(report: "SweepReport", plot: Plot) -> Table:
     rows = [row for row in report.rows() if row["cell_status"] == "ok"]
     plot = _with_own_names(plot, list(dict.fromkeys(name for row in rows for name in row)))
-    for column, wanted in plot.where.items():
-        present = distinct([row for row in report.rows() if column in row], column)
-        try:
-            kept = [v if v in present else one_of(column, v, present) for v in wanted]
-        except InputError as error:
-            unfinished = any(cell.status != "ok" for cell in report.cells)
-            raise (NothingToDrawError(error) if unfinished else error) from None
-        rows = [row for row in rows if row.get(column) in kept]
+    finished, rows = rows, _kept(report, rows, plot.where)
     measure = plot.colour or plot.y
     if plot.colour and not any(is_number(row.get(measure)) for row in rows):
         rows = [row | {measure: "none"} if row.get(measure) is None else row for row in rows]
@@ -73,7 +67,47 @@ def table_for(report: "SweepReport", plot: Plot) -> Table:
         raise NothingToDrawError(f"no finished cell has both {plot.x} and {measure}")
     if not plot.colour and any(isinstance(row[measure], str) for row in rows):
         raise InputError(f"y must be a column of numbers, and {measure} holds text")
-    return Table(_separated(report, plot, rows), rows)
+    table = Table(_separated(report, plot, rows), rows)
+    return _as_ratios(report, table, finished) if plot.baseline else table
+
+
+def _kept(report: "SweepReport", rows: list[Row], where: dict[str, list[Any]]) -> list[Row]:
+    for column, wanted in where.items():
+        present = distinct([row for row in report.rows() if column in row], column)
+        try:
+            kept = [v if v in present else one_of(column, v, present) for v in wanted]
+        except InputError as error:
+            unfinished = any(cell.status != "ok" for cell in report.cells)
+            raise (NothingToDrawError(error) if unfinished else error) from None
+        rows = [row for row in rows if row.get(column) in kept]
+    return rows
+
+
+def _as_ratios(report: "SweepReport", table: Table, finished: list[Row]) -> Table:
+    """Divides each row by the baseline's at the same point, and of the same seed if it has that."""
+    plot, measure = table.plot, table.plot.colour or table.plot.y
+    if not all(is_number(row[measure]) for row in table.rows):
+        raise InputError(f"a baseline needs numbers, and {measure} holds text")
+    # What the grid gives the baseline one value of, such as a budget, may vary among the others.
+    listed = _kept(report, report.rows(), plot.baseline)
+    fixed = [name for name in report.axes if len(distinct(listed, name)) == 1]
+    free = {*plot.baseline, *fixed}
+    where = {name: values for name, values in plot.where.items() if name not in free}
+    bases = _kept(report, finished, where | plot.baseline)
+    bases = list({row["cell"]: row for row in bases}.values()) if plot.last else bases
+    point = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
+    point = [name for name in point if name not in free]
+    by_point, rows = grouped((row for row in bases if is_number(row.get(measure))), point), []
+    for row in table.rows:
+        found = by_point.get(tuple(row.get(name) for name in point), [])
+        if len(distinct(found, "seed")) < len(found):
+            raise InputError("the baseline is several rows at one point. Name more of its columns")
+        found = [base for base in found if base.get("seed") == row.get("seed")] or found
+        if found and (mean := sum(base[measure] for base in found) / len(found)):
+            rows.append(row | {measure: row[measure] / mean})
+    if not rows:
+        raise NothingToDrawError(f"no finished cell of the baseline has a {measure} to divide by")
+    return Table(plot, rows, len(table.rows) - len(rows))
 
 
 def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
@@ -88,13 +122,14 @@ def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
         series=list(map(own, plot.series)),
         panels=list(map(own, plot.panels)),
         where={own(name): values for name, values in plot.where.items()},
+        baseline={own(name): values for name, values in plot.baseline.items()},
     )
 
 
 def _separated(report: "SweepReport", plot: Plot, rows: list[Row]) -> Plot:
     """Adds series, or panels to a map, until no mean is taken over anything but seeds."""
     used = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
-    configs = {cell_id(cell.config): cell.config for cell in report.cells}
+    configs = {cell.id: cell.config for cell in report.cells}
     settings = {name: cell_id(config | {"seed": None}) for name, config in configs.items()}
 
     def mixed(columns: list[str]) -> int:
@@ -105,7 +140,7 @@ def _separated(report: "SweepReport", plot: Plot, rows: list[Row]) -> Plot:
             for first in [settings[group[0]["cell"]]]
         )
 
-    labels = _label_columns(report)
+    labels = label_columns(report)
     added: list[str] = []
     for column in dict.fromkeys([*report.axes, *labels]):
         if column not in ("seed", plot.y, plot.colour) and (
@@ -122,9 +157,9 @@ def _separated(report: "SweepReport", plot: Plot, rows: list[Row]) -> Plot:
     return replace(plot, series=[*plot.series, *added])
 
 
-def _measured_columns(report: "SweepReport") -> dict[str, list[Any]]:
+def measured_columns(report: "SweepReport") -> dict[str, list[Any]]:
     columns = defaultdict(list)
-    for cell in report.cells:
+    for cell in report.tabled:
         lists = [name for name, value in cell.config.items() if isinstance(value, list)]
         echoes = {*cell.config, *map(singular, lists)}
         for row in cell.rows:
@@ -134,14 +169,14 @@ def _measured_columns(report: "SweepReport") -> dict[str, list[Any]]:
     return columns
 
 
-def _label_columns(report: "SweepReport") -> list[str]:
+def label_columns(report: "SweepReport") -> list[str]:
     """The columns that tell one cell's rows apart: the fewest, taken from the left."""
     labels: list[str] = []
 
     def count(columns: list[str]) -> int:
-        return sum(len(grouped(cell.rows, columns)) for cell in report.cells)
+        return sum(len(grouped(cell.rows, columns)) for cell in report.tabled)
 
-    for column in dict.fromkeys(name for c in report.cells for row in c.rows for name in row):
+    for column in dict.fromkeys(name for c in report.tabled for row in c.rows for name in row):
         if count([*labels, column]) > count(labels):
             labels.append(column)
     return labels
@@ -150,7 +185,7 @@ def _label_columns(report: "SweepReport") -> list[str]:
 def named_plots(report: "SweepReport") -> dict[str, Plot]:
     """The sweep file's plots, or else one for each of the first measurements, by file name."""
     declared = report.manifest.plots
-    taken, plots = {plot.name for plot in declared}, {}
+    taken, plots = {"results", *(plot.name for plot in declared)}, {}
     for plot in declared or _automatic_plots(report):
         name = plot.name
         if name is None:
@@ -165,9 +200,10 @@ def named_plots(report: "SweepReport") -> dict[str, Plot]:
 
 def _automatic_plots(report: "SweepReport") -> list[Plot]:
     rows = [row for row in report.rows() if row["cell_status"] == "ok"]
-    labels, columns = _label_columns(report), _measured_columns(report)
+    labels, columns = label_columns(report), measured_columns(report)
     varying = [name for name in dict.fromkeys([*labels, *report.axes]) if name != "seed"]
     numeric = [name for name in varying if all(is_number(row.get(name)) for row in rows)]
+    numeric = [name for name in numeric if name != "budget"]  # which most methods do not have
     numeric.sort(key=lambda name: (name not in _STEPS, -len(distinct(rows, name))))
     x = [*numeric, *varying, *report.axes, "cell"][0]
     series = [name for name in varying if name != x]

@@ -38,7 +38,9 @@ class Plot:
     panels: list[str] = field(default_factory=list)
     where: dict[str, list[Any]] = field(default_factory=dict)
     last: bool = False  # only each cell's last row
-    lines: bool | None = None  # whether points are joined; if None, where x is a number
+    lines: bool | None = None  # whether points are joined, which they are only where x is a number
+    bars: bool | None = None  # in place of points; if None, for sizes, times and ratios
+    baseline: dict[str, list[Any]] = field(default_factory=dict)  # the rows that y is divided by
     log_x: bool = False
     log_y: bool = False
     log_colour: bool = False
@@ -67,7 +69,7 @@ _SLURM = {
 _PLOT = {
     **_of_kind(str, "x y colour name title x_label y_label colour_label"),
     **_of_kind(str, "series panels", many=True),
-    **_of_kind(bool, "last lines log_x log_y log_colour"),
+    **_of_kind(bool, "last lines bars log_x log_y log_colour"),
     **_of_kind(float, "y_min y_max"),
 }
 
@@ -105,7 +107,9 @@ def slurm_settings(table: object) -> dict[str, Any]:
 def plot_settings(table: object) -> Plot:
     if isinstance(table, Mapping):
         table = {re.sub("(?i)color", "colour", str(key)): value for key, value in table.items()}
-    settings = named(table, [*_PLOT, "where"])
+    settings = named(table, [*_PLOT, "where", "baseline"])
+    if isinstance(settings.get("baseline"), str):
+        settings["baseline"] = {"method": settings["baseline"]}
     if missing := [name for name in "xy" if name not in settings]:
         raise InputError(f"{' and '.join(missing)} must be given")
     for name, value in settings.items():
@@ -115,7 +119,9 @@ def plot_settings(table: object) -> Plot:
         elif isinstance(value, Mapping):
             settings[name] = {str(key): _plain_values(item) for key, item in value.items()}
         else:
-            raise InputError(f"where must be a table, as in {{ batch = 8 }}, got {value!r}")
+            raise InputError(f"{name} must be a table, as in {{ batch = 8 }}, got {value!r}")
+    if any(len(values) != 1 for values in settings.get("baseline", {}).values()):
+        raise InputError("baseline takes one value for each column")
     if not re.fullmatch(r"\w[\w.-]{0,80}", settings.get("name", "plot")):
         raise InputError(f"name must be usable as a file's name, got {settings['name']!r}")
     return Plot(**settings)

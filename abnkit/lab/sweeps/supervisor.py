@@ -21,6 +21,7 @@ from unittest.mock import patch
 import filelock
 import torch
 
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps import catalog
 from abnkit.lab.sweeps.cell import SweepTask, environment, run_cell
 from abnkit.lab.sweeps.folder import CellResult
@@ -55,8 +56,14 @@ class _RunningCell:
         self.process.kill()
         self.process.join()
 
-    def failure(self, seconds: float, overran: bool) -> CellResult:
-        code = self.process.exitcode or 0
+    def failure(self, seconds: float, overran: bool) -> CellResult | str:
+        """Why it stored nothing: a result, or text if that was no fault of the study's."""
+        code, sent = self.process.exitcode or 0, []
+        with suppress(EOFError):
+            while self.messages.poll():
+                sent.append(self.messages.recv())
+        if sent and isinstance(sent[-1], str):
+            return sent[-1]
         if overran:
             status, message = "timeout", f"stopped at the time limit of {self.task.time_limit:g} s"
         elif code == -signal.SIGKILL and _oom_kills() > self.oom_kills:
@@ -65,16 +72,13 @@ class _RunningCell:
             status, message = "crashed", f"killed by signal {-code} ({signal.strsignal(-code)})"
         else:
             status, message = "crashed", f"exited with status {code} and no result"
-        facts = None
-        with suppress(EOFError):
-            facts = self.messages.recv() if self.messages.poll() else None
         return CellResult(
             self.task.study,
             self.config,
             status,
             message,
             round(seconds, 3),
-            facts or environment(0),
+            sent[0] if sent else environment(0),
         )
 
 
@@ -85,7 +89,10 @@ def supervise(
     gpus: Sequence[str] | None = None,
     lifeline: int | None = None,
 ) -> None:
-    """Returns when every cell has a result, from this run or another, or `lifeline` closes."""
+    """Returns when every cell has a result, from this run or another, or `lifeline` closes.
+
+    If a cell could not write its result, it raises once the others have run.
+    """
     sys.path[:] = task.search_path
     waiting, free = list(cells), visible_gpus() if gpus is None else list(gpus)
     if catalog.is_built_in(task.study) and sum(not wants_gpu(cell) for cell in cells) > 1:
@@ -95,6 +102,7 @@ def supervise(
         torch.compiler.reset()  # imports dynamo, as every optimizer and the meta device do
     watched = [] if lifeline is None else [lifeline]
     running: list[_RunningCell] = []
+    unwritten = []
     try:
         while waiting or running:
             _start_what_fits(task, waiting, running, free, jobs)
@@ -109,13 +117,20 @@ def supervise(
                 if not task.folder.file_of(cell.config).exists():
                     if not alive and wait(watched, _GRACE_SECONDS):
                         return
-                    task.folder.store(cell.failure(seconds, overran=alive))
+                    if isinstance(failure := cell.failure(seconds, overran=alive), str):
+                        unwritten.append(failure)
+                    else:
+                        task.folder.store(failure)
                 cell.lock.release()
                 running.remove(cell)
                 free.extend(cell.gpus)
     finally:
         for cell in running:
             cell.stop()
+            # What stopped this run may have reached the cell's own processes first.
+            task.folder.remove_unless_ok(cell_id(cell.config))
+    if unwritten:
+        raise InputError(f"{unwritten[0]}; cells left pending: {len(unwritten)}")
 
 
 def _start_what_fits(
@@ -157,4 +172,7 @@ def _oom_kills() -> int:
 
 
 if __name__ == "__main__":
-    supervise(**pickle.load(sys.stdin.buffer), lifeline=sys.stdin.fileno())
+    try:
+        supervise(**pickle.load(sys.stdin.buffer), lifeline=sys.stdin.fileno())
+    except InputError as error:
+        sys.exit(str(error))

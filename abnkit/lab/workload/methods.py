@@ -17,6 +17,7 @@ from abnkit.lab.workload.blocks import (
 from abnkit.memory._private import BudgetedInductor, allow_recompiles
 
 METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "compile")
+BUDGETED = ("planned", "compile")
 DEFAULT_BUDGET = 0.5
 
 _CONVERSIONS: dict[str, dict[str, Any]] = {

@@ -48,6 +48,11 @@ def test_a_curve_is_the_mean_over_seeds_in_a_band_of_their_range(tmp_path):
     assert "mean and range of 3 seeds" in figure.get_suptitle()
 
 
+def test_a_method_has_its_colour_in_a_panel_of_its_own(tmp_path):
+    figure = made_up(tmp_path, CURVES, curve).plot(x="epoch", y="loss", panels="method")
+    assert all(a.lines[0].get_color() == look_of(a.get_title()).colour for a in figure.axes)
+
+
 def test_nothing_but_seeds_is_averaged(tmp_path):
     source = CURVES | {"case": [{"batch": 64}, {"batch": 164, "seed": 9, "method": "stock"}]}
     report = made_up(tmp_path, source, curve)
@@ -65,6 +70,61 @@ def test_nothing_but_seeds_is_averaged(tmp_path):
 def test_bytes_get_a_unit(tmp_path):
     (axes,) = made_up(tmp_path, CURVES, curve).plot(x="epoch", y="held_bytes").axes
     assert axes.get_ylabel() == "held memory (MiB)" and list(axes.lines[0].get_ydata()) == [4, 4]
+
+
+@pytest.mark.parametrize("lines", [{}, {"lines": True}])
+def test_categories_are_never_joined(tmp_path, lines):
+    source = toy(label=["a", "b"], sync=[False, True], seed=[0, 2])
+    report = made_up(tmp_path, source, lambda c: [{"area": 1.0, "held_bytes": 10 + c["seed"]}])
+    (points,) = report.plot(x="label", y="area", series="sync", **lines).axes
+    assert [line.get_linestyle() for line in points.lines] == ["None"] * 2
+    assert len({x for line in points.lines for x in line.get_xdata()}) == 4  # none hides another
+    (bars,) = report.plot(x="label", y="held_bytes", series="sync", **lines).axes
+    assert [bar.get_height() for bar in bars.patches] == [11] * 4 and bars.get_ylim()[0] == 0
+    assert [list(line.get_ydata()) for line in bars.lines] == [[10, 12]] * 4
+
+
+def test_a_ratio_is_to_the_baseline_at_the_same_point_and_seed(tmp_path):
+    def measure(cell):
+        if (cell["method"], cell["batch"]) == ("stock", 4):
+            return "out-of-memory"
+        share = 1 if cell["method"] == "stock" else cell["budget"]
+        return [{"peak_bytes": share * cell["batch"] * (1 + cell["seed"])}]
+
+    source = {"study": "memory", "grid": {"batch": [1, 2, 4], "seed": [0, 1]}}
+    source["case"] = [{"method": "stock"}, {"method": "compile", "budget": [0.25, 0.75]}]
+    plot = {"x": "batch", "y": "peak_bytes", "baseline": "stock", "where": {"method": "compile"}}
+    report = made_up(tmp_path, source | {"plot": plot}, measure)
+    figure = report.plot()
+    (axes,) = figure.axes
+    assert [list(line.get_ydata()) for line in axes.lines[:2]] == [[0.25] * 2, [0.75] * 2]
+    assert axes.get_ylabel() == "peak memory (ratio to stock)"
+    assert axes.get_xlabel() == "batch (samples)"
+    assert "4 left out for want of a baseline" in figure.get_suptitle()
+    report.save()
+    assert "| 0.75 | 0.75 | 0.75 |" in (tmp_path / "peak_bytes.md").read_text()
+    with pytest.raises(InputError, match="one value for each column"):
+        report.plot(x="batch", y="peak_bytes", baseline={"batch": [1, 2]})
+
+
+def test_a_table_has_units_and_the_range_over_seeds(tmp_path):
+    made_up(tmp_path, CURVES, curve).save()
+    lines = (tmp_path / "results.md").read_text().splitlines()
+    assert lines[2] == "| method | epoch | loss | held memory (MiB) |"
+    assert lines[-1] == "| inplace | 2 | 14 (12 to 17) | 4 |"
+    assert r"inplace & 2 & 14 (12 to 17) & 4 \\" in (tmp_path / "results.tex").read_text()
+
+
+def test_a_studys_column_replaces_nothing(tmp_path):
+    row = {"size": 100, "cell": "lstm", "cell_status": "odd", "status": 1, "result_size": 5}
+    report = made_up(tmp_path, toy(size=[1, 2]), lambda cell: [row | {"seed": 0}])
+    first = report.rows()[0]
+    assert (first["size"], first["result_size_"], first["result_size"]) == (1, 100, 5)
+    assert (first["cell"], first["result_cell"]) == (report.cells[0].id, "lstm")
+    assert (first["cell_status"], first["result_cell_status"]) == ("ok", "odd")
+    assert "result_seed" not in first and report.cells[0].rows[0]["size"] == 100
+    assert "The study's column cell is shown as result_cell." in report.notes()
+    assert "result_size_.pdf" in [path.name for path in report.save()]
 
 
 def test_what_a_log_axis_cannot_show_is_marked(tmp_path):
@@ -111,6 +171,11 @@ def test_the_report_keeps_a_users_text_as_text(tmp_path, capsys):
     svg = (tmp_path / "paper/area.svg").read_bytes()
     assert {*labels[1:], "<i>$_$</i>"} <= set(ElementTree.fromstring(svg).itertext())
     assert Image.open(tmp_path / "paper/area.png").width > 600
+    pdf = (tmp_path / "paper/area.pdf").read_bytes()
+    assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+    latex, markdown = ((tmp_path / f"paper/area.{end}").read_text() for end in ("tex", "md"))
+    assert r"\$\textbackslash{}nonsense\$ {[}/b{]}" in latex and not re.search("[<>|]", latex)
+    assert r'=cmd\|"x", y' in markdown and "<" not in markdown
     page = (tmp_path / "paper/report.html").read_text("utf-8")
     assert not re.search("<script|<i>|<b>|<link|href|url\\(", page)
     (picture,) = re.findall('src="(.*?)"', page)
@@ -129,7 +194,11 @@ def test_a_wrong_plot_is_named_and_the_rest_is_written(tmp_path):
 def test_an_unfinished_sweep_has_a_report(tmp_path, finished):
     source = toy({"x": "size", "y": "area", "where": {"size": 2}}, size=[1, 2])
     report = made_up(tmp_path, source, lambda c: [{"area": 1}] if c["size"] in finished else None)
-    assert [path.name for path in report.save()] == ["results.csv", "report.html"]
+    assert [path.name for path in report.save()] == [
+        "results.csv",
+        *["results.md", "results.tex"] * len(finished),
+        "report.html",
+    ]
 
 
 def test_results_outside_the_grid_are_kept_but_left_out(tmp_path):

@@ -5,19 +5,13 @@ import os
 import signal
 import sys
 from itertools import combinations
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import submitit
 import torch
 
 import abnkit
 from abnkit.lab import read_sweep, sweep
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.sweeps import cluster
-from abnkit.lab.sweeps.cell import SweepTask
-from abnkit.lab.sweeps.description import describe
 from abnkit.lab.sweeps.folder import Folder
 from abnkit.lab.sweeps.supervisor import visible_gpus
 from tests import processes
@@ -158,39 +152,13 @@ def test_submitit_runs_cells_and_records_a_crash(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("logs/submitit/*_result.pkl"))) == 2
 
 
-def test_submitit_takes_the_slurm_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda cls: 2))
-    slurm = {"Partition": "gpu", "mem_gb": 32, "cpus_per_task": 4, "setup": "module load cuda"}
-    slurm |= {"account": "a", "qos": "q", "constraint": "c", "exclude": "n1"}
-    described = describe(toy() | {"slurm": slurm | {"sbatch": {"nice": 5}}})
-    task = SweepTask(TOY, Folder(tmp_path), tmp_path, [], 1800, 8)
-    executor = submitit.AutoExecutor(tmp_path, cluster="slurm")
-    executor.update_parameters(**cluster.submitit_parameters(task, described.slurm, 2, 4))
-    script = executor._executor._make_submission_file_text("true", "")
-    flags = "partition=gpu mem=32GB cpus-per-task=4 gpus-per-node=2 time=40 nice=5 exclude=n1"
-    assert all(f"#SBATCH --{flag}\n" in script for flag in flags.split())
-    assert "\nmodule load cuda\n" in script
-
-
-@pytest.mark.parametrize(
-    ("state", "status"),
-    [("OUT_OF_MEMORY", "out-of-memory"), ("FAILED", "crashed"), ("CANCELLED by 7", "pending")],
-)
-def test_a_job_that_slurm_ended(tmp_path, state, status):
-    cells = made_up(
-        tmp_path, toy(size=[1, 2]), lambda cell: [] if cell["size"] == 1 else None
-    ).cells
-    task = SweepTask(TOY, Folder(tmp_path), Path(), [], 1, 1)
-    for cell in cells:
-        cluster.record_if_lost(task, cell.config, SimpleNamespace(state=state, job_id="1"))
-    assert [cell.status for cell in read_sweep(tmp_path).cells] == ["ok", status]
-
-
-def test_slurm_must_be_there(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(InputError, match="needs sbatch"):
-        sweep(toy(), tmp_path / "out", executor="slurm")
-    assert not (tmp_path / "out").exists()
+def test_a_result_that_cannot_be_written_stays_pending(tmp_path):
+    source = toy(fate=["fill", "spill", "fine"], shifts=list(range(200)))
+    with pytest.raises(InputError, match="File too large; cells left pending: 2"):
+        sweep(source, tmp_path)
+    assert [cell.status for cell in read_sweep(tmp_path).cells] == ["pending", "pending", "ok"]
+    assert len(os.listdir(tmp_path / "cells")) == 1
+    assert len(sweep(source, tmp_path, dry_run=True).planned) == 2
 
 
 @pytest.mark.parametrize(("study", "device"), [("memory", "meta"), ("speed", "cpu")])

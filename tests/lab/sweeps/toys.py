@@ -1,9 +1,11 @@
 """Studies that take no time, and misbehave on request."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,7 +15,9 @@ import torch
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import Range
 
-Fate = Literal["fine", "raise", "refuse", "abort", "exit", "allocate", "hang", "tensor"]
+Fate = Literal[
+    "fine", "raise", "refuse", "abort", "exit", "allocate", "hang", "tensor", "fill", "spill"
+]
 
 
 def square(
@@ -52,6 +56,10 @@ def square(
             rank.wait()
         case "tensor":
             return {"area": torch.ones(2)}
+        case "fill" | "spill":  # as on a full disk: its result does not fit, or its own file
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+            with tempfile.TemporaryFile() as file:
+                file.write(bytes(3000 * (fate == "spill")))
     area = (torch.tensor(size, dtype=getattr(torch, dtype)) ** 2).float()
     return [
         {"shift": s, "area": area + s, "noise": torch.rand(()), "pid": os.getpid()} for s in shifts
