@@ -30,8 +30,8 @@ def shards_lent(model: nn.Module) -> Iterator[list[nn.Parameter]]:
             shard.grad = None
         yield list(gradients)
     except BaseException:
-        if modules[0] is model and hasattr(model, "reset_iter_state"):
-            modules[0].reset_iter_state()
+        if modules[0] is model and (reset := getattr(model, "reset_iter_state", None)):
+            reset()
         raise
     finally:
         for module in modules:

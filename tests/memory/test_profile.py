@@ -1,5 +1,6 @@
 """The profiler's figures, against counts by hand and against the allocator's."""
 
+import cProfile
 import gc
 import weakref
 from dataclasses import dataclass, replace
@@ -115,7 +116,8 @@ def test_inside_recompute(bits, share):
 
 def test_a_fused_call_counts_for_its_norm():
     report = profile_memory(network("recompute"), torch.randn(2, 3, 16, 16))
-    assert layers_of(report)["layer1.0.bn2"] == pytest.approx(2 * 16**3 * 4, rel=0.01)
+    activation, channel_table = 2 * 16**3 * 4, 4 * 16 * 8
+    assert layers_of(report)["layer1.0.bn2"] == activation + channel_table
     assert report.ops[0].name == "activated_batch_norm"
 
 
@@ -211,6 +213,35 @@ def test_the_largest_batch_fits_and_one_more_does_not(method, precision):
 
     largest = at(3).largest_batch("100 MiB")
     assert at(largest).total_peak_bytes <= 100 * 2**20 < at(largest + 1).total_peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("argument", "batch"),
+    [
+        ([torch.ones(3, 8, 8), torch.ones(3, 9, 8)], 2),
+        ([torch.ones(3, 8, 8)] * 5, 5),
+        ([torch.ones(4, 3, 8, 8), torch.ones(4, 3, 4, 4)], 4),
+    ],
+    ids=["images of two sizes", "images", "pyramid"],
+)
+def test_the_batch_of_a_list(argument, batch):
+    class OnEach(nn.Conv2d):
+        def forward(self, items):
+            return [nn.Conv2d.forward(self, x) for x in items]
+
+    assert profile_memory(OnEach(3, 4, 1), argument).batch == batch
+
+
+def test_the_work_is_linear_in_depth():
+    def calls(depth):
+        blocks = ((nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU()) for _ in range(depth))
+        model = nn.Sequential(*(layer for block in blocks for layer in block))
+        with cProfile.Profile() as profiler:
+            profile_memory(model, torch.randn(2, 2, 2, 2))
+        return sum(entry.callcount for entry in profiler.getstats())
+
+    calls(1)
+    assert calls(32) < 9 * calls(4)
 
 
 def test_largest_batch_at_the_edges():

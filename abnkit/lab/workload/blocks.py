@@ -156,7 +156,7 @@ def _run_checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
-def _run_segments(chain: nn.Sequential, starts: list[int], input: Any) -> Any:
+def _run_segments(chain: Any, starts: list[int], input: Any) -> Any:
     layers = list(chain)
     input = _run_in_turn(layers[: starts[0]], input)
     for start, end in pairwise([*starts, len(layers)]):
