@@ -6,16 +6,17 @@ from dataclasses import asdict
 from abnkit.cli.arguments import add_device_and_out, add_flag, positive
 from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.lab.bench.card import CardBenchmark, benchmark_card_steps
+from abnkit.lab.bench.host import HostBenchmark, benchmark_host
 from abnkit.lab.bench.layers import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
 from abnkit.lab.bench.steps import StepBenchmark, benchmark_steps
 from abnkit.lab.common import results
 from abnkit.lab.common.parameters import one_of
 
-_PARTS = ("layers", "steps", "card")
+_PARTS = ("layers", "steps", "card", "host")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=_PARTS, help="default: the first two, and on a GPU all")
+    parser.add_argument("--only", choices=_PARTS, help="default: layers, steps, and on a GPU card")
     parser.add_argument(
         "--batch",
         type=positive,
@@ -52,11 +53,13 @@ def run(options: argparse.Namespace) -> int:
 
 def _measure(
     part: str, batch: int | None, options: argparse.Namespace
-) -> LayerBenchmark | StepBenchmark | CardBenchmark:
+) -> LayerBenchmark | StepBenchmark | CardBenchmark | HostBenchmark:
     layouts = list(dict.fromkeys(one_of("layout", name, LAYOUTS) for name in options.layouts))
     dtypes = list(dict.fromkeys(one_of("dtype", name, DTYPES) for name in options.dtypes))
     with shown_progress() as progress:
         rest = (options.peers, options.device, progress)
+        if part == "host":
+            return benchmark_host(options.rounds, options.device, progress)
         if part == "card" or batch is None:
             return benchmark_card_steps(batch, options.rounds, layouts, *rest)
         if part == "layers":

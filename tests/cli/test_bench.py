@@ -52,6 +52,14 @@ def test_whole_steps(best, tmp_path, monkeypatch, capsys):
     assert max(packed, exact) < stock and rows[2]["peak_share"] == exact / stock
 
 
+def test_the_hosts_time(best, tmp_path, monkeypatch):
+    monkeypatch.setattr("abnkit.lab.bench.host.STEPS_A_ROUND", 1)
+    assert main(["bench", "--only", "host", "--rounds", "1", "--out", str(tmp_path)]) == 0
+    stock, converted, *_ = json.loads((tmp_path / "bench-host.json").read_text())["summary"]
+    assert stock["share of stock"] == 1 and converted["method"] == "convert"
+    assert 100 < stock["Python calls"] != converted["Python calls"]
+
+
 def test_the_cards_time_leaves_out_host_events_and_ranges():
     def event(device, start, end, **options):
         return FunctionEvent(0, "", 0, start, end, device_type=device, **options)

@@ -41,8 +41,8 @@ class _NarrowBlock(nn.Module):
         if self.downsample is not None:
             skip = self.downsample(x)
         out += skip
-        out = self.relu(out)
-        return out
+        result: Tensor = self.relu(out)
+        return result
 
 
 @dataclass(frozen=True)
