@@ -28,6 +28,7 @@ HOMES = {
     "identity": "sync.pairing:Identity",
     "roll call": "sync.uneven_inputs:RollCall",
     "AddActivate": "rewrite.stock:AddActivate",
+    "GroupNormAddActivate": "rewrite.stock:GroupNormAddActivate",
     "NormAddActivate": "rewrite.stock:NormAddActivate",
     "extended class": "rewrite.fusion.classes:blank",
     "norm": "rewrite.fusion.installing:as_norm",

@@ -6,8 +6,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
+from abnkit import ops
 from abnkit.functional.call import LayerCall, Options, checked_options
-from abnkit.functional.checks import check_tensors
+from abnkit.functional.checks import check_tensors, one_value_error
 from abnkit.functional.group_autograd import GroupCall, apply_group_node, plain_group_layer
 from abnkit.functional.naming import describe
 from abnkit.ops import Running
@@ -98,3 +99,16 @@ def run_group_layer(call: GroupCall) -> Tensor:
     )
     scope = active_scope() if differentiable and is_concrete(call.x) else None
     return apply_group_node(call._replace(x=dense(call.x)), scope)
+
+
+def run_batch_norm_with_prelu(call: LayerCall, slope: Tensor) -> Tensor:
+    """BatchNorm's kernels take the statistics, and the whole batch is then one sample to ours."""
+    x, residual, weight, bias, running, options = call[:6]
+    check_tensors(call)
+    if options.training and x.numel() == x.size(1):
+        raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
+    x, settings = dense(x), (options.training, options.momentum, options.eps, 0, 1.0, None, None)
+    with torch.no_grad():
+        table = ops.forward(x, None, None, None, None, None, running, *settings)[1]
+    tensors = x, residual, weight, bias, slope
+    return run_group_layer(GroupCall(*tensors, x.size(1), options, x.dtype, table[:2, None]))

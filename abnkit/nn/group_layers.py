@@ -72,7 +72,8 @@ class SampleNormAct(nn.Module):
     def _groups(self) -> int | None:
         return None
 
-    def _options(self) -> Options:
+    def _options(self, training: bool = True) -> Options:
+        """As `ABN._options`. The mode makes no difference here."""
         return group_options(self, self.eps, self.activation, self.activation_param)
 
 

@@ -24,10 +24,11 @@ import torch
 from torch import Tensor
 
 from abnkit.ops import group_reference
-from abnkit.ops.backends import checking_memory
+from abnkit.ops.backends import backend_for, checking_memory
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.families import OpFamily
 from abnkit.ops.group_first_use import disagreement
+from abnkit.ops.recording import recording
 from abnkit.ops.schemas import TAGS
 
 _OPERANDS = "Tensor x, Tensor? residual, Tensor statistics, Tensor affine"
@@ -55,6 +56,8 @@ class GroupKernels(NamedTuple):
 
 def group_kernels_for(x: Tensor) -> GroupKernels:
     if not is_concrete(x):
+        return _TRACEABLE
+    if recording.is_on and (x.is_meta or backend_for(x.device).name == "reference"):
         return _TRACEABLE
     return _FAKE if x.is_meta else FAMILY.on(x.device)
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from abnkit.nn import ABN, ABNSync
+from abnkit.nn.group_layers import SampleNormAct
 from abnkit.remat.scope import check_bits
 from abnkit.rewrite._private import BatchNorm, buffers_of
 from abnkit.rewrite.fusion import known
@@ -22,6 +23,7 @@ from abnkit.rewrite.fusion.classes import (
     why_class_stays,
     why_forward_stays,
 )
+from abnkit.rewrite.fusion.group_norms import is_converted_sample_norm, is_sample_norm
 from abnkit.rewrite.fusion.installing import (
     FusingForward,
     Settings,
@@ -45,9 +47,10 @@ def convert(
 ) -> Module:
     """Makes `model` hold about half as much for backward, and returns it. See docs/convert.md.
 
-    Each BatchNorm runs in one kernel with the addition and activation that follow it, under
-    `abnkit.recompute`. The function, the modules, the parameters and the state dict stay as they
-    were. A second call replaces the settings of the first. `abnkit.summary` lists what is fused.
+    Each BatchNorm, GroupNorm and InstanceNorm runs in one kernel with the addition and activation
+    that follow it, under `abnkit.recompute`. The function, the modules, the parameters and the
+    state dict stay as they were. A second call replaces the settings of the first.
+    `abnkit.summary` lists what is fused.
 
     Args:
         strategy: "recompute" keeps each norm's input. "inplace" keeps its output where the
@@ -66,7 +69,7 @@ def convert(
     with all_or_nothing(model):
         for module in model.modules():
             _convert_one(module, Settings(strategy, bits), sync)
-        if not any(isinstance(module, GuardedNorm | ABN) for module in model.modules()):
+        if not any(map(has_kernels, model.modules())):
             warnings.warn(_nothing_to_save(model), stacklevel=2)
     return model
 
@@ -89,6 +92,15 @@ def is_batch_norm(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return "BatchNorm" in str(module.original_name)
     return isinstance(module, BatchNorm)
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Stock, converted or one of abnkit's layers."""
+    return is_batch_norm(module) or is_sample_norm(module) or has_kernels(module)
+
+
+def has_kernels(module: nn.Module) -> bool:
+    return isinstance(module, GuardedNorm | ABN | SampleNormAct) or is_converted_sample_norm(module)
 
 
 @contextmanager
@@ -121,9 +133,12 @@ def _check_all_can_sync(model: nn.Module) -> None:
 
 
 def _nothing_to_save(model: nn.Module) -> str:
-    cause, cure = "it has no BatchNorm", "torch.utils.checkpoint saves memory in any model"
+    cause, cure = (
+        "it has no BatchNorm, GroupNorm or InstanceNorm",
+        "torch.utils.checkpoint saves memory in any model",
+    )
     for name, norm in model.named_modules():
-        if is_batch_norm(norm):
+        if is_norm(norm):
             cause = f"all its norms are left alone, {name or 'the first'} as {why_left_alone(norm)}"
             cure = "abnkit.summary(model) gives each one's reason"
             break
@@ -136,7 +151,7 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
             set_class(module, extended(type(module), as_sync_layer))
             vars(module)["_identity"] = Identity()
             module.group = None  # type: ignore[assignment]
-    elif is_batch_norm(module):
+    elif is_batch_norm(module) or is_sample_norm(module):
         if why_left_alone(module) is None:
             convert_norm(module, settings, sync)
     elif why_forward_stays(module) is None:
@@ -154,4 +169,6 @@ def _calls_norms(module: nn.Module) -> bool:
     is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
     if is_torchs and not isinstance(module, nn.Sequential | fx.GraphModule):
         return False
-    return any(isinstance(part, BatchNorm | ABN) for part in module.modules())
+    return not isinstance(module, SampleNormAct) and any(
+        is_norm(part) for part in _python_modules(module)
+    )

@@ -8,6 +8,7 @@ from torch import nn
 
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
+from abnkit.nn.group_layers import SampleNormAct
 from abnkit.nn.state import STATISTICS, NormState
 from abnkit.rewrite._private import buffers_of, children_of, is_observed
 from abnkit.rewrite.converting import Module, check_model
@@ -16,7 +17,7 @@ from abnkit.rewrite.fusion.bindings import uninstall
 from abnkit.rewrite.fusion.classes import original_class, set_class
 from abnkit.rewrite.fusion.norms import GuardedNorm
 from abnkit.rewrite.narrowing import statistics_fit
-from abnkit.rewrite.stock import NormAddActivate, activation_module
+from abnkit.rewrite.stock import GroupNormAddActivate, NormAddActivate, activation_module
 from abnkit.rewrite.usage import Usage
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -35,7 +36,7 @@ def revert(model: Module) -> Module:
     `SyncBatchNorm` before `convert` still synchronises. See docs/convert.md.
     """
     check_model("revert", model)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, ABN)}
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, ABN | SampleNormAct)}
     for name, layer in layers.items():
         layer._options(True)  # refuses bad settings before anything has changed
         if not has_abnkits_forward(layer):
@@ -59,7 +60,7 @@ def revert(model: Module) -> Module:
     return model
 
 
-def has_abnkits_forward(layer: ABN) -> bool:
+def has_abnkits_forward(layer: nn.Module) -> bool:
     return "forward" not in vars(layer) and layer.forward.__module__.startswith("abnkit.nn.")
 
 
@@ -92,6 +93,7 @@ def _unconvert(module: nn.Module) -> None:
         module._release()
         set_class(module, original_class(module))
     if vars(module).pop("_abnkit", None) is not None:
+        vars(module).pop("_record", None)
         uninstall(module)
 
 
@@ -108,9 +110,13 @@ def _replace_layer(layer: Any, usage: Usage) -> None:
     if options.absolute and layer.weight is not None:
         with torch.no_grad():
             layer.weight.copy_(scale_of(layer.weight, options))
-    norm = _stock_norm_for(layer, usage)
     for key in _LAYER_STATE + _LAYER_SETTINGS:
         vars(layer).pop(key, None)
+    if isinstance(layer, SampleNormAct):
+        set_class(layer, GroupNormAddActivate)
+        layer.act = activation
+        return
+    norm = _stock_norm_for(layer, usage)
     _match_statistics_to_weight(layer)
     set_class(layer, norm or NormAddActivate)
     if norm is None:

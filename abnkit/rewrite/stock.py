@@ -67,3 +67,20 @@ class NormAddActivate(nn.Module):
     track_running_stats: bool
     momentum: float | None
     eps: float
+
+
+@pickled_stably
+class GroupNormAddActivate(nn.Module):
+    """A `GroupNormAct` or `InstanceNormAct` in stock operations, under the same keys."""
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        groups = getattr(self, "num_groups", self.num_features)
+        y = F.group_norm(x, groups, self.weight, self.bias, self.eps)
+        out: Tensor = self.act(y if residual is None else y + residual.to(y.dtype))
+        return out
+
+    act: nn.Module
+    weight: Tensor | None
+    bias: Tensor | None
+    num_features: int
+    eps: float

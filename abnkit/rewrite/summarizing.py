@@ -2,16 +2,17 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from abnkit.nn import ABN, ABNSync, InPlaceABN
+from abnkit.nn.group_layers import SampleNormAct
 from abnkit.reports import Report, Row
-from abnkit.rewrite.converting import check_model, is_batch_norm, why_not_followed
+from abnkit.rewrite.converting import check_model, has_kernels, is_norm, why_not_followed
 from abnkit.rewrite.fusion.dry_run import expected_fusions
 from abnkit.rewrite.fusion.installing import why_left_alone
-from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, Fusion, GuardedNorm
+from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, Fusion
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,8 +68,10 @@ class ConversionSummary(Report):
 def summary(model: nn.Module) -> ConversionSummary:
     """Each norm of a converted model: what is fused with it, or why nothing is."""
     check_model("summary", model)
-    norms = {n: m for n, m in model.named_modules() if is_batch_norm(m) or isinstance(m, ABN)}
-    unseen = any(isinstance(m, GuardedNorm) and m._record.outcome is None for m in norms.values())
+    norms = {n: m for n, m in model.named_modules() if is_norm(m)}
+    unseen = any(
+        "_record" in vars(m) and vars(m)["_record"].outcome is None for m in norms.values()
+    )
     expected = expected_fusions(model) if unseen else {}
     sites = (_site(name, norm, expected.get(norm)) for name, norm in norms.items())
     return ConversionSummary(tuple(_with_callers_fault(site, model) for site in sites))
@@ -84,17 +87,17 @@ def _with_callers_fault(site: NormSite, model: nn.Module) -> NormSite:
     return site
 
 
-def _site(name: str, norm: nn.Module, expected: Fusion | None) -> NormSite:
-    if isinstance(norm, ABN):
+def _site(name: str, norm: Any, expected: Fusion | None) -> NormSite:
+    if isinstance(norm, ABN | SampleNormAct):
         inverts = isinstance(norm, InPlaceABN) and norm._options(True).invertible
         pattern, method = f"{type(norm).__name__} ({norm.activation})", _method(inverts)
         return NormSite(name, True, pattern, method, isinstance(norm, ABNSync), True, "")
-    if not isinstance(norm, GuardedNorm):
+    if not has_kernels(norm):
         why = f"left alone: {why_left_alone(norm) or 'abnkit.convert has not been called on it'}"
         return NormSite(name, False, "norm", None, isinstance(norm, nn.SyncBatchNorm), False, why)
-    sync, outcome = norm._identity is not None, norm._record.outcome or expected
+    sync, outcome = getattr(norm, "_identity", None) is not None, norm._record.outcome or expected
     if outcome is None:
-        why = _UNSEEN + ", or its own forward does the work" * norm._owns_forward
+        why = _UNSEEN + ", or its own forward does the work" * getattr(norm, "_owns_forward", False)
         return NormSite(name, False, "norm", None, sync, False, why)
     activates = outcome.activation != "identity"
     pattern = " + ".join(["norm", *["add"] * outcome.adds, *[outcome.activation] * activates])

@@ -20,7 +20,8 @@ def scrambled(model):
             if getattr(norm, "running_var", None) is not None:
                 norm.running_var.uniform_(0.5, 2)
                 norm.running_mean.normal_(0, 0.3)
-            if hasattr(norm, "running_var") and norm.weight is not None:
+            is_norm = hasattr(norm, "running_var") or isinstance(norm, nn.GroupNorm)
+            if is_norm and norm.weight is not None:
                 norm.weight.uniform_(0.5, 1.5).mul_(torch.randn_like(norm.weight).sign())
                 norm.bias.normal_(0, 0.3)
     return model

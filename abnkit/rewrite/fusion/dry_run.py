@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from abnkit.rewrite.fusion import harmless, known
 from abnkit.rewrite.fusion.bindings import installed_on
 from abnkit.rewrite.fusion.evaluator import Evaluator
+from abnkit.rewrite.fusion.group_norms import GroupSite
 from abnkit.rewrite.fusion.norms import Fusion, Site
 from abnkit.rewrite.fusion.placeholders import Placeholder
 
@@ -141,3 +142,15 @@ class _Walker(Evaluator):
 
     def is_own_call(self, site: Site) -> bool:
         return True
+
+    def why_stock(self, site: GroupSite) -> str | None:
+        return None
+
+    def is_like_input(self, site: Site) -> bool:
+        return True
+
+    def slopes(self, site: Site, slope: Any) -> bool:
+        return not site.syncs
+
+    def casts(self, site: Site, method: str, target: Any) -> bool:
+        return type(site) is GroupSite and type(target) is Placeholder

@@ -1,6 +1,7 @@
 """Runs a converted model's code, and holds each norm back until it knows what follows."""
 
 import operator
+from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
@@ -15,7 +16,16 @@ from abnkit.remat.storages import before_exposure, before_foreign_code, is_expos
 from abnkit.rewrite._private import BatchNorm, is_observed
 from abnkit.rewrite.fusion import harmless, known
 from abnkit.rewrite.fusion.bindings import BoundForward
+from abnkit.rewrite.fusion.group_norms import (
+    FUNCTIONAL_SITES,
+    SAMPLE_FORWARDS,
+    SAMPLE_NORMS,
+    GroupSite,
+    is_converted_sample_norm,
+    layer_site,
+)
 from abnkit.rewrite.fusion.norms import (
+    CALLED_FROM_OUTSIDE,
     HOOKED,
     IDENTITY,
     GuardedNorm,
@@ -29,6 +39,7 @@ from abnkit.rewrite.fusion.waiting import Deferred, WaitingNorms
 
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodDescriptorType)
 _NORM_FORWARDS = (GuardedNorm.forward, BatchNorm.forward, nn.SyncBatchNorm.forward)
+_NOT_ORDINARY = "its input is not an ordinary tensor"
 
 # The `forward` of each converted norm's class that has its own, and that class.
 OWN_FORWARDS: dict[object, Any] = {}
@@ -50,7 +61,7 @@ class Evaluator(WaitingNorms):
         except BaseException as error:
             self.settle_after(type(error))
             raise
-        self.settle(self.RETURNED)
+        self.settle(CALLED_FROM_OUTSIDE if isinstance(self.module, SAMPLE_NORMS) else self.RETURNED)
         return self.value(result)
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +106,14 @@ class Evaluator(WaitingNorms):
             return self._invoke(forward, forward, args, kwargs, follow=True)
 
     def method(self, name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`owner.name(...)`, for the names that could be a tensor's activation or addition."""
+        """`owner.name(...)`, for the names of a tensor's activations, additions and casts."""
         if issubclass(type(owner), nn.Module):  # as in `self.relu(x)`
             return self.call(getattr(self.reading(owner, name), name), *args, **kwargs)
-        if isinstance(self.module, GuardedNorm) and owner is self.module._statistics().batches:
+        if name in known.CASTS:
+            target = self.value(args[0]) if len(args) == 1 and not kwargs else None
+            if (site := _site_of(owner)) is not None and self.casts(site, name, target):
+                return owner
+        elif isinstance(self.module, GuardedNorm) and owner is self.module._statistics().batches:
             if all(map(self.is_data, (owner, *args, kwargs))):  # it counts its own batch
                 return self.execute(getattr(owner, name), [*args], kwargs)
         elif _site_of(owner) is not None or type(owner) is Tensor:
@@ -123,6 +138,10 @@ class Evaluator(WaitingNorms):
             return False
         if site.syncs and _site_of(other) and self.waiting.index(other) > self.waiting.index(item):
             return False  # it has to run before the other, which can take the addition instead
+        if site.cast is not None or (second and not self.is_like_input(site)):
+            return False
+        if type(_site_of(other)) is GroupSite and not self.is_like_input(other.site):
+            self.value(other, "it is a residual")  # its input cannot stand in for it
         if not self.addable(site.x, _stand_in(other), same_layout=second):
             return False
         residual = self.value(other, "it is a residual", last_reader=True)
@@ -149,10 +168,20 @@ class Evaluator(WaitingNorms):
             norm, *inputs = [*([] if owner is None else [owner]), *args, *kwargs.values()] or [None]
             if isinstance(norm, GuardedNorm) and len(inputs) == 1 and kwargs.keys() <= {"input"}:
                 return self._norm(norm, inputs[0])
+        if function in SAMPLE_FORWARDS:
+            norm, *inputs = [*([] if owner is None else [owner]), *args, *kwargs.values()] or [None]
+            if is_converted_sample_norm(norm) and len(inputs) == 1 and kwargs.keys() <= {"input"}:
+                x = self.value(inputs[0], "another norm follows", last_reader=True)
+                norm = self.reading(self.reading(norm, "weight"), "bias")
+                if isinstance(norm, nn.Module):
+                    return self._defer_group(layer_site(norm, function, x))
         if known.is_reader(function, owner):
+            is_producer = type(owner) in known.PRODUCERS
+            if is_producer and args and (site := _site_of(args[0])) and not self.may_resume:
+                site.reader = owner
             values = [self.value(argument, "no activation follows", True) for argument in args]
             out = self._harmless(target, values, kwargs)
-            return Deferred(None, out) if type(owner) in known.PRODUCERS else out
+            return Deferred(None, out) if is_producer else out
         if (result := self._known_function(bound, function, args, kwargs)) is not NotImplemented:
             return result
         if is_followable(function) and (follow or self._is_worth_following(owner, args)):
@@ -229,7 +258,18 @@ class Evaluator(WaitingNorms):
                 return self.add(args[0], args[1], function in known.ADDS_IN_PLACE)
         elif function is F.batch_norm:
             return self._functional_norm(*args[:1], *map(self.value, args[1:]), **kwargs)
+        elif function in FUNCTIONAL_SITES and args and is_converted_sample_norm(self.module):
+            values = [self.value(args[0], "another norm follows"), *map(self.value, args[1:])]
+            stock = partial(function, *values, **kwargs)
+            return self._defer_group(
+                FUNCTIONAL_SITES[function](self.module, stock, *values, **kwargs)
+            )
         elif args and (site := _site_of(args[0])) is not None and self.is_data((args[1:], kwargs)):
+            if function in known.PRELUS and len(args) == 2 and not kwargs:
+                if site.activation is not IDENTITY or not self.slopes(site, args[1]):
+                    return NotImplemented
+                site.activation, site.slope = known.PRELU, args[1]
+                return args[0]
             try:
                 if function in known.DROPOUTS and known.drops_nothing(*args[1:], **kwargs):
                     return args[0]
@@ -264,10 +304,17 @@ class Evaluator(WaitingNorms):
         if self.waiting and not self.is_data((site.x, site.weight, site.bias, *site.running)):
             self.settle("a norm that shares its statistics runs next")
         if not self.can_fuse(site.x):
-            return self.compute(site, "its input is not an ordinary tensor", False)
+            return self.compute(site, _NOT_ORDINARY, False)
         site.owns_input, site.is_fusable = owns_input, True
         self.waiting.append(item := Deferred(site))
         return item
+
+    def _defer_group(self, site: GroupSite) -> Any:
+        why = self.why_stock(site)
+        if why is None:
+            return self._defer(site, False)
+        self.settle("a stock norm runs next")
+        return self.compute(site, why, False)
 
     def execute(self, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return target(*args, **kwargs)
@@ -310,6 +357,22 @@ class Evaluator(WaitingNorms):
 
     def is_own_call(self, site: Site) -> bool:
         return site.is_plain()
+
+    def why_stock(self, site: GroupSite) -> str | None:
+        with unguarded():
+            return site.why_stock() if is_ordinary(site.x) else _NOT_ORDINARY
+
+    def is_like_input(self, site: Site) -> bool:
+        return site.is_like_input()
+
+    def slopes(self, site: Site, slope: Any) -> bool:
+        return site.takes_slope(slope)
+
+    def casts(self, site: Site, method: str, target: Any) -> bool:
+        if method != "type_as":
+            return site.takes_cast(target)
+        is_near = type(target) is Tensor and target.device == site.x.device
+        return is_near and site.takes_cast(target.dtype)
 
 
 def _site_of(item: object) -> Site | None:

@@ -15,7 +15,7 @@ from abnkit.nn import ABN, ABNSync
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat.guards import GuardedRecompute, unguarded
 from abnkit.rewrite._private import BatchNorm, compiler_is_loaded
-from abnkit.rewrite.fusion.bindings import BoundForward
+from abnkit.rewrite.fusion.bindings import BoundForward, installed_on
 from abnkit.rewrite.fusion.classes import (
     Class,
     extended,
@@ -25,7 +25,8 @@ from abnkit.rewrite.fusion.classes import (
     why_class_stays,
 )
 from abnkit.rewrite.fusion.evaluator import OWN_FORWARDS
-from abnkit.rewrite.fusion.norms import GuardedNorm, GuardedSyncNorm
+from abnkit.rewrite.fusion.group_norms import SAMPLE_NORMS, is_sample_norm, why_sample_norm_stays
+from abnkit.rewrite.fusion.norms import GuardedNorm, GuardedSyncNorm, Record
 from abnkit.rewrite.fusion.saving_check import SavingCheck
 from abnkit.rewrite.fusion.shortcuts import QuickEvaluator
 from abnkit.rewrite.fusion.sync_guard import SyncGuard
@@ -70,7 +71,8 @@ class UnguardedForward(BoundForward):
 def _evaluate(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or plain_ops_needed():
         return _AdoptingEvaluator(module).run(forward, args, kwargs)
-    with GuardedRecompute(module._abnkit and module._abnkit.bits), SavingCheck():
+    check = nullcontext() if isinstance(module, SAMPLE_NORMS) else SavingCheck()  # not a model
+    with GuardedRecompute(module._abnkit and module._abnkit.bits), check:
         return _AdoptingEvaluator(module).run(forward, args, kwargs)
 
 
@@ -84,7 +86,9 @@ class _AdoptingEvaluator(QuickEvaluator):
 
 
 def why_left_alone(norm: nn.Module) -> str | None:
-    """Why a BatchNorm cannot become a `GuardedNorm`, if it cannot."""
+    """Why a norm cannot be converted, if it cannot."""
+    if is_sample_norm(norm):
+        return why_sample_norm_stays(norm)
     if isinstance(norm, GuardedNorm):
         return None
     if why := why_class_stays(norm):
@@ -97,6 +101,11 @@ def why_left_alone(norm: nn.Module) -> str | None:
 
 
 def convert_norm(norm: Any, settings: Settings, sync: bool) -> None:
+    if is_sample_norm(norm):
+        vars(norm).update(_abnkit=settings, _record=Record())
+        if (forward := installed_on(norm)) is None or forward.owner() is not norm:
+            FusingForward.install(norm)
+        return
     base = original_class(norm)
     if base is nn.SyncBatchNorm and _trains_on_cpus():
         set_class(norm, extended(base, as_cpu_sync_norm))

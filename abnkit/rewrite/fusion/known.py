@@ -66,6 +66,10 @@ ACTIVATION_LAYERS: dict[type, tuple[Any, str, tuple[str, ...]]] = {
     )
 }
 
+PRELU = ActivationCall("prelu")  # its slope is a tensor, which the site holds
+PRELUS = {F.prelu, torch.prelu, Tensor.prelu}
+CASTS = {"to", "type", "type_as"}
+
 ADDS = {torch.add, Tensor.add, Tensor.add_, operator.add, operator.iadd}
 ADDS_IN_PLACE = {Tensor.add_, operator.iadd}
 DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d}

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from abnkit import _module_stack as module_stack
 from abnkit import _torch_private as private
 from abnkit._pickles import pickled_stably
-from abnkit.functional.call import LayerCall, checked_options
+from abnkit.functional.call import LayerCall, Options, checked_options
 from abnkit.functional.checks import FLOAT_DTYPES
+from abnkit.functional.groups import run_batch_norm_with_prelu
 from abnkit.functional.kept_channels import Capacities
 from abnkit.nn.state import STATISTICS, NormState
 from abnkit.ops import Running
@@ -115,6 +116,9 @@ class Site:
     residual: Tensor | None = None
     owns_input = False
     is_fusable = False  # known to have an ordinary input
+    slope: Tensor | None = None  # a PReLU's
+    cast: torch.dtype | None = None  # what the model converts the norm's output to
+    reader: Any = None  # the convolution or linear layer that alone will see the output
 
     def __init__(
         self,
@@ -138,7 +142,7 @@ class Site:
         """Inverting saves the output, so it needs to know that nothing will write to it."""
         name, param, inplace = self.activation
         # An in-place activation saved its output in the original too.
-        inverts = self.norm._inverts and (inplace or stays_unmodified)
+        inverts = self.norm._inverts and (inplace or stays_unmodified) and self.slope is None
         inverts = inverts and ACTIVATIONS[CODES[name]].inverse is not None and param != 0
         return Fusion(name, self.residual is not None, inverts, stopped_by)
 
@@ -150,6 +154,26 @@ class Site:
         if mean is None:
             return self.training and x.size(1) == self.norm.num_features
         return x.size(1) <= self.norm.num_features
+
+    def is_like_input(self) -> bool:
+        """Whether stock's result has the dtype and the layout of `x`."""
+        with unguarded():
+            return self.x.is_contiguous() or (self.x.dim() in (4, 5) and is_dense(self.x))
+
+    def takes_cast(self, dtype: object) -> bool:
+        return False
+
+    def takes_slope(self, slope: Any) -> bool:
+        with unguarded():
+            x = self.x
+            if self.syncs or not is_ordinary(slope) or slope.dim() != 1 or x.dim() < 2:
+                return False
+            fits = len(slope) in (1, x.size(1)) and slope.device == x.device
+            return fits and self._prelu_dtypes(slope)
+
+    def _prelu_dtypes(self, slope: Tensor) -> bool:
+        """Autocast runs a PReLU in 16 bits. Without it, stock wants one dtype."""
+        return self.x.dtype == (autocast_dtype(self.x) or slope.dtype)
 
     def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
         outcome, norm = self.outcome(stopped_by, stays_unmodified), self.norm
@@ -172,14 +196,26 @@ class Site:
             _let_stock_refuse(self.eps, self.training)
         if running.mean is None and running.batches is not None and norm.training:
             running.batches.add_(1)  # stock counts even when its statistics were set to None
-        name, param, inplace = self.activation
-        saves_output = name == "relu" or inplace
-        options = checked_options(
-            norm, self.training, self.momentum, self.eps, name, param, None, saves_output
-        )
         tensors = _in_stocks_layout(x, compiling), self.residual, self.weight, self.bias
-        call = LayerCall(*tensors, running, options, inverts, self.owns_input)
+        call = LayerCall(*tensors, running, self._options(), inverts, self.owns_input)
+        if self.slope is not None:
+            return self._run_with_slope(call, self.slope)
         return norm._run(call, (norm._group(), norm._identity) if syncs else None)
+
+    def _options(self) -> Options:
+        name, param, inplace = self.activation
+        kernels, saves_output = "leaky_relu" if name == "prelu" else name, name == "relu" or inplace
+        return checked_options(
+            self.norm, self.training, self.momentum, self.eps, kernels, param, None, saves_output
+        )
+
+    def _run_with_slope(self, call: LayerCall, slope: Tensor) -> Tensor:
+        used = self.norm._for_kernel(call.running, self.training, self.momentum)
+        out = run_batch_norm_with_prelu(call._replace(running=used), slope)
+        for old, new in zip(call.running[:2], used[:2], strict=True):
+            if self.training and old is not None and new is not None and new is not old:
+                old.copy_(new)  # the kernel updated a wider copy
+        return out
 
     def _suits_stock(self) -> bool:
         dtypes = {t.dtype for t in (self.weight, self.running.mean) if t is not None}
@@ -231,13 +267,28 @@ def _in_stocks_layout(x: Tensor, compiling: bool) -> Tensor:
         x = x.contiguous(memory_format=suggested_format(x))
     if 1 not in x.shape or not x.is_cpu:
         return x
-    # A dimension of one may have any stride, from which the next op would guess another layout.
-    if x.is_contiguous():
+    return with_usual_strides(x, x.is_contiguous())
+
+
+def with_usual_strides(x: Tensor, planar: bool) -> Tensor:
+    """A dimension of one may have any stride, from which the next op would guess another layout."""
+    if planar:
         usual = x.view(-1).view(x.shape)
     else:
         last = x.movedim(1, -1)
         usual = last.view(-1).view(last.shape).movedim(-1, 1)
     return x if usual.stride() == x.stride() else usual
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would make of `x` for a convolution, if it applies."""
+    if x.dtype == torch.float64:
+        return None
+    if not x.is_meta:
+        kind = x.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    empty = x.new_empty((0, 0), dtype=torch.float32)  # a memory profile has an autocast of its own
+    return None if (dtype := F.linear(empty, empty).dtype) == torch.float32 else dtype
 
 
 def is_ordinary(x: object) -> bool:

@@ -18,6 +18,7 @@ from collections import Counter
 from types import CodeType, FunctionType
 from typing import Any, cast
 
+from abnkit.rewrite.fusion.known import CASTS
 from abnkit.rewrite.fusion.liveness import Liveness, Names, assigned_name, is_followed, reads
 from abnkit.rewrite.fusion.sources import UnreadableError, mangled, recompiled
 
@@ -29,7 +30,7 @@ _FRAME_READERS = {"locals", "vars", "globals", "dir", "eval", "exec", "breakpoin
 _FRAME_GETTERS = {"_getframe", "currentframe"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _ADDS = {"add", "add_"}
-_TENSOR_METHODS = {"relu", "relu_", *_ADDS}
+_TENSOR_METHODS = {"relu", "relu_", *_ADDS, *CASTS}
 
 # By id, since hashing code is slow. Holding the original keeps its id from being used again.
 _copies: dict[int, tuple[CodeType, CodeType | str]] = {}

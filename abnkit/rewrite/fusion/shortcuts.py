@@ -37,7 +37,7 @@ class QuickEvaluator(Evaluator):
             return Evaluator.call(self, target, *args, **kwargs)
         if is_observed(target):
             return Evaluator.call(self, target, *args, **kwargs)
-        forward, state = kind.forward, target.__dict__
+        forward, state = getattr(kind, "forward", NotImplemented), target.__dict__  # if scripted
         if "forward" in state:
             if (copy := self._converted_forward(state, forward)) is not None:
                 return self.follow(copy, target, args, kwargs)
@@ -47,6 +47,8 @@ class QuickEvaluator(Evaluator):
                 if type(item) is Deferred and item.fresh and self._defers(target, item):
                     return self.waiting[-1]
             elif forward is known.READING_LAYERS.get(kind):
+                if type(item) is Deferred and item.site is not None and kind in known.PRODUCERS:
+                    item.site.reader = target
                 with unguarded():
                     x = self.value(item, "no activation follows", True)
                     if not self.waiting or self.is_data(x):

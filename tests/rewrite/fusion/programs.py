@@ -3,6 +3,8 @@
 import random
 import runpy
 
+from torch import nn
+
 HEAD = """
 import contextlib
 import torch
@@ -143,3 +145,23 @@ def program(seed, folder):
     lines = [*_method(dice, "forward", 6), *_method(dice, "other", 2)]
     (path := folder / f"program{seed}.py").write_text(HEAD + "\n" + "\n".join(lines))
     return runpy.run_path(path, run_name=path.stem)["Program"]()
+
+
+def with_other_norms(model, seed):
+    """Makes most BatchNorms group or instance norms, and some leaky ReLUs PReLUs."""
+    dice = random.Random(seed)
+    for name, module in list(model.named_modules()):
+        if dice.random() < 0.2:
+            continue
+        if isinstance(module, nn.LeakyReLU) and dice.random() < 0.5:
+            other = nn.PReLU(dice.choice([1, 4]), init=dice.choice([-0.5, 0.3]))
+        elif not isinstance(module, nn.BatchNorm2d):
+            continue
+        elif name in ("bn", "bn2", "unit.1"):  # the programs read these norms' buffers
+            other = nn.GroupNorm(dice.choice([1, 2, 4]), 4)
+            for key, buffer in module.named_buffers():
+                other.register_buffer(key, buffer)
+        else:
+            other = nn.InstanceNorm2d(4, affine=dice.random() < 0.5)
+        module.__class__, module.__dict__ = type(other), vars(other)  # plain lists hold it too
+    return model

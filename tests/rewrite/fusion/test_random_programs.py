@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import abnkit
-from tests.rewrite.fusion.programs import program
+from tests.rewrite.fusion.programs import program, with_other_norms
 from tests.rewrite.same import STRATEGIES, assert_close, fused, images, pair, scrambled, step
 
 EXAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "50"))
@@ -34,12 +34,16 @@ def stock_step(model, x, backward, run=None):
         return None
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_converted(strategy, tmp_path):
+@pytest.mark.parametrize(
+    ("strategy", "mixed"), [*((strategy, False) for strategy in STRATEGIES), ("inplace", True)]
+)
+def test_converted(strategy, mixed, tmp_path):
     patterns, with_gradients = set(), 0
     for seed in range(EXAMPLES):
         torch.manual_seed(seed)
-        stock, converted = pair(program(seed, tmp_path), strategy=strategy)
+        model = program(seed, tmp_path)
+        model = with_other_norms(model, seed) if mixed else model
+        stock, converted = pair(model, strategy=strategy)
         abnkit.summary(converted)
         for training, backward in ((True, False), (False, False), (True, True), (False, True)):
             x = images(2, 4, 3, 3)
@@ -50,6 +54,7 @@ def test_converted(strategy, tmp_path):
             patterns.update(fused(converted).values())
             with_gradients += training and backward
     assert {"elu", "leaky_relu", "add relu", "add silu", "add leaky_relu"} <= patterns
+    assert not mixed or {"prelu", "add prelu"} <= patterns
     assert with_gradients > EXAMPLES / 3
 
 

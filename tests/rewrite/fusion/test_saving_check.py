@@ -54,7 +54,7 @@ def test_a_few_hooks_and_checkpoints_are_not():
 
 @pytest.mark.parametrize(
     ("norm", "cause"),
-    [(nn.GroupNorm(2, 4), "no BatchNorm"), (nn.LazyBatchNorm2d(), "1 as it is lazy")],
+    [(nn.LayerNorm(4), "no BatchNorm"), (nn.LazyBatchNorm2d(), "1 as it is lazy")],
 )
 def test_nothing_to_save(norm, cause):
     with pytest.warns(UserWarning, match=f"nothing to save.*{cause}") as caught:

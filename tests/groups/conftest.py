@@ -1,0 +1,42 @@
+import contextlib
+
+import pytest
+import torch
+
+from abnkit.ops import backends, groups
+from tests.conftest import BEST, NATIVE, load_backend
+
+
+def group_fixture(*names):
+    """Runs a test on each backend, and checks afterwards that its group norm ops did the work."""
+
+    @pytest.fixture(params=names)
+    def fixture(request, monkeypatch):
+        name, calls = request.param, []
+        device = torch.device("cuda:0" if name == "cuda" else "cpu")
+        if name != "cuda":
+            monkeypatch.setitem(backends.chosen, device, load_backend(name))
+
+        def counted(op):
+            def run(*arguments):
+                calls.append(op)
+                return op(*arguments)
+
+            return run
+
+        spy = groups.GroupKernels(*map(counted, groups.FAMILY.on(device)))
+        monkeypatch.setitem(groups.FAMILY.chosen, (device, name), spy)
+        with device if name == "cuda" else contextlib.nullcontext():
+            yield name
+        assert calls, f"the {name} backend never ran"
+        if name != "reference":
+            assert {op.namespace for op in calls} == {f"abnkit_{name}"}
+
+    return fixture
+
+
+_LESSER = [pytest.param(name, marks=pytest.mark.exhaustive) for name in NATIVE if name != BEST]
+backend = group_fixture(BEST, *_LESSER, "reference")
+native = group_fixture(BEST, *_LESSER)
+hardware = backend
+best = best_or_gpu = group_fixture(BEST)
