@@ -8,6 +8,7 @@ from torch import Tensor
 
 from abnkit.functional import abn
 from abnkit.lab.studies.accuracy import Statistics, exact_statistics
+from abnkit.ops.groups import group_kernels_for
 
 _LANES = 1024
 
@@ -64,6 +65,24 @@ def _kernel(x: Tensor) -> Statistics:
     return Statistics(float(mean), float(unbiased) * (len(x) - 1) / len(x))
 
 
+def _as_two_groups(x: Tensor) -> Tensor:
+    """Each holds `x`. With one channel there would be no channels-last."""
+    return torch.stack([x, x], 1).view(1, -1, 1, 2).movedim(3, 1)
+
+
+def _group_norm(x: Tensor) -> Statistics:
+    """What `nn.GroupNorm` hands its backward. On a GPU it first makes its input planar."""
+    groups = _as_two_groups(x) if x.is_cpu else _as_two_groups(x).contiguous()
+    _, mean, inv_std = torch.native_group_norm(groups, None, None, 1, 2, len(x), 2, 0.0)
+    return Statistics(float(mean[0, 0]), float(inv_std[0, 0].double() ** -2))
+
+
+def _group_kernel(x: Tensor) -> Statistics:
+    operands = _as_two_groups(x), None, None, None, None
+    _, statistics, _ = group_kernels_for(x).forward(*operands, 2, 0.0, 0, 1.0, False)
+    return Statistics(float(statistics[0, 0, 0]), float(statistics[1, 0, 0] ** -2))
+
+
 ESTIMATORS = {
     "sums16": Estimator(_narrow_sums, "float32 inside torch.sum, rounded to 16 bits at the end"),
     "size16": Estimator(_narrow_size, "float32, divided by a size held in 16 bits"),
@@ -71,5 +90,9 @@ ESTIMATORS = {
     "sums32": Estimator(_wide_sums, "float32, with the variance as E[x^2] - E[x]^2"),
     "welford": Estimator(_welford, "float32 running means and squared deviations"),
     "abnkit": Estimator(_kernel, "float32 deviations from a centre, joined in float64"),
+    "groupnorm": Estimator(
+        _group_norm, "float32 inside a channels-last nn.GroupNorm, rounded to 16 bits at the end"
+    ),
+    "groupnormact": Estimator(_group_kernel, "the same way as abnkit, inside GroupNormAct"),
     "float64": Estimator(exact_statistics, "float64; the reference"),
 }

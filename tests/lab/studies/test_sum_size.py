@@ -41,6 +41,12 @@ def test_float32_sums_cancel_where_welford_does_not(best):
     assert found["welford"].verdict == found["abnkit"].verdict == "right"
 
 
+def test_group_norm_loses_a_large_mean(best):
+    found = estimates("bf16", 5000, 1000, 1)
+    assert found["groupnorm"].verdict == "inaccurate" and found["groupnormact"].error < 1e-5
+    assert estimates("fp16", 70_000, 0, 1)["groupnorm"].verdict == "right"
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_each_sum_accumulates_in_what_the_study_says(dtype):
     x = (torch.rand(6000) + 0.5).to(dtype)
@@ -66,7 +72,7 @@ def test_errors_are_in_deviations():
 
 def test_a_large_grid_is_shown_as_counts_of_accuracy_classes():
     report = sum_size.run(dtypes="fp16", counts=(16, 64, 70_000), means=0, deviations=(1, 2, 3))
-    assert len(report.rows()) == 63
+    assert len(report.rows()) == 81
     row = next(row for row in report.shown_rows() if row["method"] == "size16")
     assert (row["right"], row["inaccurate"], row["fails from count"]) == (6, 3, 70_000)
 
