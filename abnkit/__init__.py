@@ -35,6 +35,7 @@ __all__ = [
     "float32_op",
     "fold",
     "functional",
+    "plan_memory",
     "profile_memory",
     "recompute",
     "revert",
@@ -51,6 +52,7 @@ _LAZY_NAMES = {
     "fold": "rewrite",
     "revert": "rewrite",
     "summary": "rewrite",
+    "plan_memory": "memory",
     "profile_memory": "memory",
     "float32_op": "precision.float32",
     "trace_precision": "precision",
@@ -62,7 +64,7 @@ if _typing.TYPE_CHECKING:
     from abnkit import memory as memory
     from abnkit import precision as precision
     from abnkit.functional.scattering import scatter
-    from abnkit.memory import profile_memory
+    from abnkit.memory import plan_memory, profile_memory
     from abnkit.precision import trace_precision
     from abnkit.precision.float32 import float32_op
     from abnkit.rewrite import convert, fold, revert, summary

@@ -25,6 +25,7 @@ MOVED = {
     "lab.sync_speed": "lab.bench.sync",
     "lab.voxel_network": "lab.models.voxel_network",
     "lab.voxels": "lab.data.voxels",
+    "memory.sizes": "remat.sizes",
     "rewrite.classes": "rewrite.fusion.classes",
     "rewrite.entries": "rewrite.fusion.installing",
     "rewrite.norms": "rewrite.fusion.norms",

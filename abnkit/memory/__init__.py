@@ -1,6 +1,8 @@
 """Instruments that measure the memory of any PyTorch model."""
 
+from abnkit.memory.frontier import Frontier
+from abnkit.memory.planning import plan_memory
 from abnkit.memory.profiling import profile_memory
 from abnkit.memory.report import MemoryReport
 
-__all__ = ["MemoryReport", "profile_memory"]
+__all__ = ["Frontier", "MemoryReport", "plan_memory", "profile_memory"]

@@ -48,7 +48,8 @@ def profile_memory(
     """
     if isinstance(optimizer, str):
         optimizer = optimizer.strip().lower()
-    _check_arguments(model, loss, precision, optimizer)
+    check_step("profile_memory", model, loss, precision)
+    _check_optimizer(optimizer)
     # The wrapper would wait for other ranks, or run its replicas on threads that are not watched.
     while isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
         model = model.module
@@ -85,20 +86,23 @@ def profile_memory(
     )
 
 
-def _check_arguments(model: object, loss: object, precision: object, optimizer: object) -> None:
+def check_step(caller: str, model: object, loss: object, precision: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"profile_memory takes an nn.Module, got {type(model).__name__}")
+        raise TypeError(f"{caller} takes an nn.Module, got {type(model).__name__}")
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise ValueError("profile_memory: the model has lazy layers. Run it once to size them")
+        raise ValueError(f"{caller}: the model has lazy layers. Run it once to size them")
     if loss is not None and not callable(loss):
         raise TypeError(
-            f"profile_memory: loss must be a function of the output, got {type(loss).__name__}"
+            f"{caller}: loss must be a function of the output, got {type(loss).__name__}"
         )
     if not (precision is None or precision in _DTYPES or isinstance(precision, Policy)):
         raise ValueError(
-            f"profile_memory: precision must be one of {', '.join(map(str, _DTYPES))} or an "
+            f"{caller}: precision must be one of {', '.join(map(str, _DTYPES))} or an "
             f"abnkit.precision.Policy, got {precision!r}"
         )
+
+
+def _check_optimizer(optimizer: object) -> None:
     named = isinstance(optimizer, str) and optimizer in OPTIMIZERS
     if not (named or callable(optimizer) or isinstance(optimizer, torch.optim.Optimizer | None)):
         raise ValueError(

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
 
-from abnkit.memory.sizes import parse_size
 from abnkit.memory.timeline import Moment
+from abnkit.remat.sizes import parse_size
 from abnkit.reports import Report, Row, format_bytes
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ from torch import Tensor
 from abnkit._torch_private import in_backward, in_function_transform, is_exporting
 from abnkit.ops import fake
 from abnkit.ops.backends import Kernels, backend_for
+from abnkit.ops.recording import recording
 from abnkit.ops.schemas import PURE_FORWARD, TAGS, define_ops
 
 
@@ -40,6 +41,8 @@ def plain_ops_needed() -> bool:
 def kernels_for(x: Tensor) -> Kernels:
     if not is_concrete(x):
         return _TRACEABLE
+    if recording.is_on and (x.is_meta or backend_for(x.device).name == "reference"):
+        return _TRACEABLE  # which a recorder sees as one op, as it does a native backend's
     # Skipping the traceable op saves a trip through the dispatcher and back into Python.
     return _META if x.is_meta else backend_for(x.device).kernels
 

@@ -50,7 +50,7 @@ class Checked:
 
     def get(self) -> Tensor:
         if private.version(self._tensor) != self._version:
-            raise _modified_error(f"a {self._tensor.dtype} tensor of {self._tensor.numel()} values")
+            raise modified_error(f"a {self._tensor.dtype} tensor of {self._tensor.numel()} values")
         return self._tensor
 
     def preserve(self, storage: UntypedStorage) -> None:
@@ -114,7 +114,7 @@ class Shared(_ForOneBackward):
 
     def get(self) -> Tensor:
         if self._check is not None and self._check.modified():
-            raise _modified_error("a layer's input, residual or parameter")
+            raise modified_error("a layer's input, residual or parameter")
         tensor, strides = self._recall(), self._view.strides
         if tensor is None:
             tensor = self._saved.get()
@@ -259,7 +259,7 @@ class Own:
         return tensor
 
 
-def _modified_error(what: str) -> RuntimeError:
+def modified_error(what: str) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation ({what}). Under abnkit.recompute() these include the input and residual of "

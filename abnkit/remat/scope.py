@@ -201,11 +201,12 @@ def enclosing_hooks() -> Hooks | None:
     return private.saved_tensor_hooks() if scope is None else scope.outer
 
 
+def is_checkpointed() -> bool:
+    """Whether a non-reentrant checkpoint takes what is saved, in forward or to recompute."""
+    hooks = enclosing_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def may_be_run_again() -> bool:
     """Whether this is a checkpointed segment, which needs its input again to recompute."""
-    hooks = enclosing_hooks()
-    return (
-        private.in_backward()
-        or private.in_custom_function()
-        or (hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint")
-    )
+    return private.in_backward() or private.in_custom_function() or is_checkpointed()

@@ -11,6 +11,7 @@ from abnkit.nn import ABN
 from abnkit.nn.group_layers import SampleNormAct
 from abnkit.nn.state import STATISTICS, NormState
 from abnkit.rewrite._private import buffers_of, children_of, is_observed
+from abnkit.rewrite.budgeting import PLANNER
 from abnkit.rewrite.converting import Module, check_model
 from abnkit.rewrite.fusion import known
 from abnkit.rewrite.fusion.bindings import uninstall
@@ -30,10 +31,10 @@ _LAYER_SETTINGS = ("activation", "activation_param", "scale", "inplace")
 
 
 def revert(model: Module) -> Module:
-    """Undoes `convert`, puts stock operations in place of abnkit's layers, and returns `model`.
+    """Undoes `convert` and `keep_float32`, and puts stock operations in place of abnkit's layers.
 
-    It keeps the function, the parameters and the state-dict keys. Only a norm that was a
-    `SyncBatchNorm` before `convert` still synchronises. See docs/convert.md.
+    It returns `model`, and keeps the function, the parameters and the state-dict keys. Only a
+    norm that was a `SyncBatchNorm` before `convert` still synchronises. See docs/convert.md.
     """
     check_model("revert", model)
     layers = {name: m for name, m in model.named_modules() if isinstance(m, ABN | SampleNormAct)}
@@ -50,6 +51,9 @@ def revert(model: Module) -> Module:
                 f"abnkit.revert cannot restore {name or 'the model'}, which became a "
                 f"{type(module).__name__} after convert. Undo that first"
             )
+    for module in model.modules():
+        if (region := vars(module).get("_abnkit_float32")) is not None:  # of `keep_float32`
+            region.release(module)
     _widen_what_does_not_fit(model)
     for module in model.modules():
         _unconvert(module)
@@ -92,9 +96,10 @@ def _unconvert(module: nn.Module) -> None:
             _match_statistics_to_weight(module)
         module._release()
         set_class(module, original_class(module))
+    vars(module).pop(PLANNER, None)
     if vars(module).pop("_abnkit", None) is not None:
         vars(module).pop("_record", None)
-        uninstall(module)
+    uninstall(module)
 
 
 def _match_statistics_to_weight(norm: Any) -> None:

@@ -10,9 +10,11 @@ from abnkit.nn import ABN, ABNSync, InPlaceABN
 from abnkit.nn.group_layers import SampleNormAct
 from abnkit.reports import Report, Row
 from abnkit.rewrite.converting import check_model, has_kernels, is_norm, why_not_followed
+from abnkit.rewrite.excluding import is_excluded
 from abnkit.rewrite.fusion.dry_run import expected_fusions
 from abnkit.rewrite.fusion.installing import why_left_alone
 from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, Fusion
+from abnkit.rewrite.plan_summary import PlanSummary, summarise_plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +36,15 @@ class NormSite:
 @dataclass(frozen=True)
 class ConversionSummary(Report):
     sites: tuple[NormSite, ...]
+    plan: PlanSummary | None = None  # if the model has a budget
+
+    def __str__(self) -> str:
+        norms = [super().__str__()] if self.sites or self.plan is None else []
+        return "\n\n".join(norms + ([] if self.plan is None else [str(self.plan)]))
+
+    def _repr_html_(self) -> str:
+        norms = super()._repr_html_() if self.sites or self.plan is None else ""
+        return norms + ("" if self.plan is None else self.plan._repr_html_())
 
     def title(self) -> str:
         return f"{sum(site.fused for site in self.sites)} of {len(self.sites)} norms fused"
@@ -53,6 +64,8 @@ class ConversionSummary(Report):
     def plot(self) -> "Figure":
         from abnkit.reports.figures import look_of, new_figure
 
+        if self.plan is not None and self.plan.modules:
+            return self.plan.plot()
         counts = Counter((site.pattern, site.method or "stock") for site in self.sites)
         figure = new_figure(height=1.2 + 0.4 * len(counts))
         axes = figure.add_subplot(xlabel="norms (count)", title=self.title())
@@ -66,7 +79,10 @@ class ConversionSummary(Report):
 
 
 def summary(model: nn.Module) -> ConversionSummary:
-    """Each norm of a converted model: what is fused with it, or why nothing is."""
+    """Each norm of a converted model: what is fused with it, or why nothing is.
+
+    With a budget, `.plan` says what the latest step kept and replayed in each module.
+    """
     check_model("summary", model)
     norms = {n: m for n, m in model.named_modules() if is_norm(m)}
     unseen = any(
@@ -74,7 +90,9 @@ def summary(model: nn.Module) -> ConversionSummary:
     )
     expected = expected_fusions(model) if unseen else {}
     sites = (_site(name, norm, expected.get(norm)) for name, norm in norms.items())
-    return ConversionSummary(tuple(_with_callers_fault(site, model) for site in sites))
+    return ConversionSummary(
+        tuple(_with_callers_fault(site, model) for site in sites), summarise_plan(model)
+    )
 
 
 def _with_callers_fault(site: NormSite, model: nn.Module) -> NormSite:
@@ -88,6 +106,9 @@ def _with_callers_fault(site: NormSite, model: nn.Module) -> NormSite:
 
 
 def _site(name: str, norm: Any, expected: Fusion | None) -> NormSite:
+    if is_excluded(norm):
+        sync = isinstance(norm, ABNSync) or getattr(norm, "_identity", None) is not None
+        return NormSite(name, False, "norm", None, sync, False, "excluded")
     if isinstance(norm, ABN | SampleNormAct):
         inverts = isinstance(norm, InPlaceABN) and norm._options(True).invertible
         pattern, method = f"{type(norm).__name__} ({norm.activation})", _method(inverts)

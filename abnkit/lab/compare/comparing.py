@@ -37,8 +37,8 @@ from abnkit.lab.workload.description import (
     trainer,
 )
 from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
-from abnkit.memory.sizes import parse_size
 from abnkit.memory.step import Step
+from abnkit.remat.sizes import parse_size
 
 DEFAULT_METHODS = tuple(method for method in METHODS if method != "compile")
 

@@ -4,7 +4,8 @@ import sys
 import threading
 import traceback
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from abnkit._torch_private import in_backward
@@ -19,6 +20,16 @@ def note_call(record: Any, is_cut_off: bool) -> None:
     # A checkpointed segment holds nothing either way.
     if (calls := getattr(_thread, "calls", None)) is not None and not may_be_run_again():
         calls.append(record if is_cut_off else None)
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For norms that were excluded on purpose."""
+    calls, _thread.calls = getattr(_thread, "calls", None), []
+    try:
+        yield
+    finally:
+        _thread.calls = calls
 
 
 class SavingCheck(AbstractContextManager[None]):
@@ -38,7 +49,7 @@ class SavingCheck(AbstractContextManager[None]):
         if is_lost and not any(record.has_warned for record in cut_off):
             for record in cut_off:
                 record.has_warned = True
-            warnings.warn(_message(len(cut_off), len(calls)), stacklevel=_users_level())
+            warnings.warn(_message(len(cut_off), len(calls)), stacklevel=users_level())
 
 
 def _message(cut_off: int, calls: int) -> str:
@@ -54,7 +65,7 @@ def _message(cut_off: int, calls: int) -> str:
     )
 
 
-def _users_level() -> int:
+def users_level() -> int:
     """Of the nearest caller outside abnkit and PyTorch."""
     for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
         package = frame.f_globals.get("__name__", "").partition(".")[0]

@@ -9,7 +9,7 @@ import torch
 
 import abnkit
 from tests.rewrite.fusion.programs import program, with_other_norms
-from tests.rewrite.same import STRATEGIES, assert_close, fused, images, pair, scrambled, step
+from tests.rewrite.same import STRATEGIES, Block, assert_close, fused, images, pair, scrambled, step
 
 EXAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "50"))
 pytestmark = pytest.mark.filterwarnings("ignore:This converted model is saving little")
@@ -56,6 +56,31 @@ def test_converted(strategy, mixed, tmp_path):
     assert {"elu", "leaky_relu", "add relu", "add silu", "add leaky_relu"} <= patterns
     assert not mixed or {"prelu", "add prelu"} <= patterns
     assert with_gradients > EXAMPLES / 3
+
+
+@pytest.mark.filterwarnings("ignore:abnkit cannot meet")
+@pytest.mark.parametrize(("strategy", "budget"), [("recompute", "min"), ("inplace", 0.8)])
+def test_under_a_budget(strategy, budget, tmp_path):
+    """Two programs in a row, which leaves more to replay."""
+    replayed = 0
+    for seed in range(strategy == "inplace", EXAMPLES // 2, 2):
+        torch.manual_seed(seed)
+        model = Chained([program(seed, tmp_path), Block(), program(seed + 1000, tmp_path)])
+        stock, planned = pair(model, strategy=strategy, budget=budget)
+        for training in (True, True, False):
+            x = images(2, 4, 3, 3)
+            if (expected := stock_step(stock.train(training), x, True)) is None:
+                continue
+            with naming(f"{tmp_path}, programs {seed} and {seed + 1000}, {training=}"):
+                assert_close(step(planned.train(training), x), expected)
+        replayed += any(part.replays for part in abnkit.summary(planned).plan.modules)
+    assert replayed > EXAMPLES / 16
+
+
+class Chained(torch.nn.ModuleList):
+    def forward(self, x):
+        a, b, _ = self[0](x)
+        return self[2](self[1](a.sin() * b.cos()))
 
 
 def test_folded(tmp_path):

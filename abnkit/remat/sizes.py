@@ -3,14 +3,14 @@
 import math
 import re
 
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)
+SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)
 
 
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number of them or text such as "16 GiB". GB is 10**9; G and GiB are 2**30."""
     count = math.nan
     if isinstance(size, str):
-        if found := _SIZE.fullmatch(size.strip().lower()):
+        if found := SIZE.fullmatch(size.strip().lower()):
             number, prefix, unit = found.groups()
             power = "kmgt".index(prefix) + 1 if prefix else 0
             count = float(number) * (1000 if unit == "b" else 1024) ** power

@@ -1,0 +1,86 @@
+"""A model of an op's time and workspace, on the device in hand.
+
+A plan needs only the ratios of times. Measured ones would make plans differ between runs and ranks.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abnkit.remat.graph import Estimate
+
+
+class Speeds(NamedTuple):
+    call: float  # seconds
+    bytes: float  # a second
+    flops: dict[int, float]  # a second, by the size of an element
+
+
+@cache
+def speeds_of(device: torch.device, threads: int) -> Speeds:
+    """The meta device stands for a data-centre GPU."""
+    if device.type == "cpu":
+        flops = 6e10 * threads
+        return Speeds(2e-5, 5e9 * threads**0.6, {2: flops, 4: flops, 8: flops / 4})
+    processors, generation = 132, 9
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        processors, generation = card.multi_processor_count, card.major
+    newer = generation >= 9
+    flops = processors * (3e12 if newer else 1.2e12)
+    bandwidth = processors * (2e10 if newer else 1.1e10)
+    return Speeds(1e-5, bandwidth, {2: flops, 4: flops / 3, 8: flops / 16})
+
+
+# Tensors of the result's size that an op's backward makes, besides the gradients that it returns.
+_BACKWARD_TEMPORARIES = {"div": 2, "pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "neg": 0}
+_PASSING = {"add", "add_", "cat", "stack", "clone"}
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
+_COPYING = {"native_layer_norm", "_softmax", "_safe_softmax", "_log_softmax"}
+
+
+def estimate(
+    name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]
+) -> Estimate:
+    """`outputs` are what it makes or writes, the main one first."""
+    out = outputs[0]
+    speeds = speeds_of(out.device, torch.get_num_threads())
+    traffic = sum(tensor.nbytes for tensor in (*inputs, *outputs))
+    flops, forward, backward = 0, 0, _BACKWARD_TEMPORARIES.get(name, 0) * out.nbytes
+    if name == "convolution":
+        x, weight, transposed, groups = args[0], args[1], args[6], args[8]
+        flops = 2 * (x if transposed else out).numel() * (weight.numel() // max(len(weight), 1))
+        if groups > 1 or x.size(1) < 8:  # these reach a small share of a device's speed
+            flops, traffic = 2 * flops, 2 * traffic
+        forward, backward = _convolution_workspaces(x, weight, out, transposed)
+    elif name in _MATRIX_PRODUCTS:
+        flops = 2 * out.numel() * args[_MATRIX_PRODUCTS[name]].size(-1)
+    elif name.startswith("_scaled_dot_product"):
+        flops = 4 * args[0].numel() * args[1].size(-2)
+        backward = out.nbytes
+    elif name in _COPYING and not args[0].is_contiguous():
+        forward = backward = args[0].nbytes
+    elif name in ("mul", "mul_"):  # a broadcast factor's gradient is summed from a whole product
+        backward = out.nbytes * any(t.requires_grad and t.shape != out.shape for t in inputs)
+    elif "pool" in name:
+        traffic *= 3
+    seconds = max(traffic / speeds.bytes, flops / speeds.flops.get(out.element_size(), 1e12))
+    return Estimate(speeds.call + seconds, forward, backward, name in _PASSING)
+
+
+def _convolution_workspaces(
+    x: Tensor, weight: Tensor, out: Tensor, transposed: bool
+) -> tuple[int, int]:
+    is_interleaved = out.dim() > 2 and out.stride(1) == 1 and not out.is_contiguous()
+    if x.is_cpu and x.dtype == torch.float64:  # it unfolds its input
+        positions = (x if transposed else out).numel() // max(len(weight), 1)
+        columns = positions * weight.numel() // max(len(weight), 1) * x.element_size()
+        unfolds = weight.shape[2:].numel() > 1 or x.shape[2:] != out.shape[2:]
+        return columns * unfolds, columns * unfolds
+    if is_interleaved or (not x.is_cpu and x.element_size() > 2):
+        return weight.nbytes, weight.nbytes
+    # The libraries work in another layout, and copy to it and back.
+    return max(x.nbytes + weight.nbytes, out.nbytes), x.nbytes + out.nbytes + weight.nbytes
