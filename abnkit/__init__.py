@@ -30,11 +30,13 @@ __all__ = [
     "InstanceNormAct",
     "active_group",
     "backend",
+    "compare_precision",
     "compat",
     "convert",
     "float32_op",
     "fold",
     "functional",
+    "keep_float32",
     "plan_memory",
     "profile_memory",
     "recompute",
@@ -56,6 +58,8 @@ _LAZY_NAMES = {
     "profile_memory": "memory",
     "float32_op": "precision.float32",
     "trace_precision": "precision",
+    "compare_precision": "precision",
+    "keep_float32": "precision",
     "scatter": "functional.scattering",
 }
 
@@ -66,6 +70,8 @@ if _typing.TYPE_CHECKING:
     from abnkit.functional.scattering import scatter
     from abnkit.memory import plan_memory, profile_memory
     from abnkit.precision import trace_precision
+    from abnkit.memory import profile_memory
+    from abnkit.precision import compare_precision, keep_float32, trace_precision
     from abnkit.precision.float32 import float32_op
     from abnkit.rewrite import convert, fold, revert, summary
 else:

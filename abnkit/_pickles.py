@@ -46,6 +46,7 @@ HOMES = {
     "planned forward": "rewrite.budgeting:PlannedForward",
     "excluded forward": "rewrite.excluding:ExcludedForward",
     "cast boundary": "precision.casting:_Boundary",
+    "float32 region": "precision.regions:Float32Region",
     "ResNet": "lab.models.resnets:ResNet",
     "BasicBlock": "lab.models.resnets:BasicBlock",
     "Bottleneck": "lab.models.resnets:Bottleneck",

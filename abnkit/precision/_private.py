@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import _engine_run_backward
+from torch.library import _scoped_library as scoped_library
 from torch.nn.modules.batchnorm import _NormBase as BatchNormBase
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["BatchNormBase", "tree_map"]
+__all__ = ["BatchNormBase", "scoped_library", "tree_leaves", "tree_map"]
 
 RUN_BACKWARD = _engine_run_backward.__code__
 
@@ -56,6 +57,22 @@ def callers_autocast(op: Any) -> Iterator[None]:
             if not op.has_kernel_for_dispatch_key(key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
+
+
+def autocast_ops(device: str) -> set[str]:
+    """PyTorch's own ops that autocast on "CPU" or "CUDA" has a rule for."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device}")
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def below_cpu_autocast() -> Any:
+    """Unlike `torch.autocast(enabled=False)`, it leaves the cache of cast weights alone."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True)
+
+
+def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` was given, if it returned `module`."""
+    return module._modules.get("_orig_mod")
 
 
 def flattened_parameters(flat: Any) -> list[torch.Tensor]:

@@ -15,19 +15,28 @@ from abnkit.precision._private import BatchNormBase, tree_map
 # These take 16-bit input with float32 parameters. On CUDA the others do not.
 _MIXING_NORMS = (BatchNormBase, ABN)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_BOUNDARY = "_abnkit_boundary"
+BOUNDARY = "_abnkit_boundary"
+REGION = "_abnkit_float32"  # see regions.py; `revert` knows this name too
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> None:
     """A 16-bit model goes on taking and returning float32. Parameters keep their identity."""
     kinds = (*_MIXING_NORMS, *_OTHER_NORMS) if float32_norms else ()
     norms: list[nn.Module] = [module for module in model.modules() if isinstance(module, kinds)]
-    _refuse_to_recast_buckets(model, dtype, norms)
+    regions = {m: vars(m)[REGION] for m in model.modules() if REGION in vars(m)}
+    inside = {module for kept in regions for module in kept.modules()}
+    wide = [*dict.fromkeys([*norms, *inside])]
+    _refuse_to_recast_buckets(model, dtype, wide)
     # Put back afterwards, so that they make no trip through 16 bits.
-    parameters = [(p, p.data.float()) for norm in norms for p in norm.parameters(recurse=False)]
+    parameters = [
+        (p, p.data.float())
+        for m in wide
+        for p in m.parameters(recurse=False)
+        if p.is_floating_point()
+    ]
     buffers = [
         (norm, name, buffer.float())
-        for norm in norms
+        for norm in wide
         for name, buffer in norm.named_buffers(recurse=False)
         if buffer.is_floating_point()
     ]
@@ -39,15 +48,19 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
     for norm, name, values in buffers:
         setattr(norm, name, values)
 
+    for kept, region in regions.items():
+        region.note_cast(kept, dtype, staying=norms)
     for module in model.modules():
-        if _BOUNDARY in vars(module):
-            vars(module)[_BOUNDARY].dtypes = None
+        if BOUNDARY in vars(module):
+            vars(module)[BOUNDARY].dtypes = None
     if dtype == torch.float32:
         return
-    _set_boundary(model, dtype, torch.float32)
+    set_boundary(model, dtype, torch.float32)
     for norm in norms:
         if isinstance(norm, _OTHER_NORMS):
-            _set_boundary(norm, torch.float32, torch.float32 if norm is model else dtype)
+            set_boundary(norm, torch.float32, torch.float32 if norm is model else dtype)
+    for module in inside:
+        suspend_boundary(module, True)
 
 
 def _refuse_to_recast_buckets(model: nn.Module, dtype: torch.dtype, norms: list[nn.Module]) -> None:
@@ -58,7 +71,7 @@ def _refuse_to_recast_buckets(model: nn.Module, dtype: torch.dtype, norms: list[
         if parameter.is_floating_point() and parameter.dtype != wanted:
             raise ValueError(
                 "DistributedDataParallel has fixed the dtypes of this model's gradients. "
-                "OpCall policy.prepare(model) first, and wrap the result."
+                "Call policy.prepare(model) first, and wrap the result."
             )
 
 
@@ -67,20 +80,30 @@ class _Boundary:
     """Hooks that cast a module's inputs and outputs. They survive copying and pickling."""
 
     dtypes: tuple[torch.dtype, torch.dtype] | None = None
+    suspended = False  # inside a module that is kept in float32
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return None if self.dtypes is None else cast_floats((args, kwargs), self.dtypes[0])
+        if self.dtypes is None or self.suspended:
+            return None
+        return cast_floats((args, kwargs), self.dtypes[0])
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return None if self.dtypes is None else cast_floats(output, self.dtypes[1])
+        if self.dtypes is None or self.suspended:
+            return None
+        return cast_floats(output, self.dtypes[1])
 
 
-def _set_boundary(module: nn.Module, inside: torch.dtype, outside: torch.dtype) -> None:
-    if _BOUNDARY not in vars(module):
-        boundary = vars(module)[_BOUNDARY] = _Boundary()
+def set_boundary(module: nn.Module, inside: torch.dtype, outside: torch.dtype) -> None:
+    if BOUNDARY not in vars(module):
+        boundary = vars(module)[BOUNDARY] = _Boundary()
         module.register_forward_pre_hook(boundary.before, with_kwargs=True)
         module.register_forward_hook(boundary.after)
-    vars(module)[_BOUNDARY].dtypes = (inside, outside)
+    vars(module)[BOUNDARY].dtypes = (inside, outside)
+
+
+def suspend_boundary(module: nn.Module, suspended: bool) -> None:
+    if BOUNDARY in vars(module):
+        vars(module)[BOUNDARY].suspended = suspended
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:

@@ -1,7 +1,5 @@
 """Lets a function that takes only float32 work in a 16-bit model."""
 
-import copy
-import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._torch_private import never_compiled, version
+from abnkit.precision.trees import map_tensors, tensors_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,7 +39,7 @@ def float32_op(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     @functools.wraps(fn)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        tensors = _tensors_in((args, kwargs))
+        tensors = tensors_of((args, kwargs))
         places = ["cpu", "cuda", *(tensor.device.type for tensor in tensors)]
         casting = [place for place in dict.fromkeys(places) if _autocasts(place)]
         if not casting and not any(tensor.dtype in _HALVES for tensor in tensors):
@@ -69,12 +68,12 @@ def _call_in_float32(
     halves = {id(tensor): tensor for tensor in tensors if tensor.dtype in _HALVES}
     copies = {key: _widened(tensor) for key, tensor in halves.items()}
     versions = {key: version(wide) for key, wide in copies.items()}
-    args, kwargs = _mapped((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
+    args, kwargs = map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
     with ExitStack() as stack:
         for device_type in casting:
             stack.enter_context(torch.autocast(device_type, enabled=False))
         result = fn(*args, **kwargs)
-    _keep_autocast_from_backward([*_tensors_in(result), *copies.values()], tensors, casting)
+    _keep_autocast_from_backward([*tensors_of(result), *copies.values()], tensors, casting)
 
     for key, wide in copies.items():
         if version(wide) != versions[key]:
@@ -92,7 +91,7 @@ def _call_in_float32(
             results[id(tensor)] = tensor.to(dtype)
         return results[id(tensor)]
 
-    return _mapped(result, narrowed)
+    return map_tensors(result, narrowed)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -120,38 +119,3 @@ def _keep_autocast_from_backward(
         node.metadata[_MARK] = True
         node.register_prehook(switch_off)
         nodes.extend(parent for parent, _ in node.next_functions)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in _items_of(value).values() for tensor in _tensors_in(item)]
-
-
-def _items_of(value: Any) -> dict[Any, Any]:
-    if isinstance(value, tuple | list):
-        return dict(enumerate(value))
-    if isinstance(value, dict):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return {}
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A container in which nothing changes is not copied, so `fn` can still fill a cache."""
-    if isinstance(value, Tensor):
-        return change(value)
-    items = _items_of(value)
-    changed = {k: new for k, old in items.items() if (new := _mapped(old, change)) is not old}
-    if not changed:
-        return value
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(list((items | changed).values()))
-    value = copy.copy(value)
-    for key, new in changed.items():
-        if isinstance(value, list | dict):
-            value[key] = new
-        else:
-            object.__setattr__(value, key, new)  # it may be frozen
-    return value

@@ -61,7 +61,7 @@ class Stepper:
         return self._scaler.get_scale()
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
-        """OpCall it several times before `step` to accumulate gradients."""
+        """Call it several times before `step` to accumulate gradients."""
         casting = torch.amp.is_autocast_available(self._device_type)
         no_autocast = torch.autocast(self._device_type, enabled=False) if casting else nullcontext()
         with no_autocast, vendor_kernels(self._cudnn):

@@ -77,7 +77,16 @@ def test_predicts_and_then_finds_an_overflow(trace, tmp_path):
 def test_the_default_loss_scale_raises_no_false_alarm(trace):
     flags = ("--model", "my_models:steep", "--input-scale", "100", "--policy", "o1", "O0")
     assert not trace(*flags)[1]["O1"]["findings"]
-    assert trace(*flags, "--loss-scale", "65536")[1]["O1"]["findings"][0]["loss_scale"] == 65536
+    scaled = trace(*flags, "--loss-scale", "65536")[1]["O1"]
+    assert scaled["scaler_skips"][0]["loss_scale"] == 65536 and not scaled["findings"]
+
+
+def test_autocast_follows_cudas_lists_unless_told_otherwise(trace):
+    flags = ("--model", "my_models:energy", "--input-scale", "10", "--policy", "O1")
+    out, traces = trace(*flags)
+    assert not traces["O1"]["findings"] and "CUDA's op lists" in out
+    out, traces = trace(*flags, "--autocast-lists", "cpu")
+    assert traces["O1"]["findings"][0]["op"] == "aten.sum" and "the CPU's op lists" in out
 
 
 def test_the_users_batch_and_loss(trace):

@@ -49,3 +49,14 @@ def test_tensors_without_memory():
     torch.vmap(lambda x: seen.append(private.has_memory(x)) or x)(torch.ones(2))
     assert seen == [False] and not private.has_memory(torch._efficientzerotensor(2))
     assert private.has_memory(torch.ones(2))
+
+
+def test_the_module_inside_a_compiled_one():
+    inner = nn.Linear(1, 1)
+    assert private.compiled_original(torch.compile(inner, backend="eager")) is inner
+    assert private.compiled_original(inner) is None
+
+
+def test_below_autocast():
+    with torch.autocast("cpu"), private.below_cpu_autocast():
+        assert torch.eye(1).mm(torch.eye(1)).dtype == torch.float32

@@ -4,7 +4,15 @@ import importlib
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
-_NAMES = ("sum-size", "counts", "running", "policies", "inversion", "point-clouds")
+_NAMES = (
+    "sum-size",
+    "counts",
+    "running",
+    "policies",
+    "inversion",
+    "point-clouds",
+    "compare-precision",
+)
 
 
 class _Studies(Mapping[str, ModuleType]):

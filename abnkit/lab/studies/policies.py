@@ -82,8 +82,7 @@ class _Run:
             again.train()
         with trace_precision(again._model) as report:
             (again.infer if in_eval else again.train)()
-        # Under loss scaling, an overflow in backward only skips a step.
-        found = next((f for f in report.findings if f.loss_scale == 1), report.first)
+        found = report.first or next(iter(report.scaler_skips), None)
         if found is None:
             return None
         return f"{found.kind} in {found.op} of {module_label(found.module)}"

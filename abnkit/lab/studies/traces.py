@@ -9,6 +9,7 @@ from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.workload import Workload
 from abnkit.memory.step import OPTIMIZERS
 from abnkit.precision import Policy, PrecisionReport, trace_precision
+from abnkit.precision.autocast_lists import AutocastLists
 from abnkit.precision.casting import cast_floats
 
 DEFAULT_LOSS_SCALE = 2.0**16
@@ -21,6 +22,7 @@ def trace_steps(
     steps: int = 1,
     optimizer: str = "sgd",
     loss_scale: float = DEFAULT_LOSS_SCALE,
+    autocast_lists: AutocastLists = "cpu",
 ) -> PrecisionReport:
     """Trains a copy of the model, then runs it in eval mode. With no policy, it is not cast."""
     step = workload.step("stock")
@@ -36,7 +38,7 @@ def trace_steps(
         stepper = (policy or Policy("O0")).stepper(stepping, loss_scale=loss_scale)
 
     try:
-        with trace_precision(model) as report:
+        with trace_precision(model, autocast_lists=autocast_lists) as report:
             for _ in range(steps):
                 with policy.context(device) if policy else nullcontext():
                     loss = step.loss(step.output())

@@ -85,6 +85,8 @@ class Finding:
     loss_scale: float = 1.0
     error: str | None = None  # what the op raised
     cure: str = ""
+    step: int | None = None  # these two from `monitor_precision`
+    rank: int | None = None
 
     def row(self) -> Row:
         """As plain values."""
@@ -95,11 +97,17 @@ class Finding:
         }
         return vars(self) | texts
 
+    def in_brief(self) -> str:
+        return f"{self.kind} in {self.op}, {self.phase}, in {module_label(self.module)}"
+
     def __str__(self) -> str:
         phase = self.phase + (f" ({self.node})" if self.node else "")
         if self.loss_scale != 1:
             phase += f", loss scale {self.loss_scale:g}"
         fields = [("module", module_label(self.module)), ("phase", phase)]
+        if self.step is not None:
+            rank = "" if self.rank is None else f", rank {self.rank}"
+            fields.insert(0, ("step", f"{self.step}{rank}"))
         if self.source is not None:
             fields += [("source", str(self.source)), ("", self.source.code)]
         fields += [("" if i else "inputs", str(value)) for i, value in enumerate(self.inputs)]

@@ -102,6 +102,10 @@ class Locator:
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
 
+    def module_among(self, modules: Iterable[nn.Module]) -> str | None:
+        """The name of the first that belongs to the model."""
+        return next((self._names[id(m)] for m in modules if id(m) in self._names), None)
+
     def here(self, caller: FrameType | None, node: Any) -> OpLocation:
         """Of the op that is being dispatched, while autograd runs `node`, if not None."""
         return self.on_stack(_callers(caller), running_modules(), node)
@@ -122,7 +126,7 @@ class Locator:
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
         """Both go from the innermost out. Each frame has its line, or -1 for the current one."""
-        module = next((self._names[id(m)] for m in modules if id(m) in self._names), None)
+        module = self.module_among(modules)
         source, roles = None, set()
         for frame, line in frames:
             code = frame.f_code

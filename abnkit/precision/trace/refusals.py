@@ -10,9 +10,9 @@ from torch.autograd.function import BackwardCFunction
 
 from abnkit._module_stack import modules_that_raised
 from abnkit.precision._private import RUN_BACKWARD, unobserved
-from abnkit.precision.trace.blame import OpCall
 from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Operand
+from abnkit.precision.trace.op_call import OpCall
 from abnkit.precision.trace.op_location import Locator
 from abnkit.precision.trace.signatures import Value, arguments_in
 

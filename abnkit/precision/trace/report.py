@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from abnkit.precision.autocast_lists import describe_lists
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.ranges import LayerRange, Tallies, scale_limits
 from abnkit.precision.trace.suspects import Suspects
@@ -13,7 +14,7 @@ from abnkit.reports import Report, Row
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_SHOWN = 12
+_MOST_SHOWN, _MOST_LISTED = 12, 3
 _WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
 
 
@@ -23,11 +24,25 @@ class PrecisionReport(Report):
 
     _suspects: Suspects
     _tallies: Tallies
+    autocast_lists: str  # "cpu" or "cuda": whose op lists autocast followed
 
     @property
     def findings(self) -> list[Finding]:
-        """Each op that was the cause of a fault, in order. Ops that passed one on are left out."""
+        """Each op that spoilt the loss, an output, a statistic or an applied gradient, in order.
+
+        Ops that only passed a fault on are left out.
+        """
         return self._suspects.findings()
+
+    @property
+    def harmless(self) -> list[Finding]:
+        """Ops whose non-finite values were thrown away, or ended as they would in float64."""
+        return self._suspects.harmless()
+
+    @property
+    def scaler_skips(self) -> list[Finding]:
+        """Overflows of scaled gradients, for which a loss scaler skips the step."""
+        return self._suspects.skips()
 
     @property
     def first(self) -> Finding | None:
@@ -51,6 +66,8 @@ class PrecisionReport(Report):
     def title(self) -> str:
         if self.first is not None:
             return f"First fault: {self.first}"
+        if self.harmless or self.scaler_skips:
+            return "No op spoilt the loss, an output, a statistic or an applied gradient."
         return "No op made a non-finite value or refused a dtype."
 
     def rows(self) -> list[Row]:
@@ -73,11 +90,12 @@ class PrecisionReport(Report):
 
     def notes(self) -> list[str]:
         notes = [
-            f"Later: {f.kind} in {f.op}, {f.phase}, in {module_label(f.module)}."
-            for f in self.findings[1:4]
+            *_listed("Later", self.findings[1:], "findings"),
+            *_listed("Left to the loss scaler", self.scaler_skips, "scaler_skips"),
+            *_listed("Harmless", self.harmless, "harmless"),
         ]
-        if len(self.findings) > 4:
-            notes.append(f"{len(self.findings) - 4} more are in .findings.")
+        if self._tallies.saw_16_bits or self.first:
+            notes.append(describe_lists(self.autocast_lists))
         if self._suspects.unexplained:
             notes.append(
                 f"NaN that no traced op made was first read by {self._suspects.unexplained}. "
@@ -129,3 +147,9 @@ class PrecisionReport(Report):
             f"No loss scale is safe: gradients overflow above {high} and underflow below {low}. "
             f"Use bfloat16, or {high} and accept the error in the smallest.",
         ]
+
+
+def _listed(label: str, findings: list[Finding], field: str) -> list[str]:
+    notes = [f"{label}: {finding.in_brief()}." for finding in findings[:_MOST_LISTED]]
+    more = len(findings) - _MOST_LISTED
+    return [*notes, f"{more} more are in .{field}."] if more > 0 else notes

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from abnkit.precision._private import has_memory
 
 _REAL = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _SCANNED = _REAL | {torch.complex64, torch.complex128}
+_COMPARED = _SCANNED | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _SAMPLE_SIZE = 2048
 
 
@@ -34,17 +36,22 @@ class Extent(NamedTuple):
         return self.low == -math.inf and self.high < math.inf
 
 
-def can_scan(value: object) -> TypeGuard[Tensor]:
-    """Whether it is a dense float tensor with values of its own."""
+def has_values(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a dense tensor with values of its own."""
     return (
         isinstance(value, Tensor)
-        and value.dtype in _SCANNED
+        and value.dtype in _COMPARED
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
         and value.layout is torch.strided
-        and not (value.is_meta or value.is_nested)
+        and not (value.is_meta or value.is_nested or is_lazy(value))
         and value.numel() > 0
         and has_memory(value)
     )
+
+
+def can_scan(value: object) -> TypeGuard[Tensor]:
+    """Whether it also is of floats."""
+    return has_values(value) and value.dtype in _SCANNED
 
 
 def extent_of(tensor: Tensor) -> Extent:
@@ -56,7 +63,7 @@ def extent_of(tensor: Tensor) -> Extent:
 
 def in_memory_order(tensor: Tensor) -> Tensor:
     """Real values, contiguous if they have no gaps: torch would copy a channels-last tensor."""
-    if tensor.dtype not in _REAL:
+    if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.is_contiguous():
         return tensor
@@ -64,13 +71,17 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
-def sample_of(tensor: Tensor) -> NDArray[np.float32]:
-    """A copy of evenly spaced values. It draws no random numbers."""
+def spaced_values(tensor: Tensor) -> Tensor:
+    """Evenly spaced ones. It draws no random numbers."""
     values = in_memory_order(tensor).reshape(-1)
     count = values.numel()
-    if count > _SAMPLE_SIZE:
-        step = count // _SAMPLE_SIZE + 1
-        while math.gcd(step, count) != 1:  # or it could see one channel or column only
-            step += 1
-        values = values[::step]
-    return values.to("cpu", torch.float32, copy=True).numpy(force=True)
+    if count <= _SAMPLE_SIZE:
+        return values
+    step = count // _SAMPLE_SIZE + 1
+    while math.gcd(step, count) != 1:  # or it could see one channel or column only
+        step += 1
+    return values[::step]
+
+
+def sample_of(tensor: Tensor) -> NDArray[np.float32]:
+    return spaced_values(tensor).to("cpu", torch.float32, copy=True).numpy(force=True)

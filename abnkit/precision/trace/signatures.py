@@ -1,7 +1,7 @@
 """What each op reads and writes, from its schema and a few exceptions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,6 +29,7 @@ _CALL_OTHERS = (
     "_native_multi_head_attention",
     "affine_grid_generator",
 )
+CASTS = ("to_copy", "to", "copy")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
@@ -59,6 +60,7 @@ class Signature:
     is_pointwise: bool
     is_abnkit: bool
     calls_others: bool
+    can_run_again: bool  # on other values, with no effect but its one result
     by_item: bool  # each item of its lists is a call of its own
 
 
@@ -89,6 +91,7 @@ def signature_of(op: Any) -> Signature | None:
         fresh = fresh[:1]
     elif is_abnkit and name == "forward":
         fresh = []
+    by_item = name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
     return Signature(
         name=f"{'abnkit' if is_abnkit else namespace}.{name}",
         family=family,
@@ -101,10 +104,13 @@ def signature_of(op: Any) -> Signature | None:
         or name == "_unsafe_view",
         allocates=_ALLOCATING.fullmatch(name) is not None,
         is_collective=namespace in _COLLECTIVES,
-        is_pointwise=torch.Tag.pointwise in op.tags or family in ("to_copy", "to", "copy"),
+        is_pointwise=torch.Tag.pointwise in op.tags or family in CASTS,
         is_abnkit=is_abnkit,
         calls_others=name in _CALL_OTHERS or not (is_abnkit or namespace == "aten"),
-        by_item=name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
+        can_run_again=namespace == "aten"
+        and len(schema.returns) == 1
+        and not (by_item or torch.Tag.nondeterministic_seeded in op.tags),
+        by_item=by_item,
     )
 
 
@@ -113,14 +119,16 @@ def arguments_in(slots: tuple[Slot, ...], args: Any, kwargs: Any) -> Iterator[tu
         yield name, args[position] if position < len(args) else kwargs.get(name)
 
 
-def tensors_in(slots: tuple[Slot, ...], args: Any, kwargs: Any) -> list[Value]:
+def tensors_in(
+    slots: tuple[Slot, ...], args: Any, kwargs: Any, wanted: Callable[[Any], bool] = can_scan
+) -> list[Value]:
     values = []
     for position, name in slots:
-        argument = args[position] if position < len(args) else kwargs.get(name)
-        if can_scan(argument):
+        argument: Any = args[position] if position < len(args) else kwargs.get(name)
+        if wanted(argument):
             values.append(Value(name, None, argument))
         elif isinstance(argument, list | tuple):
-            values += [Value(name, i, item) for i, item in enumerate(argument) if can_scan(item)]
+            values += [Value(name, i, item) for i, item in enumerate(argument) if wanted(item)]
     return values
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,18 +11,35 @@ from abnkit.precision.trace.scans import Extent, extent_of, in_memory_order
 from abnkit.precision.trace.suspects import Suspect
 
 
+class Mark(NamedTuple):
+    """The values that a suspect has made non-finite, or finite and wrong."""
+
+    where: Tensor | None  # None for all
+    floor: float  # the least magnitude that its infinities would have had in float64
+
+
+Marks = dict[Suspect, Mark]
+
+
 @dataclass(slots=True)
 class StorageState:
     extent: Extent | None = None  # of the whole storage, read as `dtype`
     dtype: torch.dtype | None = None
     unset: bool = False  # from torch.empty, and not yet written throughout
-    suspects: frozenset[Suspect] = frozenset()  # the ops that its non-finite values came from
+    end: int = 0  # its key among the results that nothing has read; negative in backward
 
 
 class StorageStates:
     def __init__(self) -> None:
         self._states: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageState]
         self._states = weakref.WeakKeyDictionary()
+        # Each `where` is flat, with a place for every element of the storage.
+        self._marks: weakref.WeakKeyDictionary[torch.UntypedStorage, Marks]
+        self._marks = weakref.WeakKeyDictionary()
+
+    @property
+    def any_marked(self) -> bool:
+        return bool(self._marks)
 
     def of(self, tensor: Tensor) -> StorageState:
         storage = tensor.untyped_storage()
@@ -35,8 +53,6 @@ class StorageStates:
         state, extent = self.of(tensor), extent_of(tensor)
         if _is_whole(tensor):
             state.extent, state.dtype, state.unset = extent, tensor.dtype, False
-            if extent.finite:
-                state.suspects = frozenset()
         else:
             state.extent = None
         return extent
@@ -47,6 +63,53 @@ class StorageStates:
         if state.extent is not None and state.dtype is tensor.dtype and _is_whole(tensor):
             return state.extent
         return extent_of(tensor)
+
+    def is_marked(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._marks
+
+    def marks_on(self, tensor: Tensor) -> Marks:
+        """In its shape, and without those that lie outside this view."""
+        marks = {}
+        for suspect, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
+            where = _part(flat, tensor) if _fits(flat, tensor) else None
+            if where is None or where.any():
+                marks[suspect] = Mark(where, floor)
+        return marks
+
+    def mark(self, tensor: Tensor, marks: Marks) -> None:
+        """For a tensor that was just written. The rest of its storage keeps its marks."""
+        storage, whole = tensor.untyped_storage(), _is_whole(tensor)
+        earlier, stored = self._marks.pop(storage, {}), {}
+        earlier = {} if whole else earlier
+        for suspect in earlier | marks:
+            old, new = earlier.get(suspect), marks.get(suspect)
+            floor = min(mark.floor for mark in (old, new) if mark)
+            if suspect.settled or (whole and new and new.where is None):
+                stored[suspect] = Mark(None, floor)
+                continue
+            if old and old.where is not None and _fits(old.where, tensor):
+                flat = old.where.clone()
+            else:
+                flat = tensor.new_full((_elements(tensor),), bool(old), dtype=torch.bool)
+            _part(flat, tensor)[...] = bool(new) if not new or new.where is None else new.where
+            if flat.any():
+                stored[suspect] = Mark(flat, floor)
+        if stored:
+            self._marks[storage] = stored
+
+
+def _elements(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() // tensor.element_size()
+
+
+def _fits(flat: Tensor | None, tensor: Tensor) -> bool:
+    """Not after the storage has been resized, or viewed as another dtype."""
+    return flat is not None and len(flat) == _elements(tensor)
+
+
+def _part(flat: Tensor | None, tensor: Tensor) -> Tensor:
+    assert flat is not None
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _is_whole(tensor: Tensor) -> bool:

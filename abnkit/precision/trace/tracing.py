@@ -1,6 +1,7 @@
 """`trace_precision`: looks at what every op returns, below autograd and autocast."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abnkit._module_stack import tracking_modules
-from abnkit._torch_private import is_view
-from abnkit.precision._private import DispatchMode, callers_autocast, current_node
-from abnkit.precision.trace.blame import NOTHING_OVERWRITTEN, Before, Blame, OpCall
+from abnkit._module_stack import running_modules, tracking_modules
+from abnkit._torch_private import in_backward, is_view
+from abnkit.precision._private import DispatchMode, callers_autocast, current_node, unobserved
+from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
+from abnkit.precision.trace.blame import Blame
+from abnkit.precision.trace.consequences import Consequences
 from abnkit.precision.trace.findings import Finding
 from abnkit.precision.trace.gradients import GradientRanges
+from abnkit.precision.trace.op_call import NOTHING_OVERWRITTEN, Before, OpCall
 from abnkit.precision.trace.op_location import Locator, OpLocation
 from abnkit.precision.trace.ranges import Tallies
 from abnkit.precision.trace.refusals import refused_by_op, refused_in_python
 from abnkit.precision.trace.report import PrecisionReport
-from abnkit.precision.trace.scans import Extent, can_scan
+from abnkit.precision.trace.scans import Extent, can_scan, has_values
 from abnkit.precision.trace.signatures import (
     STATISTICS,
     Signature,
@@ -27,53 +31,73 @@ from abnkit.precision.trace.signatures import (
     signature_of,
     tensors_in,
 )
-from abnkit.precision.trace.storage_states import StorageStates
+from abnkit.precision.trace.spread import spread
+from abnkit.precision.trace.storage_states import Marks, StorageStates
 from abnkit.precision.trace.suspects import Suspect, Suspects
+from abnkit.precision.trees import tensors_of
 
 _NOTE = "abnkit.trace_precision: "
 
 
 @contextmanager
-def trace_precision(model: nn.Module) -> Iterator[PrecisionReport]:
+def trace_precision(
+    model: nn.Module, *, autocast_lists: AutocastLists = "cpu"
+) -> Iterator[PrecisionReport]:
     """Watches what runs inside the block: forward, loss, backward and the optimizer.
 
         with abnkit.trace_precision(model) as report:
             criterion(model(x), y).backward()
         print(report)
 
-    `report.first` is the first op that made values non-finite or refused a dtype, or None. An
-    error is raised as usual, with the finding as a note. From a float32 step, `report.layers`
-    and `report.safe_loss_scales` say what float16 would do. Compiled code runs eagerly.
+    `report.first` is the first op that refused a dtype, or whose non-finite values spoilt the
+    loss, an output, a statistic or an applied gradient, or None. An error is raised as usual, with
+    the finding as a note. From a float32 step, `report.layers` and `report.safe_loss_scales` say
+    what float16 would do. Compiled code runs eagerly.
+
+    With `autocast_lists="cuda"`, autocast on a CPU casts each op as it would on a GPU.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"trace_precision takes an nn.Module, got {type(model).__name__}")
-    suspects, tallies = Suspects(), Tallies()
-    tracer = _Tracer(model, suspects, tallies)
-    with tracking_modules():
+    with following_lists(autocast_lists), tracing(model) as tracer:
+        yield tracer.report
+
+
+@contextmanager
+def tracing(model: nn.Module) -> Iterator["Tracer"]:
+    tracer = Tracer(model)
+    with tracking_modules(tracer.note_return):
         try:
             with torch.compiler.set_stance("force_eager"), tracer:
-                yield PrecisionReport(suspects, tallies)
+                yield tracer
         except Exception as error:
             if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
                 tracer.note_refusal(error, refused_in_python(error, tracer.locator))
+            tracer.consequences.note_interruption()
             raise
         finally:
             tracer.gradients.release()
+            tracer.consequences.note_state()
 
 
-class _Tracer(DispatchMode):
-    def __init__(self, model: nn.Module, suspects: Suspects, tallies: Tallies) -> None:
+class Tracer(DispatchMode):
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._suspects, self._tallies, self._states = suspects, tallies, StorageStates()
-        self._blame = Blame(self._states, suspects)
+        self._suspects, self._tallies, self._states = Suspects(), Tallies(), StorageStates()
+        self._blame, self._thread = Blame(self._suspects), threading.get_ident()
+        self.consequences = Consequences(model, self._states, self._suspects)
         self.locator = Locator(model)
-        self.gradients = GradientRanges(self.locator, self._states, tallies)
+        self.gradients = GradientRanges(self.locator, self._states, self._tallies)
+        self.report = PrecisionReport(self._suspects, self._tallies, lists_for(model))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         signature, node = signature_of(op), current_node()
         if node is not None:
             self.gradients.watch_from(node)
+        opaque = signature is None or signature.is_collective
+        if self._states.any_marked and (opaque or hasattr(node, "variable")):
+            for tensor in filter(has_values, tensors_of((args, kwargs))):
+                self.consequences.convict(tensor)  # it is out of sight, or a leaf's gradient
         if signature is None or signature.is_collective:
             for value in tensors_in(signature.read, args, kwargs) if signature else ():
                 self._states.of(value.tensor).extent = None  # it writes later, on its own
@@ -86,29 +110,48 @@ class _Tracer(DispatchMode):
             if node is None:
                 self._follow_loss_scale(signature, location, args)
             if signature.family == "lift_fresh" and can_scan(args[0]):
-                self._blame.examine_literal(location, args[0])
+                self._states.mark(args[0], self._blame.examine_literal(location, args[0]))
         if signature.is_view or signature.allocates:
             return self._run_unscanned(op, signature, args, kwargs)
         return self._run_scanned(op, signature, args, kwargs, location)
 
+    def note_return(self, module: nn.Module, result: Any) -> None:
+        """The outermost of the model's modules gives its outputs, even if that is not the model."""
+        if threading.get_ident() != self._thread or self.locator.module_among([module]) is None:
+            return
+        if not in_backward() and self.locator.module_among(running_modules()) is None:
+            with unobserved(), torch.no_grad():
+                self.consequences.note_outputs(tensors_of(result))
+
     def note_refusal(self, error: Exception, finding: Finding | None) -> None:
         if finding is not None:
-            self._suspects.add(Suspect(finding, convicted=True))
+            self._suspects.convict(self._suspects.add(Suspect(finding)))
             error.add_note(f"{_NOTE}{finding}")
 
     def _run_unscanned(self, op: Any, signature: Signature, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if signature.allocates and can_scan(result):
-            state = self._states.of(result)
-            state.unset, state.extent = True, None
+        if signature.allocates:
+            if can_scan(result):
+                state = self._states.of(result)
+                state.unset, state.extent = True, None
+        elif self._states.any_marked and has_values(result) and not self._states.is_marked(result):
+            # Under inference_mode an op such as `reshape` arrives whole, and may copy.
+            marked = self._marked_inputs(signature, args, kwargs)
+            if marked:
+                call = self._call(op, signature, args, kwargs, NOTHING_OVERWRITTEN)
+                self._follow(call, marked, [Value("output", None, result)], {})
         return result
 
     def _run_scanned(
         self, op: Any, signature: Signature, args: Any, kwargs: Any, location: OpLocation | None
     ) -> Any:
-        written = tensors_in(signature.written, args, kwargs) if signature.written else []
-        before = self._before(signature, written, args, kwargs) if written else NOTHING_OVERWRITTEN
-        suspects = self._blame.suspects_in(signature, args, kwargs)
+        marked = self._marked_inputs(signature, args, kwargs)
+        # Integers matter only as carriers of a fault.
+        wanted = has_values if self._states.any_marked else can_scan
+        written = tensors_in(signature.written, args, kwargs, wanted) if signature.written else []
+        before = NOTHING_OVERWRITTEN
+        if written:
+            before = self._before(signature, written, args, kwargs, bool(marked))
         try:
             if signature.calls_others:
                 with callers_autocast(op):
@@ -116,44 +159,83 @@ class _Tracer(DispatchMode):
             else:
                 returned = op(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
-            call = self._call(signature, args, kwargs, before, None)
+            call = self._call(op, signature, args, kwargs, before)
             self.note_refusal(error, refused_by_op(call, error))
             raise
 
         if not signature.reads_all_it_writes:
-            written = tensors_in(signature.written, args, kwargs)  # `out` may have grown
+            written = tensors_in(signature.written, args, kwargs, wanted)  # `out` may have grown
         several = returned if type(returned) is tuple else (returned,)
-        results = tensors_in(signature.results, several, {})
-        results += [value for value in written if id(value.tensor) not in before.unset]
-        extents = [self._states.scan(value.tensor) for value in results]
-        if suspects:
-            self._blame.excuse(signature.family, suspects, extents)
-        for value, extent in zip(results, extents, strict=True):
-            if not extent.finite:
-                call = self._call(signature, args, kwargs, before, value.tensor)
-                self._blame.examine(call, value, extent)
+        results = tensors_in(signature.results, several, {}, wanted) + written
+        floats = results if wanted is can_scan else [v for v in results if can_scan(v.tensor)]
+        floats = [value for value in floats if id(value.tensor) not in before.unset]
+        extents = [self._states.scan(value.tensor) for value in floats]
+        bad = {id(v.tensor): e for v, e in zip(floats, extents, strict=True) if not e.finite}
+        if marked or bad:
+            self._follow(self._call(op, signature, args, kwargs, before), marked, results, bad)
+            if not results and not _is_empty(returned):  # a Python number, or a sparse tensor
+                for value, _ in marked:
+                    self.consequences.convict(value.tensor)
+        elif wanted is has_values:
+            for value in written:
+                self._states.mark(value.tensor, {})
         if location and location.module is not None and location.phase == "forward":
-            self._tally(signature, location, results, extents)
+            self._tally(signature, location, floats, extents)
         return returned
 
-    def _before(self, signature: Signature, written: list[Value], args: Any, kwargs: Any) -> Before:
-        extents, unset, infinite = {}, set(), None
+    def _marked_inputs(
+        self, signature: Signature, args: Any, kwargs: Any
+    ) -> list[tuple[Value, Marks]]:
+        if not self._states.any_marked:
+            return []
+        inputs = tensors_in(signature.read, args, kwargs, has_values)
+        return [(x, marks) for x in inputs if (marks := self._states.marks_on(x.tensor))]
+
+    def _follow(
+        self,
+        call: OpCall,
+        marked: list[tuple[Value, Marks]],
+        results: list[Value],
+        non_finite: dict[int, Extent],
+    ) -> None:
+        """Hands the inputs' marks on to the results, and adds the op's own."""
+        self.consequences.note_read(call, results)
+        for result in results:
+            own, sources = call, marked
+            if call.signature.by_item:
+                sources = [(x, marks) for x, marks in marked if x.item in (None, result.item)]
+            if call.location.phase == "optimizer":  # it belongs to the parameter that it updates
+                module = self.locator.owner_of(result.tensor)
+                own = call._replace(location=call.location._replace(module=module))
+            marks = spread(own, sources, result.tensor)
+            if extent := non_finite.get(id(result.tensor)):
+                marks |= self._blame.examine(own, result, extent, marks)
+            self._states.mark(result.tensor, marks)
+            if marks:
+                self.consequences.note_result(own, result)
+
+    def _before(
+        self, signature: Signature, written: list[Value], args: Any, kwargs: Any, marked: bool
+    ) -> Before:
+        before = Before({}, set(), {})
         for tensor in overwritten_among(written, signature, args, kwargs):
-            extent = extents[id(tensor)] = self._states.recall(tensor)
-            if not signature.is_pointwise:
-                if self._states.of(tensor).unset:
-                    unset.add(id(tensor))
-            elif not (extent.finite or extent.nan):
-                infinite = tensor.isinf()
-        return Before(extents, unset, infinite)
+            finite = True
+            if can_scan(tensor):
+                extent = before.extents[id(tensor)] = self._states.recall(tensor)
+                finite = extent.finite
+            if not signature.is_pointwise and self._states.of(tensor).unset:
+                before.unset.add(id(tensor))
+            if (marked or not finite) and (
+                signature.is_pointwise or self._states.is_marked(tensor)
+            ):
+                before.copies[id(tensor)] = tensor.clone()
+        return before
 
     def _call(
-        self, signature: Signature, args: Any, kwargs: Any, before: Before, result: Tensor | None
+        self, op: Any, signature: Signature, args: Any, kwargs: Any, before: Before
     ) -> OpCall:
         location = self.locator.here(sys._getframe(), current_node())
-        if location.phase == "optimizer":  # it belongs to the module whose parameter it updates
-            location = location._replace(module=self.locator.owner_of(result))
-        return OpCall(signature, args, kwargs, location, self.gradients.loss_scale, before)
+        return OpCall(op, signature, args, kwargs, location, self.gradients.loss_scale, before)
 
     def _tally(
         self,
@@ -163,8 +245,9 @@ class _Tracer(DispatchMode):
         extents: list[Extent],
     ) -> None:
         assert location.module is not None
+        in_layer = location.in_abnkit or signature.is_abnkit
         for index, ((name, _, tensor), extent) in enumerate(zip(results, extents, strict=True)):
-            if location.recomputing or (location.in_abnkit and not _is_output(signature, tensor)):
+            if location.recomputing or (in_layer and not _is_output(signature, tensor)):
                 continue
             if name in STATISTICS:
                 self._tallies.add(location.module, "running statistics", tensor, extent)
@@ -183,3 +266,7 @@ def _is_output(signature: Signature, tensor: Tensor) -> bool:
     """abnkit's sums and running statistics never drop to 16 bits, so their range is no risk."""
     writes_out = signature.family in ("forward", "pure_forward", "copy", "scatter")
     return writes_out and tensor.dim() > 1
+
+
+def _is_empty(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.numel() == 0

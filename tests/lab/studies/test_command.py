@@ -3,7 +3,8 @@ import json
 import pytest
 
 from abnkit.cli import main
-from abnkit.lab.common.parameters import checked_arguments, parameters_of
+from abnkit.cli.arguments import flag_of
+from abnkit.lab.common.parameters import checked_arguments, other_spellings, parameters_of
 from abnkit.lab.studies import STUDIES
 from tests import processes
 
@@ -23,7 +24,8 @@ def test_every_parameter_is_a_flag_with_a_valid_default(name, capsys):
     shown = capsys.readouterr().out
     defaults = {key: p.default for key, p in parameters_of(STUDIES[name].run).items()}
     assert checked_arguments(STUDIES[name].run, defaults) == defaults
-    assert all(f"--{key.replace('_', '-')}" in shown for key in defaults)
+    singular = {name: other for other, name in other_spellings(defaults).items() if name[-1] == "s"}
+    assert all(flag_of(singular.get(key, key)) in shown for key in defaults)
 
 
 @pytest.mark.parametrize(

@@ -159,9 +159,9 @@ def test_loss_scaling_and_a_later_fault(level):
                 loss = model(torch.full((4, 2), float(size))).float().mean()
             stepper.backward(loss)
             assert not stepper.step()
-    first, later = report.findings[:2]
-    assert (first.phase, first.loss_scale) == ("backward", 2**20) and "skips" in first.cure
-    assert (later.phase, later.module, later.loss_scale) == ("forward", "1", 1)
+    skip, first = report.scaler_skips[0], report.first
+    assert (skip.phase, skip.loss_scale) == ("backward", 2**20) and "skips" in skip.cure
+    assert (first.phase, first.module, first.loss_scale) == ("forward", "1", 1)
     assert "optimizer" not in {finding.phase for finding in report.findings}
 
 

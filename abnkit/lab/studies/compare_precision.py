@@ -1,0 +1,111 @@
+"""Each layer's error in float16 and bfloat16, and the modules that need float32."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import torch
+
+from abnkit.lab.common.measure import Progress, no_progress, seeded
+from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.studies.accuracy import HalfDtype
+from abnkit.lab.workload.arguments import Count, Inputs, Loss, ModelArgs, Shape, Weights
+from abnkit.lab.workload.description import STEREO, synthetic_workload
+from abnkit.precision import compare_precision
+from abnkit.precision.compare.report import PrecisionComparison, StepError
+from abnkit.precision.trace.findings import module_label
+from abnkit.reports import Report, Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class ComparisonStudy(Report):
+    """It prints as the comparison does. A sweep wants the rows of whole steps."""
+
+    comparison: PrecisionComparison
+    by_layer: bool
+
+    def title(self) -> str:
+        return self.comparison.title()
+
+    def rows(self) -> list[Row]:
+        found = self.comparison
+        if self.by_layer:
+            return found.rows()
+        rows = [self._row(dtype, dtype, step, []) for dtype, step in found.steps.items()]
+        return [*rows, self._row("cured", found.dtype, found.cured, found.float32_modules)]
+
+    def shown_rows(self) -> list[Row]:
+        return self.comparison.shown_rows()
+
+    def notes(self) -> list[str]:
+        return self.comparison.notes()
+
+    def plot(self) -> "Figure":
+        return self.comparison.plot()
+
+    def _row(self, run: str, dtype: str, step: StepError, kept: list[str]) -> Row:
+        layers = [] if kept else self.comparison.layers
+        worst = max(layers, key=lambda layer: layer.added[dtype] or 0, default=None)
+        return {
+            "run": run,
+            "output_error": step.output,
+            "gradient_error": step.gradient,
+            "finite": step.finite,
+            "accurate": step.accurate,
+            "worst_module": worst and module_label(worst.module),
+            "float32_count": len(kept),
+            "float32_modules": " ".join(map(module_label, kept)),
+            "error": step.refusal,
+        }
+
+
+@checked
+def run(
+    *,
+    model: Annotated[str, "stereo, a ResNet's name, or package.module:factory"] = STEREO,
+    model_args: ModelArgs = (),
+    shape: Shape = (),
+    batch: Annotated[Count | None, "default: guessed, as the shape is"] = None,
+    resolution: Annotated[Count | None, "in pixels; default: guessed"] = None,
+    input_scale: Annotated[float, Range(0), "multiplies the input, as raw pixels do"] = 1.0,
+    inputs: Inputs = None,
+    loss: Loss = None,
+    weights: Weights = None,
+    dtype: Annotated[HalfDtype, "the one to cure; both are measured"] = "float16",
+    autocast: Annotated[bool, "without it, the model is cast"] = True,
+    autocast_lists: Annotated[Literal["cuda", "cpu"], "whose op lists a CPU follows"] = "cuda",
+    tolerance: Annotated[float | None, Range(1e-6, 0.99), "of each output's error"] = None,
+    by_layer: Annotated[bool, "write a row for each layer, not for each whole step"] = False,
+    seed: int = 0,
+    device: str = "cpu",
+    progress: Progress = no_progress,
+) -> ComparisonStudy:
+    where = torch.device(device)
+    with seeded(seed, where):
+        workload = synthetic_workload(
+            model,
+            device=where,
+            model_args=model_args,
+            shape=shape,
+            batch=batch,
+            size=resolution,
+            loss=loss,
+            input_scale=input_scale,
+            weights=weights,
+            inputs=inputs,
+        )
+        step = workload.stock
+        progress("comparing, and searching for a cure", 0)
+        with workload.explaining_failures():
+            comparison = compare_precision(
+                *(step.model, *step.inputs),
+                kwargs=step.kwargs,
+                loss=step.loss,
+                dtype=DTYPES[dtype],
+                autocast=autocast,
+                tolerance=tolerance,
+                autocast_lists=autocast_lists,
+            )
+    return ComparisonStudy(comparison, by_layer)

@@ -1,0 +1,194 @@
+"""`compare_precision`: one step in 16 bits and in float32, layer by layer, and the least cure."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
+from abnkit.precision.compare.crossings import Crossings, Direction
+from abnkit.precision.compare.errors import error_of
+from abnkit.precision.compare.report import LayerError, PrecisionComparison, StepError
+from abnkit.precision.compare.runs import Runner, StepResults
+from abnkit.precision.compare.search import smallest_cure
+from abnkit.precision.random_state import keeping_random_state
+from abnkit.precision.trace.findings import dtype_name
+from abnkit.precision.trace.ranges import FLOAT16_MAX
+from abnkit.precision.wrappers import unwrapped
+
+_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.08}
+_DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
+_LARGEST_SCALE = 2.0**16
+
+
+def compare_precision(
+    model: nn.Module,
+    *inputs: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    loss: Callable[[Any], Tensor] | None = None,
+    dtype: torch.dtype = torch.float16,
+    autocast: bool = True,
+    tolerance: float | None = None,
+    autocast_lists: AutocastLists = "cpu",
+) -> PrecisionComparison:
+    """Reports the error that each layer inherits and adds, and the modules that need float32.
+
+    It runs `model(*inputs, **kwargs)` and backward on copies, and changes nothing.
+
+    Args:
+        loss: takes the model's output, as float32. The default is the output's own `loss`, or
+            else a random projection of it.
+        dtype: what `.float32_modules` is to cure. Both 16-bit dtypes are measured.
+        autocast: False casts the model and its inputs, as `model.half()` does.
+        tolerance: the relative error allowed in each output: 0.02 in float16 and 0.08 in
+            bfloat16 unless given. The gradient is allowed its square root.
+        autocast_lists: "cuda" makes autocast on a CPU cast each op as it would on a GPU.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"compare_precision takes an nn.Module, got {type(model).__name__}")
+    if dtype not in _TOLERANCES:
+        raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError(
+            "compare_precision needs real values, and this model is on the meta device"
+        )
+    with torch.inference_mode(False), torch.enable_grad(), following_lists(autocast_lists):
+        runner = Runner(unwrapped(model), (inputs, dict(kwargs or {})), loss, autocast)
+        with keeping_random_state(runner.device), torch.compiler.set_stance("force_eager"):
+            lists = lists_for(model) if autocast else None
+            return _Comparer(runner, tolerance).compare(dtype, lists)
+
+
+class _Comparer:
+    def __init__(self, runner: Runner, tolerance: float | None) -> None:
+        self._runner, self._tolerance, self._crossings = runner, tolerance, Crossings()
+        self._exact = runner.run(torch.float32)
+        if not all(x.isfinite().all() for x in (self._exact.loss, *self._exact.gradients.values())):
+            raise ValueError(
+                "this step is not finite in float32 either, so 16 bits are not the cause. "
+                "abnkit.trace_precision names the op."
+            )
+        self._watched = runner.run(torch.float32, crossings=self._crossings)
+        gradients = [x for (_, way), x in self._crossings.values.items() if way == "backward"]
+        gradients += self._exact.gradients.values()
+        largest = max((float(x.abs().max()) for x in gradients if x.numel()), default=0)
+        # What a scaler would settle on, less some room for the gradients inside modules.
+        room = FLOAT16_MAX / (8 * largest) if 0 < largest < math.inf else 1
+        self._scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
+        self._trials: dict[tuple[torch.dtype, frozenset[str]], StepError] = {}
+
+    def compare(self, dtype: torch.dtype, lists: str | None) -> PrecisionComparison:
+        steps = {dtype_name(half): self._judge(half, frozenset()) for half in _TOLERANCES}
+        layers = self._layers()
+        added: dict[str, float] = dict.fromkeys(self._crossings.calls, 0.0)
+        for layer in layers:
+            added[layer.module] = max(added[layer.module], layer.added[dtype_name(dtype)] or 0)
+        suspects = sorted(added, key=lambda name: -added[name])
+        cure = smallest_cure(suspects, lambda names: self._judge(dtype, names).accurate) or []
+        return PrecisionComparison(
+            *(dtype_name(dtype), lists, self._scale, layers, steps),
+            float32_modules=[name for name in added if name in cure],
+            cured=self._judge(dtype, frozenset(cure)),
+            trials=sum(half == dtype for half, _ in self._trials),
+        )
+
+    def _layers(self) -> tuple[LayerError, ...]:
+        free, forced = {}, {}
+        for dtype in _TOLERANCES:
+            free[dtype_name(dtype)] = self._watch(dtype, False).inherited
+            forced[dtype_name(dtype)] = self._watch(dtype, True).added
+        keys = [(name, way) for way in _DIRECTIONS for name in self._crossings.calls]
+        return tuple(
+            LayerError(
+                *key,
+                inherited={dtype: errors.get(key) for dtype, errors in free.items()},
+                added={dtype: errors.get(key) for dtype, errors in forced.items()},
+            )
+            for key in keys
+            if any(key in errors for errors in (*free.values(), *forced.values()))
+        )
+
+    def _watch(self, dtype: torch.dtype, forced: bool) -> Crossings:
+        crossings = Crossings(self._crossings, forced)
+        try:
+            results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), crossings=crossings)
+        except Exception as error:  # `steps` says why, and the layers before it were measured
+            _raise_if_fatal(error)
+            return crossings
+        owned: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for name in results.gradients.keys() & self._watched.gradients.keys():
+            pair = results.gradients[name], self._watched.gradients[name]
+            owned.setdefault(self._owner_of(name), []).append(pair)
+        for owner, pairs in owned.items():
+            crossings.note_added(owner, "backward", error_of(pairs))
+        for name in _broken_statistics(results, self._exact):
+            crossings.note_added(self._owner_of(name), "forward", math.inf)
+        return crossings
+
+    def _owner_of(self, name: str) -> str:
+        """The nearest module that is called, as attention's `out_proj` is not."""
+        while name and name not in self._crossings.calls:
+            name = name.rpartition(".")[0]
+        return name
+
+    def _scale_of(self, dtype: torch.dtype) -> float:
+        return self._scale if dtype == torch.float16 else 1.0
+
+    def _judge(self, dtype: torch.dtype, kept: frozenset[str]) -> StepError:
+        if (dtype, kept) not in self._trials:
+            scale = self._scale_of(dtype)
+            step = self._attempt(dtype, kept, scale)
+            while step.gradient == math.inf and step.output < math.inf and scale > 1:
+                scale = max(scale / 256, 1)  # as a scaler would
+                step = self._attempt(dtype, kept, scale)
+            self._trials[dtype, kept] = step
+        return self._trials[dtype, kept]
+
+    def _attempt(self, dtype: torch.dtype, kept: frozenset[str], scale: float) -> StepError:
+        exact, tolerance = self._exact, self._tolerance or _TOLERANCES[dtype]
+
+        def goes_on(results: StepResults) -> bool:
+            return not kept or _output_error(results, exact) <= tolerance
+
+        try:
+            results = self._runner.run(dtype, kept=sorted(kept), loss_scale=scale, goes_on=goes_on)
+        except Exception as error:  # any model may refuse any dtype, and that is a result
+            _raise_if_fatal(error)
+            message = f"{type(error).__name__}: {error}".partition("\n")[0]
+            return StepError(math.inf, None, False, False, message)
+        output, gradient = _output_error(results, exact), None
+        if results.gradients:
+            found = results.gradients
+            gradient = error_of((found.get(n, x * 0), x) for n, x in exact.gradients.items())
+        # A ReLU's gates flip in proportion to the forward error, and the gradient's is its root.
+        accurate = output <= tolerance and (gradient or 0) <= math.sqrt(tolerance)
+        return StepError(output, gradient, math.inf not in (output, gradient), accurate)
+
+
+def _output_error(results: StepResults, exact: StepResults) -> float:
+    """Of the worst output. The loss need only be finite, since it may be close to 0."""
+    if not results.loss.isfinite() or _broken_statistics(results, exact):
+        return math.inf
+    if [x.shape for x in results.outputs] != [x.shape for x in exact.outputs]:
+        return 1.0
+    pairs = zip(results.outputs, exact.outputs, strict=True)
+    return max((error_of([pair]) for pair in pairs), default=0.0)
+
+
+def _broken_statistics(results: StepResults, exact: StepResults) -> list[str]:
+    return [
+        name
+        for name, right in exact.statistics.items()
+        if name in results.statistics
+        and not results.statistics[name].max() < math.inf
+        and right.max() < math.inf
+    ]
+
+
+def _raise_if_fatal(error: Exception) -> None:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        raise error

@@ -1,0 +1,142 @@
+"""Watches the tensors that enter and leave each module, and their gradients.
+
+A reference run records them all. A free run measures its distance from them: at a module's inputs,
+that is the error which the module inherits. A forced run also goes on from the reference's values,
+so the error at each crossing was added by whichever module ran since the last one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from abnkit._torch_private import in_backward, version
+from abnkit.precision.compare.errors import error_of, is_ordinary
+from abnkit.precision.trees import map_tensors, tensors_of
+
+Direction = Literal["forward", "backward"]
+Key = tuple[str, int, bool, int]  # module, call, whether it is an input, and place among those
+Errors = dict[tuple[str, Direction], float]
+
+
+@dataclass
+class _Frame:
+    module: str
+    call: int
+    copies: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # with their versions
+
+
+class Crossings:
+    def __init__(self, reference: "Crossings | None" = None, forced: bool = False) -> None:
+        self.values: dict[tuple[Key, Direction], Tensor] = {}  # of a reference run
+        self.calls: dict[str, list[float]] = defaultdict(list)  # a fingerprint of each
+        self.inherited: Errors = {}
+        self.added: Errors = {}
+        self.loss_scale = 1.0
+        self._reference, self._forced = reference, forced
+        self._running: list[_Frame] = []
+        # Those that were handed a value which their dtype cannot hold, through no fault of theirs.
+        self._excused: set[tuple[str | None, Direction]] = set()
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter, leave = partial(self._enter, name), self._leave
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+            yield
+
+    def note_added(self, module: str | None, direction: Direction, error: float) -> None:
+        if module is not None and (module, direction) not in self._excused:
+            self.added[module, direction] = max(self.added.get((module, direction), 0), error)
+
+    def cross(self, key: Key, caller: str | None, direction: Direction, value: Tensor) -> Tensor:
+        """What the run goes on with."""
+        if self._reference is None:
+            self.values[key, direction] = value.detach().clone()
+            return value
+        right = self._reference.values.get((key, direction))
+        if right is None or right.shape != value.shape:  # the runs have taken different branches
+            return value
+        right = right * self.loss_scale if direction == "backward" else right
+        error, module = error_of([(value, right)]), key[0]
+        is_incoming = key[2] == (direction == "forward")
+        sender, receiver = (caller, module) if is_incoming else (module, caller)
+        if not self._forced:
+            if is_incoming:
+                known = self.inherited.get((module, direction), 0)
+                self.inherited[module, direction] = max(known, error)
+            return value
+        self.note_added(sender, direction, error)
+        forced = torch.empty_like(value).copy_(torch.where(is_ordinary(right), right, value))
+        if error == math.inf and error_of([(forced, right)]) == math.inf:
+            self._excused.add((receiver, direction))
+        return forced
+
+    def _enter(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        caller = self._running[-1].module if self._running else None
+        frame = _Frame(name, self._number(name, tensors_of((args, kwargs))))
+        self._running.append(frame)
+        return self._cross_all((args, kwargs), frame, caller, True)
+
+    def _leave(self, _: nn.Module, args: Any, output: Any) -> Any:
+        frame = self._running.pop()
+        for given, copy, before in frame.copies:
+            # The caller may count on a write to its tensor, if it is not handed the result.
+            if version(copy) != before and not any(copy is x for x in tensors_of(output)):
+                given.copy_(copy)
+        caller = self._running[-1].module if self._running else None
+        crossed = self._cross_all(output, frame, caller, False)
+        for given, copy, before in frame.copies:
+            if copy is output and version(copy) != before:
+                return given.copy_(crossed)
+        return crossed
+
+    def _number(self, name: str, inputs: list[Tensor]) -> int:
+        """Of this call among the module's. A checkpoint repeats calls in its own order."""
+        first = next((x.detach() for x in inputs if _is_watched(x)), None)
+        fingerprint = 0.0 if first is None else float(first.float().nan_to_num(0, 0, 0).sum())
+        calls = self.calls[name]
+        if in_backward() and calls:
+            return min(range(len(calls)), key=lambda call: abs(calls[call] - fingerprint))
+        calls.append(fingerprint)
+        return len(calls) - 1
+
+    def _cross_all(self, tree: Any, frame: _Frame, caller: str | None, is_input: bool) -> Any:
+        done: dict[int, Tensor] = {}
+
+        def cross(tensor: Tensor) -> Tensor:
+            if _is_watched(tensor) and id(tensor) not in done:
+                key = (frame.module, frame.call, is_input, len(done))
+                copy = done[id(tensor)] = _Crossing.apply(tensor, partial(self.cross, key, caller))
+                if is_input:
+                    frame.copies.append((tensor, copy, version(copy)))
+            return done.get(id(tensor), tensor)
+
+        return map_tensors(tree, cross)
+
+
+class _Crossing(torch.autograd.Function):
+    """A copy, so that its gradient is that of this use alone."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, cross: Any) -> Tensor:
+        ctx.cross = cross
+        crossed: Tensor = cross("forward", tensor)
+        return crossed.clone() if crossed is tensor else crossed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.cross("backward", grad), None
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested

@@ -1,0 +1,33 @@
+"""The distance of a 16-bit tensor from its float32 reference."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_MASK = 1e30  # from here on a value is a mask, which follows the dtype
+
+
+def is_ordinary(reference: Tensor) -> Tensor:
+    return reference.abs() < _MASK
+
+
+def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """Relative L2 error of values against references, all as one vector. Infinite for NaN too."""
+    error = size = 0.0
+    for value, reference in pairs:
+        ordinary = is_ordinary(reference)
+        difference = torch.where(ordinary, value.detach().to(reference.dtype) - reference, 0)
+        error += _square(difference)
+        size += _square(torch.where(ordinary, reference, 0))
+    if not math.isfinite(error):
+        return math.inf
+    return math.sqrt(error / size) if size else float(error > 0)
+
+
+def _square(tensor: Tensor) -> float:
+    square = float(torch.linalg.vector_norm(tensor)) ** 2
+    if square == math.inf or square < 1e-30:  # float32 may not have held the squares
+        square = float(torch.linalg.vector_norm(tensor.cpu().double())) ** 2
+    return square

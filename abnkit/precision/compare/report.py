@@ -1,0 +1,127 @@
+"""The report of `compare_precision`."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from abnkit.precision.autocast_lists import describe_lists
+from abnkit.precision.trace.findings import module_label
+from abnkit.reports import Report, Row
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+DTYPES = ("float16", "bfloat16")
+_MOST_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Relative L2 errors, by the dtype's name. Infinite where values are not finite.
+
+    `inherited` is that of the module's inputs, or in backward of its outputs' gradients. `added` is
+    that of its own ops on the reference's values, and None if 16 bits cannot hold those.
+    """
+
+    module: str
+    phase: str
+    inherited: dict[str, float | None]
+    added: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class StepError:
+    """Of a whole step, against float32. `refusal` is what it raised, if it did not run."""
+
+    output: float
+    gradient: float | None  # of all parameters as one vector; None if backward did not run
+    finite: bool
+    accurate: bool
+    refusal: str | None = None
+
+    def __str__(self) -> str:
+        if self.refusal is not None:
+            return f"raises {self.refusal}"
+        if not self.finite:
+            return "is not finite"
+        gradient = "" if self.gradient is None else f" and {self.gradient:.2g} in the gradient"
+        return f"is off by {self.output:.2g} in the output{gradient}"
+
+
+@dataclass(frozen=True, repr=False)
+class PrecisionComparison(Report):
+    dtype: str
+    autocast_lists: str | None  # None without autocast
+    loss_scale: float  # in float16
+    layers: tuple[LayerError, ...]
+    steps: dict[str, StepError]  # with no module kept, by the dtype's name
+    float32_modules: list[str]  # for `keep_float32`
+    cured: StepError  # in `dtype`, with those
+    trials: int
+
+    def title(self) -> str:
+        how = "autocast" if self.autocast_lists else "the model cast"
+        return f"Error against float32, with {how}: the layers that add the most"
+
+    def rows(self) -> list[Row]:
+        return [
+            {"module": module_label(layer.module), "phase": layer.phase}
+            | {
+                f"{dtype} {kind}": getattr(layer, kind)[dtype]
+                for dtype in DTYPES
+                for kind in ("inherited", "added")
+            }
+            for layer in self.layers
+        ]
+
+    def shown_rows(self) -> list[Row]:
+        rows = sorted(self.rows(), key=lambda row: -(row[f"{self.dtype} added"] or 0))
+        return rows[:_MOST_SHOWN]
+
+    def notes(self) -> list[str]:
+        notes = [f"In {dtype} the step {step}." for dtype, step in self.steps.items()]
+        if self.float32_modules:
+            notes.append(
+                f"After abnkit.keep_float32(model, {self.float32_modules}), the {self.dtype} step "
+                f"{self.cured}. The search ran {self.trials} steps."
+            )
+        elif self.cured.accurate:
+            notes.append(f"In {self.dtype}, no module needs float32.")
+        else:
+            notes.append(f"No set of modules cures {self.dtype}: look at the inputs and the loss.")
+        if self.loss_scale != 1:
+            notes.append(f"float16 ran with a loss scale of {self.loss_scale:g}.")
+        return notes + ([describe_lists(self.autocast_lists)] if self.autocast_lists else [])
+
+    def plot(self) -> "Figure":
+        from abnkit.reports.figures import as_text, look_of, new_figure
+
+        modules = list(dict.fromkeys(layer.module for layer in self.layers))
+        phases = list(dict.fromkeys(layer.phase for layer in self.layers)) or ["forward"]
+        figure = new_figure(9.5, 2.2 + 2.3 * len(phases))
+        column = figure.subplots(len(phases), sharex=True, squeeze=False)[:, 0]
+        for axes, phase in zip(column, phases, strict=True):
+            layers = [layer for layer in self.layers if layer.phase == phase]
+            for index, dtype in enumerate(DTYPES):
+                look = look_of(dtype, 3 * index)
+                for kind, style in (("inherited", "-"), ("added", look.marker)):
+                    points = [(modules.index(x.module), getattr(x, kind)[dtype]) for x in layers]
+                    seen = [(x, y) for x, y in points if y and y < math.inf]
+                    xs, ys = [x for x, _ in seen], [y for _, y in seen]
+                    axes.plot(xs, ys, style, color=look.colour, ms=4, label=f"{dtype}, {kind}")
+                broken = [modules.index(x.module) for x in layers if x.added[dtype] == math.inf]
+                if broken:
+                    top, label = axes.get_xaxis_transform(), f"{dtype} overflows"
+                    axes.vlines(broken, 0, 1, look.colour, ":", transform=top, label=label)
+            axes.set(ylabel=f"relative error, {phase}")
+            if any(len(line.get_xdata()) for line in axes.lines):
+                axes.set_yscale("log")
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+        ticks = range(0, len(modules), max(1, math.ceil(len(modules) / 40)))
+        names = [as_text(module_label(modules[tick])[-28:]) for tick in ticks]
+        column[-1].set_xticks(ticks, names, rotation=90 * (len(modules) > 4), fontsize=7)
+        column[-1].set_xlabel("module, in the order of the forward pass")
+        return figure
+
+    def __repr__(self) -> str:
+        return str(self)

@@ -1,0 +1,61 @@
+"""Finds a smallest set of modules that cures a step, given a test of any set."""
+
+from collections.abc import Callable, Sequence
+
+
+def smallest_cure(
+    suspects: Sequence[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str] | None:
+    """None of the result can be left out, or give way to some of the modules inside it.
+
+    `suspects` are all the modules that run, the likeliest first. "" is the whole model.
+    """
+    if cures(frozenset()):
+        return []
+    ranked = [name for name in suspects if name]
+    sizes = [2**power for power in range(len(ranked).bit_length())] + [len(ranked)]
+    tries = [*(ranked[:size] for size in sizes), [""]]
+    enough = next((names for names in tries if cures(frozenset(names))), None)
+    if enough is None:
+        return None
+    chosen = frozenset(_needed(enough, frozenset(), cures))
+    for name in sorted(chosen):
+        others = chosen - {name}
+        chosen = others | _narrowed(name, others, ranked, cures)
+    while spare := next((name for name in sorted(chosen) if cures(chosen - {name})), None):
+        chosen -= {spare}
+    return sorted(chosen)
+
+
+def _needed(
+    names: list[str], others: frozenset[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str]:
+    """Those of `names` that `others` need for a cure. It drops blocks, the unlikeliest first."""
+    size = max(len(names) // 2, 1)
+    while True:
+        for start in reversed(range(0, len(names), size)):
+            rest = names[:start] + names[start + size :]
+            if cures(others.union(rest)):
+                names = rest
+        if size == 1:
+            return names
+        size //= 2
+
+
+def _narrowed(
+    name: str, others: frozenset[str], ranked: list[str], cures: Callable[[frozenset[str]], bool]
+) -> frozenset[str]:
+    """Modules inside `name` that do as well as it does, or itself."""
+    inside = [other for other in ranked if _holds(name, other)]
+    parts = [part for part in inside if not any(_holds(other, part) for other in inside)]
+    if not parts or not cures(others.union(parts)):
+        return frozenset([name])
+    chosen = frozenset(_needed(parts, others, cures))
+    for part in sorted(chosen):
+        rest = chosen - {part}
+        chosen = rest | _narrowed(part, others | rest, inside, cures)
+    return frozenset([name]) if chosen == set(parts) and len(parts) > 1 else chosen
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return inner.startswith(f"{outer}.") if outer else bool(inner)

@@ -1,0 +1,212 @@
+"""`keep_float32`: modules that compute in float32 inside a 16-bit model."""
+
+import difflib
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from abnkit._pickles import pickled_stably
+from abnkit._torch_private import never_compiled
+from abnkit.precision.casting import REGION, suspend_boundary
+from abnkit.precision.trees import map_tensors, tensors_of
+from abnkit.precision.wrappers import callable_parts, unwrapped
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_HALVES = (torch.float16, torch.bfloat16)
+_DEVICES = ("cpu", "cuda")
+
+
+def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
+    """Makes the named modules, with all that is in them, compute in float32. Returns `model`.
+
+    They run with autocast off, on float32 inputs, and any 16-bit weights of theirs become float32.
+    Under autocast their results stay float32. In a 16-bit model they are cast back, unless the
+    next module of a Sequential is kept too. `abnkit.revert` undoes it.
+
+    Args:
+        names: from `named_modules()`, or glob patterns such as "*.attention". "" is the model.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"keep_float32 takes an nn.Module, got {type(model).__name__}")
+    chosen = [part for module in _modules_named(model, names) for part in callable_parts(module)]
+    earlier = [module for module in model.modules() if REGION in vars(module)]
+    kept = _outermost(model, {*chosen, *earlier})
+    _check(model, kept)
+    dtypes = [vars(module)[REGION].outside for module in earlier]
+    dtypes += [tensor.dtype for tensor in (*model.parameters(), *model.buffers())]
+    outside = next((dtype for dtype in dtypes if dtype in _HALVES), None)
+    for module in kept:
+        if REGION not in vars(module):
+            Float32Region(module, outside)
+    for sequence in (m for m in model.modules() if isinstance(m, nn.Sequential)):
+        for first, second in pairwise(sequence):
+            if first in kept and second in kept:
+                vars(first)[REGION].hands_on = vars(second)[REGION].takes_over = True
+    return model
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        # For each running region, the devices whose autocast it stopped, and its result's dtype.
+        self.calls: list[tuple[list[str], torch.dtype | None]] = []
+
+
+_entered = _Entered()
+
+
+@pickled_stably
+class Float32Region:
+    """Hooks on one module. They survive copying, pickling and `convert`."""
+
+    hands_on = takes_over = False  # between two kept modules of a Sequential
+
+    def __init__(self, module: nn.Module, outside: torch.dtype | None) -> None:
+        self.outside = outside  # the model's dtype, if it has 16 bits
+        self._narrow: dict[str, torch.dtype] = {}  # what each widened tensor was
+        for path, part in module.named_modules():
+            if (inner := vars(part).get(REGION)) is not None:
+                self._narrow |= {_joined(path, key): was for key, was in inner._narrow.items()}
+                inner._unhook(part)
+            suspend_boundary(part, True)
+        for name, tensor in _tensors(module):
+            if tensor.dtype in _HALVES:
+                self._narrow[name] = tensor.dtype
+                _cast(tensor, torch.float32)
+        vars(module)[REGION] = self
+        self._handles = [
+            module.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True),
+            module.register_forward_hook(self.after, always_call=True),
+        ]
+
+    @never_compiled  # the compiler would drop the switching of autocast
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        given = [x.dtype for x in tensors_of((args, kwargs)) if x.is_floating_point()]
+        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+        default = self.outside if self.takes_over or not given else None
+        result = next((dtype for dtype in given if dtype in _HALVES), default)
+        _entered.calls.append((casting, None if casting or self.hands_on else result))
+        for device in casting:
+            torch.set_autocast_enabled(device, False)
+        if any(weight.dtype in _HALVES for weight in module.parameters(recurse=False)):
+            raise RuntimeError(
+                f"this {type(module).__name__} is kept in float32, but has been cast to 16 bits "
+                "since. Cast the model first, and then call abnkit.keep_float32."
+            )
+        return _recast((args, kwargs), _HALVES, torch.float32)
+
+    @never_compiled
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not _entered.calls:  # an earlier hook has raised
+            return None
+        casting, dtype = _entered.calls.pop()
+        for device in casting:
+            torch.set_autocast_enabled(device, True)
+        return None if dtype is None else _recast(output, (torch.float32,), dtype)
+
+    def note_cast(self, module: nn.Module, dtype: torch.dtype, staying: list[nn.Module]) -> None:
+        """A policy has cast the rest of the model, and would have left `staying` in float32."""
+        self.outside = dtype if dtype in _HALVES else None
+        wide = {id(tensor) for norm in staying for _, tensor in _tensors(norm)}
+        names = [n for n, x in _tensors(module) if x.is_floating_point() and id(x) not in wide]
+        self._narrow = {} if self.outside is None else dict.fromkeys(names, dtype)
+
+    def release(self, module: nn.Module) -> None:
+        """A layer whose values have outgrown 16 bits stays in float32."""
+        self._unhook(module)
+        for path, part in module.named_modules():
+            suspend_boundary(part, False)
+            named = ((_joined(path, key), x) for key, x in _tensors(part, recurse=False))
+            narrow = [(x, self._narrow[name]) for name, x in named if name in self._narrow]
+            if any((x.isfinite() != x.to(dtype).isfinite()).any() for x, dtype in narrow):
+                message = (
+                    f"A {type(part).__name__} stays in float32, since it has outgrown 16 bits."
+                )
+                warnings.warn(message, stacklevel=3)
+                continue
+            for tensor, dtype in narrow:
+                _cast(tensor, dtype)
+
+    def _unhook(self, module: nn.Module) -> None:
+        for handle in self._handles:
+            handle.remove()
+        del vars(module)[REGION]
+
+
+def _modules_named(model: nn.Module, names: str | Iterable[str]) -> list[nn.Module]:
+    """The names may be those inside a wrapper, such as DistributedDataParallel."""
+    patterns = [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
+    known = dict(model.named_modules(remove_duplicate=False))
+    known |= dict(unwrapped(model).named_modules(remove_duplicate=False))
+    found = []
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"keep_float32 takes modules' names, got a {type(pattern).__name__}")
+        matches = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+        if not matches:
+            close = [name for name in known if name.endswith(f".{pattern}")][:1]
+            close = close or difflib.get_close_matches(pattern, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "See model.named_modules()."
+            raise ValueError(f"keep_float32: no module matches {pattern!r}. {hint}")
+        found += [known[name] for name in matches]
+    return found
+
+
+def _outermost(module: nn.Module, chosen: set[nn.Module]) -> list[nn.Module]:
+    if module in chosen:
+        return [module]
+    return [*dict.fromkeys(m for child in module.children() for m in _outermost(child, chosen))]
+
+
+def _check(model: nn.Module, kept: list[nn.Module]) -> None:
+    inside = {part for module in kept for part in module.modules()}
+    widened = {id(x) for module in kept for _, x in _tensors(module) if x.dtype in _HALVES}
+    for name, module in model.named_modules():
+        if module in kept and isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(f"keep_float32: {name!r} is scripted. Name the module that calls it.")
+        if isinstance(module, DistributedDataParallel) and widened:
+            raise ValueError(
+                "DistributedDataParallel has fixed the dtypes of this model's gradients. "
+                "Call keep_float32 first, and wrap the result."
+            )
+        shares = any(id(x) in widened for _, x in _tensors(module, recurse=False))
+        if shares and module not in inside:
+            raise ValueError(
+                f"keep_float32: {name!r} shares a 16-bit weight with one of these modules. "
+                "Name it too."
+            )
+
+
+def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+    yield from module.named_parameters(recurse=recurse)
+    yield from module.named_buffers(recurse=recurse)
+
+
+def _joined(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
+    """As `Module.to` does, so that an optimizer keeps hold of it."""
+    grad, tensor.grad = tensor.grad, None
+    tensor.data = tensor.data.to(dtype)
+    tensor.grad = None if grad is None else grad.to(dtype)
+
+
+def _recast(tree: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
+    """A tensor that appears twice stays one tensor, as attention's query and key must."""
+    done: dict[int, Tensor] = {}
+
+    def cast(tensor: Tensor) -> Tensor:
+        if tensor.dtype in sources and id(tensor) not in done:
+            done[id(tensor)] = tensor.to(dtype)
+        return done.get(id(tensor), tensor)
+
+    return map_tensors(tree, cast)
