@@ -69,8 +69,6 @@ if _typing.TYPE_CHECKING:
     from abnkit import precision as precision
     from abnkit.functional.scattering import scatter
     from abnkit.memory import plan_memory, profile_memory
-    from abnkit.precision import trace_precision
-    from abnkit.memory import profile_memory
     from abnkit.precision import compare_precision, keep_float32, trace_precision
     from abnkit.precision.float32 import float32_op
     from abnkit.rewrite import convert, fold, revert, summary
