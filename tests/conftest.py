@@ -59,7 +59,7 @@ def use_backend(name, monkeypatch):
 
     def node(*arguments):
         calls.append(real.kernels.forward)
-        out, _, slots, _ = results = real.node(*arguments)
+        out, _, slots, *_ = results = real.node(*arguments)
         if out is None:
             calls.pop()
         elif out.grad_fn is not None:  # Python cannot ask a C++ node what it saved

@@ -16,10 +16,9 @@ from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
 from abnkit.functional.kept_channels import KeptChannels
 from abnkit.functional.naming import describe
 from abnkit.functional.plain import differentiable_gradients
+from abnkit.functional.saved_form import residual_to_save
 from abnkit.ops import Running
-from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.dispatch import is_concrete
-from abnkit.ops.packing import is_worth_packing
 from abnkit.remat.recipes import Output
 from abnkit.remat.scope import Scope, enclosing_hooks
 from abnkit.remat.version_check import VersionCheck
@@ -33,6 +32,7 @@ class Plan(NamedTuple):
     keep: KeptChannels | None = None  # if given, it saves those and its output, else its input
     overwrite: bool = False
     scope: Scope | None = None  # where it leaves the recipe for its output
+    bits: int = 0  # see saved_form.py
     moments: Tensor | None = None  # of the joined batch
     exchange: Exchange | None = None  # which joins the sums in backward
 
@@ -79,7 +79,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
             _remember(ctx, [plan], [result])
             return result.out
         # The compiler can only learn a data-dependent size from a result.
-        kept = result.saved.kept_or_ranges
+        kept = result.saved.kept
         kept = x.new_empty(0) if kept is None else kept
         ctx.mark_non_differentiable(kept)
         return result.out, kept
@@ -99,13 +99,15 @@ def local_backward(part: Part, wanted: tuple[bool, ...], inverts: bool) -> Gradi
     grad, saved, options = part
     if not torch.is_grad_enabled():
         return saved.gradients(grad, options, wanted)
-    if inverts or saved.is_packed:
+    if inverts or saved.is_coded:
         held, cure = ("its output", "ABN") if inverts else ("8 bits", "bits=None")
         raise RuntimeError(
             f"{describe(options.owner)} saved {held} in place of its input, so it has no "
             f"double backward (create_graph=True, as in a gradient penalty). Use {cure} "
             "for this layer."
         )
+    if saved.is_packed:
+        grad, saved, options = saved.past_activation(grad, options)
     return differentiable_gradients(grad, saved[:4], saved.table, wanted, options)
 
 
@@ -135,14 +137,13 @@ class ReplicatedBatchNorm(torch.autograd.Function):
 
 def _forward(call: LayerCall, plan: Plan) -> _Forward:
     (x, residual, weight, bias, running, options), keep, scope = call[:6], plan.keep, plan.scope
-    packs = scope is not None and scope.bits and keep is None and is_worth_packing(x)
     out, table, kept, slots = ops.forward(
         x,
-        residual=None if packs else residual,
+        residual=residual,
         weight=weight,
         bias=bias,
         moments=plan.moments,
-        overwrite=None if packs else plan.overwrite,
+        overwrite=plan.overwrite,
         running=running,
         training=options.training,
         momentum=options.momentum,
@@ -151,28 +152,22 @@ def _forward(call: LayerCall, plan: Plan) -> _Forward:
         param=options.param,
         keep_limit=None if keep is None else keep.limit,
         capacity=None if keep is None else keep.capacity,
+        bits=plan.bits,
     )
     if keep is not None:
         if keep.forecast is not None:
             keep.forecast.record(slots)
         output = None if scope is None else scope.announce_inverting(out, residual)
         return _Forward(out, Saved(out, residual, weight, bias, table, kept, slots), output)
+    is_coded, kept = plan.bits == 8, kept if plan.bits else None
+    source, read = slots if is_coded else x, residual_to_save(residual, options, plan.bits)
+    saved = Saved(source, read, weight, bias, table, kept)
     if scope is None:
-        return _Forward(out, Saved(x, residual, weight, bias, table))
-
-    kernels, activation, dtype = ops.kernels_for(x), (options.activation, options.param), x.dtype
-    if packs:
-        out, codes, ranges, sides = kernels.pack(x, residual, table, *activation)
-        needed = None if ACTIVATIONS[options.activation].straight else residual
-        saved = Saved(codes, needed, weight, bias, table, ranges, sides)
-        op, sources, settings = (
-            kernels.unpack,
-            [codes, residual, table, ranges],
-            [*activation, dtype],
-        )
-    else:
-        saved = Saved(x, None if options.adds_last else residual, weight, bias, table)
-        op, sources, settings = kernels.rebuild, [x, residual, table], [*activation]
+        return _Forward(out, saved)
+    kernels, sources = ops.kernels_for(x), [source, residual, table]
+    op, settings = kernels.rebuild, list[Any]((options.activation, options.param))
+    if is_coded:
+        op, sources, settings = kernels.unpack, [*sources, kept], [*settings, x.dtype]
     output = scope.announce(out, lambda *sources: op(*sources, *settings), sources, saved)
     return _Forward(out, saved, output)
 
@@ -195,7 +190,7 @@ def _add_version_checks(
         VersionCheck(tensor)
         for call, plan, out in zip(calls, plans, outs, strict=True)
         if plan.scope is None  # a scope checks what it is told of
-        for tensor in (call.x if plan.keep is None else out, call.residual)
+        for tensor in (call.x if plan.keep is None else out, None if plan.bits else call.residual)
         if tensor is not None and is_concrete(tensor)
     ]
 

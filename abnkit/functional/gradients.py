@@ -9,9 +9,10 @@ from torch import Tensor
 from abnkit import ops
 from abnkit._torch_private import is_wrapper
 from abnkit.functional.call import Options
-from abnkit.ops import formulas, packing, reference
+from abnkit.ops import formulas, reference
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.layout import dense, kept_like
+from abnkit.ops.packing import as_packed
 from abnkit.remat.recipes import Output
 
 Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
@@ -28,26 +29,31 @@ class Saved(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     table: Tensor
-    kept_or_ranges: Tensor | None = None
-    slots_or_sides: Tensor | None = None
+    kept: Tensor | None = None  # the kept channels, the sides, or the codes' scales
+    slots: Tensor | None = None
 
     @property
     def is_packed(self) -> bool:
+        return self.kept is not None and self.kept.dtype == torch.uint8
+
+    @property
+    def is_coded(self) -> bool:
         return self.source.dtype == torch.uint8
 
     def gradients(self, grad: Tensor, options: Options, wanted: Sequence[bool]) -> Gradients:
         if not torch.compiler.is_compiling() and is_wrapper(grad):
             return self._batched_gradients(grad, options, wanted)
-        if self.is_packed:
-            sums = self.sums(grad, options)
-            return self.gradients_from_sums(grad, options, wanted, sums, sums)
         return self._backward(grad, options, wanted, None, self._parameter_dtypes(wanted))
 
     def sums(self, grad: Tensor, options: Options) -> Tensor:
-        kernels = ops.kernels_for(self.source)
-        op = kernels.packed_sums if self.is_packed else kernels.backward_sums
-        sums: Tensor = op(grad, *self._operands(options))
+        sums: Tensor = ops.kernels_for(self.source).backward_sums(grad, *self._operands(options))
         return sums
+
+    def past_activation(self, grad: Tensor, options: Options) -> "Part":
+        """As a layer with no activation, whose gradient has taken its slopes from the sides."""
+        grad_y = reference.recover(grad, *self._operands(options))[1].to(grad.dtype)
+        linear = options._replace(activation=CODES["identity"], param=1.0)
+        return Part(grad_y, self._replace(kept=None), linear)
 
     def gradients_from_sums(
         self, grad: Tensor, options: Options, wanted: Sequence[bool], own: Tensor, total: Tensor
@@ -68,20 +74,16 @@ class Saved(NamedTuple):
         kernels, operands = ops.kernels_for(self.source), (grad, *self._operands(options), sums)
         passes_on = wanted[1] and self.residual is None and options.adds_last
         inputs = wanted[0], wanted[1] and not passes_on
-        if self.is_packed:
-            grad_x, grad_residual, *rest = kernels.packed_backward(*operands, inputs)
-        else:
-            grad_x, grad_residual, *rest = kernels.backward(
-                *operands, options.training, inputs, *dtypes
-            )
+        grad_x, grad_residual, *rest = kernels.backward(
+            *operands, options.training, inputs, *dtypes
+        )
         return grad_x, grad if passes_on else grad_residual, *rest
 
     def _batched_gradients(
         self, grad: Tensor, options: Options, wanted: Sequence[bool]
     ) -> Gradients:
         """For a batch of gradients at once, as in a vectorized Jacobian, which no kernel takes."""
-        recover = packing.recover if self.is_packed else reference.recover
-        normalised, grad_y = recover(grad, *self._operands(options))
+        normalised, grad_y = reference.recover(grad, *self._operands(options))
         sums = formulas.gradient_sums(normalised, grad_y)
         joined = sums if options.training else None
         inputs = formulas.input_gradient(normalised, grad_y, self.table, joined), grad_y
@@ -102,11 +104,13 @@ class Saved(NamedTuple):
         return tuple(None if dtype is None else row.to(dtype, copy=True) for row, dtype in pairs)
 
     def _operands(self, options: Options) -> tuple[Any, ...]:
-        source, kept = dense(self.source), self.kept_or_ranges
-        if kept is not None and not self.is_packed:
+        source, kept = dense(self.source), self.kept
+        if kept is not None and self.is_packed:
+            source = as_packed(source, kept)
+        elif kept is not None:
             kept = kept_like(kept, source)
         activation = options.activation, options.param
-        return source, self.residual, self.table, kept, self.slots_or_sides, *activation
+        return source, self.residual, self.table, kept, self.slots, *activation
 
 
 class Part(NamedTuple):
@@ -130,4 +134,6 @@ def after_writes(part: Part, output: Output | None, inverts: bool) -> Part:
     if inverts:  # then the kernel needs the activation, and applies the old slope
         old = saved.source
         return part._replace(grad=grad * torch.where(out == old, 1, slope(out) / slope(old)))
-    return Part(grad * slope(out), saved, options._replace(activation=CODES["identity"], param=1.0))
+    # A packed form has its sides, so it has to be read as that of an activation with a kink.
+    line = CODES["leaky_relu" if saved.is_packed else "identity"]
+    return Part(grad * slope(out), saved, options._replace(activation=line, param=1.0))

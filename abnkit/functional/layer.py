@@ -12,7 +12,9 @@ from abnkit.functional.kept_channels import plan_kept_channels
 from abnkit.functional.native import run_if_ordinary
 from abnkit.functional.overwriting import is_overwritable
 from abnkit.functional.plain import plain_layer
+from abnkit.functional.saved_form import bits_to_save
 from abnkit.ops.activations import ACTIVATIONS
+from abnkit.ops.backends import backend_for
 from abnkit.ops.dispatch import is_concrete, plain_ops_needed
 from abnkit.ops.layout import dense, is_dense
 from abnkit.remat.guards import unguarded
@@ -50,8 +52,11 @@ def plan_call(call: LayerCall, differentiable: bool) -> Plan:
     overwrite = invert and call.inplace and _may_overwrite(x, call.residual)
     if overwrite:
         before_write(x)
-    scope = active_scope() if differentiable and is_concrete(x) else None
-    return Plan(keep, overwrite, scope)
+    if not (differentiable and is_concrete(x)):
+        return Plan(keep, overwrite)
+    scope = active_scope()
+    bits = 0 if keep is not None else bits_to_save(call, scope, backend_for(x.device))
+    return Plan(keep, overwrite, scope, bits)
 
 
 def _may_overwrite(x: Tensor, residual: Tensor | None) -> bool:

@@ -1,6 +1,6 @@
 """The Python side of the C++ autograd node in kernels/node, which takes the ordinary calls.
 
-Those are eager, local and exact, on plain tensors, and under no saved-tensor hooks but those of a
+Those are eager and local, on plain tensors, and under no saved-tensor hooks but those of a
 converted model. It saves what the node in autograd.py saves, and runs the same ops.
 """
 
@@ -18,6 +18,7 @@ from abnkit.functional.checks import FLOAT_DTYPES, modified_error
 from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
 from abnkit.functional.kept_channels import plan_kept_channels
 from abnkit.functional.overwriting import is_overwritable
+from abnkit.functional.saved_form import bits_to_save, residual_to_save
 from abnkit.ops.backends import chosen
 from abnkit.ops.node import PYTHON_OPS
 from abnkit.remat.recipes import Output, Private
@@ -61,14 +62,22 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
             limit, capacity, forecast = keep
         if overwrite := inplace and is_overwritable(x, residual):
             before_write(x)
+    bits, read = 0, residual
+    if not invert:
+        may_pack = (backend.saves_sides and residual is not None) or (scope and scope.bits)
+        if may_pack and _is_strided_float(x) and needs_gradient(call):
+            bits = bits_to_save(call, scope, backend)
+        if residual is not None:
+            read = residual_to_save(residual, options, bits)
     arguments = (
         *(x, residual, weight, bias, mean, var, batches, skipped),
         *(training, momentum, eps, activation, param, limit, capacity, overwrite),
+        *(bits, read is not None),
     )
     if scope is not None and differentiable:
         out, output = _run_in_scope(backend, arguments, options, scope, is_private)
     else:
-        (out, _, slots, _), output = backend.node(*arguments, False), None
+        (out, _, slots, *_), output = backend.node(*arguments, False), None
     node: Any = None if out is None else out.grad_fn
     if node is not None:
         # Weakly, since the collector cannot see a cycle through this node.
@@ -84,32 +93,31 @@ def _run_in_scope(
     backend: Any, arguments: tuple[Any, ...], options: Options, scope: Scope, is_private: bool
 ) -> tuple[Tensor | None, Output]:
     """Leaves the recipe for the output. An input that no other code has seen needs no hooks."""
-    x, residual = inputs = arguments[:2]
-    output = Output(None, scope.span, residual is not None or not is_private)
-    if output.is_hooked:
-        saved = x, None if options.adds_last else residual
+    is_coded, saves_residual = arguments[-2] == 8, arguments[-1]
+    x, residual = inputs = None if is_coded else arguments[0], arguments[1]
+    if residual is not None or not (is_private or is_coded):
+        output = Output(None, scope.span, saves_residual or not is_coded)
+        saved = x, residual if saves_residual else None
         sources = scope.expect(output, inputs, saved, x if is_private else None)
         try:
-            out, table, _, witness = backend.node(*arguments, True)
+            out, table, _, witness, codes, scales = backend.node(*arguments, True)
         finally:
             scope.expect_nothing()
     else:
-        sources, inputs = [Private(x), None], ()
+        output = Output(None, scope.span, False)
+        sources, inputs = [None if x is None else Private(x), None], (None, None)
         private.pop_hooks()
         try:
-            out, table, _, witness = backend.node(*arguments, True)
+            out, table, _, witness, codes, scales = backend.node(*arguments, True)
         finally:
             private.push_hooks(scope, unpack)
-    if out is not None:
-        op, activation, param = backend.kernels.rebuild, options.activation, options.param
-        scope.describe(
-            output,
-            out,
-            lambda *given: op(*given, table, activation, param),
-            sources,
-            inputs,
-            witness,
-        )
+    if out is None:
+        return None, output
+    op, settings = backend.kernels.rebuild, [table, options.activation, options.param]
+    if is_coded:
+        op, settings = backend.kernels.unpack, [table, scales, *settings[1:], out.dtype]
+        sources[0] = Private(codes)
+    scope.describe(output, out, lambda *given: op(*given, *settings), sources, inputs, witness)
     return out, output
 
 

@@ -31,8 +31,6 @@ class Kernels(NamedTuple):
     rebuild: Callable[..., Any]
     pack: Callable[..., Any]
     unpack: Callable[..., Any]
-    packed_sums: Callable[..., Any]
-    packed_backward: Callable[..., Any]
 
     @classmethod
     def of_module(cls, module: object) -> "Kernels":
@@ -52,6 +50,7 @@ class Backend:
     library: Path | None = None
     asynchronous: bool = False  # the host has to wait to read a result
     node: Callable[..., Any] | None = None  # a layer's whole call; see node.py
+    saves_sides: bool = False  # a bit for each value spares backward the residual; see packing.py
 
 
 chosen: dict[torch.device, Backend] = {}
@@ -139,7 +138,7 @@ def _choose(device: torch.device) -> Backend:
         backend = _for_gpu(device)
     else:
         backend = fall_back(f"abnkit has no kernels for {device}")
-    return replace(backend, asynchronous=device.type == "cuda")
+    return replace(backend, asynchronous=device.type == "cuda", saves_sides=backend.name == "cuda")
 
 
 def _native_or_reference(name: str, spec: BuildSpec, reason: str) -> Backend:

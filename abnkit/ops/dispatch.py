@@ -53,7 +53,7 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     moments: Tensor | None,
-    overwrite: bool | None,
+    overwrite: bool,
     running: Running,
     training: bool,
     momentum: float | None,
@@ -62,16 +62,14 @@ def forward(
     param: float,
     keep_limit: float | None,
     capacity: int | None,
+    bits: int = 0,
 ) -> tuple[Any, ...]:
-    """Returns out, table, kept and slots.
-
-    Only a concrete `x` can be overwritten or, with `overwrite=None`, have no output at all.
-    """
+    """Returns out, table, kept and slots. Only a concrete `x` can be overwritten."""
     operands = (x, residual, weight, bias, moments)
-    settings = (momentum, eps, activation, param, keep_limit, capacity)
+    settings = (momentum, eps, activation, param, keep_limit, capacity, bits)
     if is_concrete(x):
         running = _counted_once(running, training)
-        out = None if overwrite is None else x if overwrite else torch.empty_like(x)
+        out = x if overwrite else torch.empty_like(x)
         return out, *kernels_for(x).forward(*operands, out, *running, training, *settings)
     out, table, kept, slots, *updated = torch.ops.abnkit.pure_forward(
         *operands, *running, training, *settings

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from abnkit._torch_private import data_dependent_size
 from abnkit.ops.layout import outer_and_inner
-from abnkit.ops.packing import Blocks
+from abnkit.ops.packing import octets_shape
 
 
 def moments(x: Tensor) -> Tensor:
@@ -15,22 +15,35 @@ def moments(x: Tensor) -> Tensor:
 
 
 def forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    keep_limit, capacity = arguments[-2:]
-    outer, inner = outer_and_inner(x)
-    kept_channels = 0 if keep_limit is None else capacity
-    if kept_channels is None:
-        kept_channels = data_dependent_size(x)
-    return (
-        x.new_empty((4, x.size(1)), dtype=torch.float64),
-        x.new_empty((outer, kept_channels, inner)),
-        x.new_empty(x.size(1), dtype=torch.int32),
-    )
+    return _results(x, *arguments[14:])
 
 
 def pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     olds = arguments[4:8] if arguments[8] else [None] * 4  # only training updates them
     running = (x.new_empty(0) if old is None else torch.empty_like(old) for old in olds)
-    return torch.empty_like(x), *forward(x, *arguments), *running
+    return torch.empty_like(x), *_results(x, *arguments[13:]), *running
+
+
+def _results(
+    x: Tensor, keep_limit: float | None, capacity: int | None, bits: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    table = x.new_empty((4, x.size(1)), dtype=torch.float64)
+    slots = x.new_empty(x.size(1), dtype=torch.int32)
+    if bits:
+        return table, _octets(x), _codes(x) if bits == 8 else slots
+    outer, inner = outer_and_inner(x)
+    kept_channels = 0 if keep_limit is None else capacity
+    if kept_channels is None:
+        kept_channels = data_dependent_size(x)
+    return table, x.new_empty((outer, kept_channels, inner)), slots
+
+
+def _octets(x: Tensor) -> Tensor:
+    return x.new_empty(octets_shape(x), dtype=torch.uint8)
+
+
+def _codes(x: Tensor) -> Tensor:
+    return torch.empty_like(x, dtype=torch.uint8)
 
 
 def backward_sums(grad: Tensor, saved: Tensor, *_: Any) -> Tensor:
@@ -40,10 +53,12 @@ def backward_sums(grad: Tensor, saved: Tensor, *_: Any) -> Tensor:
 def backward(
     grad: Tensor, saved: Tensor, residual: Tensor | None, *arguments: Any
 ) -> tuple[Tensor | None, ...]:
-    wanted, *dtypes = arguments[-3:]
+    kept, (wanted, *dtypes) = arguments[1], arguments[-3:]
+    adds = residual is not None or (kept is not None and kept.dtype == torch.uint8)
+    own = grad.dtype if saved.dtype == torch.uint8 else saved.dtype
     return (
-        torch.empty_like(saved) if wanted[0] else None,
-        torch.empty_like(saved) if wanted[1] and residual is not None else None,
+        torch.empty_like(saved, dtype=own) if wanted[0] else None,
+        torch.empty_like(saved, dtype=own) if wanted[1] and adds else None,
         *(
             None if dtype is None else saved.new_empty(saved.size(1), dtype=dtype)
             for dtype in dtypes
@@ -55,22 +70,9 @@ def rebuild(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
 
 
-def pack(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    blocks, activation = Blocks.of(x), arguments[-2]
-    return (
-        torch.empty_like(x),
-        torch.empty_like(x, dtype=torch.uint8),
-        x.new_empty(blocks.ranges_shape(), dtype=torch.float32),
-        x.new_empty(blocks.sides_shape(activation), dtype=torch.uint8),
-    )
+def pack(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(x), _codes(x), _octets(x)
 
 
 def unpack(codes: Tensor, *arguments: Any) -> Tensor:
     return torch.empty_like(codes, dtype=arguments[-1])
-
-
-packed_sums = backward_sums
-
-
-def packed_backward(grad: Tensor, codes: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    return tuple(unpack(codes, grad.dtype) if is_wanted else None for is_wanted in arguments[-1])

@@ -11,12 +11,15 @@ from abnkit.ops import reference
 from abnkit.ops.activations import CODES
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 3e-2, torch.float64: 1e-9}
-# On a real card the first is held on chip, and the second is streamed.
-_SHAPES = ((3, 16, 7, 7), (2, 3, 65, 67))
+# On a real card the first is held on chip, and the others are streamed: as small planes, as large
+# ones with ragged ends, or as lines that fold.
+_SHAPES = ((3, 16, 7, 7), (45, 12, 7, 7), (2, 3, 65, 67))
 _LAYOUTS = {"planar": torch.contiguous_format, "interleaved": torch.channels_last}
 _RESULTS = (
     *("output", "running_var", "grad_x", "grad_residual", "grad_weight", "grad_bias", "rebuilt"),
-    *("packing output", "unpacked", "packed sums", "packed grad_x", "packed grad_residual"),
+    *("plain output", "plain running_var", "plain grad_x", "plain grad_weight"),
+    *("grad_x from sides", "grad_residual from sides", "packing output", "unpacked"),
+    *("packed grad_x", "packed grad_residual", "packed grad_weight"),
 )
 _PACKED_TOLERANCE = 2e-3  # a few values may round to the next code
 
@@ -33,7 +36,9 @@ def disagreement(kernels: Any, device: torch.device) -> str | None:
             for _ in range(3)
         ]
         try:
-            ours = [t.cpu() for t in _step(kernels, *(t.to(device) for t in tensors))]
+            ours = [
+                t.to("cpu", copy=True) for t in _step(kernels, *(t.to(device) for t in tensors))
+            ]
         except torch.OutOfMemoryError:
             raise  # no fault of the kernels, and the reference needs more
         except RuntimeError as error:
@@ -56,10 +61,25 @@ def _step(kernels: Any, x: Tensor, residual: Tensor, grad: Tensor) -> Iterator[T
     wanted = [True] * 2, weight.dtype, bias.dtype
     yield from kernels.backward(grad, out, residual, *saved, *activation, None, True, *wanted)
     yield kernels.rebuild(x, residual, saved[0], *activation)
+
+    def forward(residual: Tensor | None, activation: tuple[int, float], bits: int) -> Any:
+        operands = residual, weight, bias, None, out, *running
+        return kernels.forward(x, *operands, True, 1, 1e-5, *activation, None, None, bits)
+
+    def backward(*saved: Any) -> Any:
+        return kernels.backward(grad, *saved, None, True, *wanted)
+
+    # With slope 1 the rectifiers' kernels have no kink to round across either.
+    line = CODES["leaky_relu"], 1.0
+    table, *_ = forward(None, line, 0)
+    grad_x, _, grad_weight, _ = backward(x, None, table, None, None, *line)
+    yield from (out, var, grad_x, grad_weight)
     if x.dtype == torch.float64:
         return
-    out, codes, ranges, sides = kernels.pack(x, residual, saved[0], *activation)
-    packed = (codes, residual, saved[0], ranges)
-    sums = kernels.packed_sums(grad, *packed, sides, *activation)
-    yield from (out, kernels.unpack(*packed, *activation, x.dtype), sums[1:])
-    yield from kernels.packed_backward(grad, *packed, sides, *activation, sums, [True] * 2)
+    # Here every value is far from the kink.
+    relu = CODES["relu"], 1.0
+    table, sides, _ = forward(residual.sign() * 16, relu, 1)
+    yield from backward(x, None, table, sides, None, *relu)[:2]
+    table, scales, codes = forward(residual, activation, 8)
+    yield from (out, kernels.unpack(codes, residual, table, scales, *activation, x.dtype))
+    yield from backward(codes, residual, table, scales, None, *activation)[:3]

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from abnkit.ops import formulas
+from abnkit.ops import formulas, packing
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import channel_sum, moments, per_channel
 from abnkit.ops.layout import as_three_dims
-from abnkit.ops.packing import pack, packed_backward, packed_sums, unpack
 from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, LOST, NOT_FINITE, OVER_CAPACITY
 
 __all__ = [
@@ -22,8 +21,6 @@ __all__ = [
     "forward",
     "moments",
     "pack",
-    "packed_backward",
-    "packed_sums",
     "rebuild",
     "unpack",
 ]
@@ -35,7 +32,7 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     moments: Tensor | None,
-    out: Tensor | None,
+    out: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     batches: Tensor | None,
@@ -47,6 +44,7 @@ def forward(
     param: float,
     keep_limit: float | None,
     capacity: int | None,
+    bits: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if moments is None and (training or keep_limit is not None):
         moments = formulas.moments(x)
@@ -71,9 +69,13 @@ def forward(
         if training:
             gain = gain.masked_fill(moments[0] < FEWEST_TO_INVERT, torch.inf)
         slots, order = _assign_slots(gain, keep_limit, capacity, x.dtype)
-    kept = as_three_dims(x).index_select(1, order)
-    if out is not None:
-        out.copy_(ACTIVATIONS[activation].value(y, param))
+    if bits == 8:
+        kept, slots = _encode(x, y, table, activation)
+    elif bits == 1:
+        kept = packing.pack_sides(y, x, activation)
+    else:
+        kept = as_three_dims(x).index_select(1, order)
+    out.copy_(ACTIVATIONS[activation].value(y, param))
     return table, kept, slots
 
 
@@ -86,6 +88,40 @@ def rebuild(
 ) -> Tensor:
     y = formulas.pre_activation(x, residual, *table)
     return torch.empty_like(x).copy_(ACTIVATIONS[activation].value(y, param))
+
+
+def pack(
+    x: Tensor, residual: Tensor | None, table: Tensor, activation: int, param: float
+) -> tuple[Tensor, ...]:
+    y = formulas.pre_activation(x, residual, *table)
+    scales, codes = _encode(x, y, table, activation)
+    out = torch.empty_like(x).copy_(ACTIVATIONS[activation].value(y, param))
+    return out, codes, scales
+
+
+def unpack(
+    codes: Tensor,
+    residual: Tensor | None,
+    table: Tensor,
+    scales: Tensor,
+    activation: int,
+    param: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    normalised, _ = packing.decode(codes, scales, activation)
+    y = _affine(normalised, residual, table, dtype)
+    return torch.empty_like(codes, dtype=dtype).copy_(ACTIVATIONS[activation].value(y, param))
+
+
+def _encode(x: Tensor, y: Tensor, table: Tensor, activation: int) -> tuple[Tensor, Tensor]:
+    return packing.encode(formulas.pre_activation(x, None, table[0], table[1]), y, x, activation)
+
+
+def _affine(
+    normalised: Tensor, residual: Tensor | None, table: Tensor, dtype: torch.dtype
+) -> Tensor:
+    y = normalised * per_channel(table[2], normalised) + per_channel(table[3], normalised)
+    return y if residual is None else y + residual.to(dtype)
 
 
 def _assign_slots(
@@ -148,7 +184,18 @@ def recover(
         normalised = formulas.pre_activation(x, None, mean, inv_std)
         return normalised, formulas.pre_activation(x, residual, *table)
 
-    if kept is None or slots is None:
+    if kept is not None and kept.dtype == torch.uint8:
+        if saved.dtype == torch.uint8:
+            normalised, off = packing.decode(saved, kept, activation)
+        else:
+            normalised = formulas.pre_activation(saved, None, mean, inv_std)
+            off = packing.sides_of(kept, saved)
+        y = _affine(normalised, residual, table, grad.dtype)
+        if act.kink is not None:
+            slope = act.kink.slope(off, y, param)
+            is_gate = slope.dtype == torch.bool  # which stops even a gradient that is not finite
+            return normalised, grad.float().where(slope, 0) if is_gate else grad.float() * slope
+    elif kept is None or slots is None:
         normalised, y = from_input(saved)
     else:
         assert act.inverse is not None
@@ -199,12 +246,13 @@ def backward(
     normalised, grad_y = recover(grad, saved, residual, table, kept, slots, activation, param)
     local = formulas.gradient_sums(normalised, grad_y)
     grad_x = grad_residual = grad_weight = grad_bias = None
+    dtype = grad.dtype if saved.dtype == torch.uint8 else saved.dtype
     if wanted[0]:
         joined = (local if sums is None else sums) if training else None
         direct = formulas.input_gradient(normalised, grad_y, table, joined)
-        grad_x = torch.empty_like(saved).copy_(direct)
-    if wanted[1] and residual is not None:
-        grad_residual = torch.empty_like(saved).copy_(grad_y)
+        grad_x = torch.empty_like(saved, dtype=dtype).copy_(direct)
+    if wanted[1] and (residual is not None or (kept is not None and kept.dtype == torch.uint8)):
+        grad_residual = torch.empty_like(saved, dtype=dtype).copy_(grad_y)
     if weight_dtype is not None:
         grad_weight = local[2].to(weight_dtype, copy=True)
     if bias_dtype is not None:

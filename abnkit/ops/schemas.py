@@ -7,7 +7,7 @@ moments(x)
     Float64 (3, C): count, mean, and the sum of squared deviations.
 
 forward(...) -> table, kept, slots
-    Writes `act(bn(x) + residual)` to `out`, which may be `x`, or None for the statistics alone.
+    Writes `act(bn(x) + residual)` to `out`, which may be `x`.
     In training it normalises by `moments`, or by the batch's own if none are given, and updates
     the running statistics: `momentum=None` is the cumulative average, `batches` is
     `num_batches_tracked`, and `skipped`, int64 (C + 1), counts the non-finite batches left out by
@@ -21,14 +21,23 @@ forward(...) -> table, kept, slots
     Then the worst channels get the slots, and the rest get OVER_CAPACITY, or LOST if their inverse
     would be pure noise: backward takes the normalised input of those as 0. A GPU marks a batch's
     channels NOT_FINITE if it is, since that says nothing of the capacity that the next needs.
+    With `bits`, it leaves backward one of the forms of packing.py. That needs `can_pack(x)`, an
+    `out` that is not `x`, and no `keep_limit`. With 1, for an activation that is made of straight
+    pieces and has a kink, `kept` is the sides. With 8, it is the scales, and the codes come back
+    in place of `slots`.
 
 backward_sums(...)
-    Float64 (3, C): count, and the gradients of bias and weight. `saved` is the output if `kept`
-    and `slots` are given, and the input if not.
+    Float64 (3, C): count, and the gradients of bias and weight. It starts from one of these:
+        saved    kept      slots   residual
+        input    None      None    as in forward
+        output   channels  given   as in forward
+        input    sides     None    not read
+        codes    scales    None    not read if the activation is made of straight pieces
+    With codes, `grad` has the layer's dtype.
 
 backward(...) -> grad_x, grad_residual, grad_weight, grad_bias
     The first two if `wanted`, and the others if given a dtype. `sums` stands in for the batch's
-    own sums in grad_x.
+    own sums in grad_x. There is no grad_residual if none is given, unless the form is packed.
 
 A batch on one device needs only forward and backward. A batch spread over ranks adds up
 `moments` and `backward_sums` first.
@@ -36,15 +45,11 @@ A batch on one device needs only forward and backward. A batch spread over ranks
 rebuild(...) -> out
     The output of the forward that gave `table`, bit for bit.
 
-For an input that is kept in 8 bits, in the format of packing.py. Float64 is not packed.
+pack(...) -> out, codes, scales
+    `rebuild`, and what that forward gives with 8 bits.
 
-pack(...) -> out, codes, ranges, sides
-    `rebuild`, and the packed input.
 unpack(...) -> out
     `rebuild` from the packed input, so approximate.
-packed_sums(...), packed_backward(...) -> grad_x, grad_residual
-    As `backward_sums` and `backward`, with no `sums` in eval. `grad` has the layer's dtype.
-    Where the activation is made of straight pieces, they do not read `residual`.
 """
 
 from functools import cache
@@ -56,18 +61,17 @@ FEWEST_TO_INVERT = 8  # values a channel, in training
 
 _SETTINGS = (
     "bool training, float? momentum, float eps, int activation, float param, float? keep_limit, "
-    "int? capacity"
+    "int? capacity, int bits=0"
 )
 _OPERANDS = "Tensor? residual, Tensor table"
 _ACTIVATION = "int activation, float param"
 _SAVED = f"Tensor grad, Tensor saved, {_OPERANDS}, Tensor? kept, Tensor? slots, {_ACTIVATION}"
-_PACKED = f"Tensor grad, Tensor codes, {_OPERANDS}, Tensor ranges, Tensor sides, {_ACTIVATION}"
 
 SCHEMAS = {
     "moments": "(Tensor x) -> Tensor",
     "forward": (
         "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? moments, "
-        "Tensor(a!)? out, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
+        "Tensor(a!) out, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
         f"Tensor(d!)? batches, Tensor(e!)? skipped, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
     ),
     "backward_sums": f"({_SAVED}) -> Tensor",
@@ -76,12 +80,10 @@ SCHEMAS = {
         "ScalarType? bias_dtype) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
     ),
     "rebuild": f"(Tensor x, {_OPERANDS}, {_ACTIVATION}) -> Tensor",
-    "pack": f"(Tensor x, {_OPERANDS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "pack": f"(Tensor x, {_OPERANDS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor)",
     "unpack": (
-        f"(Tensor codes, {_OPERANDS}, Tensor ranges, {_ACTIVATION}, ScalarType dtype) -> Tensor"
+        f"(Tensor codes, {_OPERANDS}, Tensor scales, {_ACTIVATION}, ScalarType dtype) -> Tensor"
     ),
-    "packed_sums": f"({_PACKED}) -> Tensor",
-    "packed_backward": f"({_PACKED}, Tensor? sums, bool[2] wanted) -> (Tensor?, Tensor?)",
 }
 
 # `forward` for tracers, returning `out` and new running statistics instead of writing to them.

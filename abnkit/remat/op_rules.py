@@ -94,10 +94,17 @@ def _beside(op: Any, name: str) -> Any:
 
 def _fused_norm(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Remake]:
     (x, residual), out, activation = args[:2], args[5], args[13:15]
-    if out is None:
-        return []
     operands = x, residual, result[0], *activation
-    return [Remake(out, _beside(op, "rebuild"), operands, activation=activation[0])]
+    rebuilt = Remake(out, _beside(op, "rebuild"), operands, activation=activation[0])
+    if 8 not in args[17:]:  # `bits`, which is left out where it is 0
+        return [rebuilt]
+    table, scales, codes = result
+    packed = codes, residual, table, scales, *activation, out.dtype
+    return [
+        rebuilt,
+        Remake(codes, _beside(op, "pack"), operands, position=1),
+        Remake(out, _beside(op, "unpack"), packed, approximates=True),
+    ]
 
 
 def _fused_group(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Remake]:
@@ -108,22 +115,11 @@ def _fused_group(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
     return [Remake(out, _beside(op, "group_rebuild"), operands, activation=activation[0])]
 
 
-def _packed(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> list[Remake]:
-    (_, residual, table, *activation), (out, codes, ranges, _) = args, result
-    operands = codes, residual, table, ranges, *activation, out.dtype
-    return [
-        Remake(out, _beside(op, "rebuild"), args, activation=activation[0]),
-        Remake(codes, op, args, position=1),
-        Remake(out, _beside(op, "unpack"), operands, approximates=True),
-    ]
-
-
 # abnkit's ops, in any backend's namespace. A new one needs a line here to be replayed.
 _OWN: dict[str, Remaker] = {
     "forward": _fused_norm,
     "group_forward": _fused_group,
     "group_rebuild": _again,
-    "pack": _packed,
 }
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")

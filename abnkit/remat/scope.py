@@ -71,7 +71,7 @@ class Scope:
 
     def __init__(self, bits: int | None, outer: Hooks | None, span: Span | None = None) -> None:
         self.bits, self.outer, self.span = bits, outer, span
-        self.is_plain = bits is None and outer is None and span is not None
+        self.is_plain = outer is None and span is not None
         self._announced: dict[int, Callable[[Tensor], SavedTensor]] = {}
 
     def hooks(self) -> AbstractContextManager[Any]:

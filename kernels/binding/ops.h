@@ -5,6 +5,7 @@
 //   moments(x, shape, out)
 //   forward(problem, x, capacity)  returns the kept tensor
 //   backward(problem, saved)
+//   packed(problem, like)        either of those two, if the problem has a packed form
 #pragma once
 
 #include <torch/library.h>
@@ -12,7 +13,6 @@
 #include <array>
 #include <tuple>
 
-#include "packed_ops.h"
 #include "tensors.h"
 
 namespace abnkit::binding {
@@ -31,19 +31,17 @@ struct Ops {
 
   static std::tuple<Tensor, Tensor, Tensor> forward(
       const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
-      const MaybeTensor& bias, const MaybeTensor& moments, const MaybeTensor& maybe_out,
+      const MaybeTensor& bias, const MaybeTensor& moments, const Tensor& out,
       const MaybeTensor& running_mean, const MaybeTensor& running_var, const MaybeTensor& batches,
       const MaybeTensor& skipped, bool training, std::optional<double> momentum, double eps,
       int64_t activation, double param, std::optional<double> keep_limit,
-      std::optional<int64_t> capacity) {
+      std::optional<int64_t> capacity, int64_t bits) {
     const Guard guard(x.device());
     const bool invert = keep_limit.has_value();
     const Layer layer = describe_layer(x, x.scalar_type(), training, activation, param, invert);
     const int64_t channels = layer.shape.channels;
-    const Tensor out = maybe_out.value_or(Tensor());
-    if (out.defined()) check_matches(out, x, "out");
-    TORCH_CHECK(out.defined() ? laid_out_like(out, x) : !invert,
-                "abnkit: out must have the input's dtype and layout");
+    check_matches(out, x, "out");
+    TORCH_CHECK(laid_out_like(out, x), "abnkit: out must have the input's dtype and layout");
     TORCH_CHECK(present(running_mean) == present(running_var) && (training || present(running_var)),
                 "abnkit: running_mean and running_var go together, and eval needs them");
     TORCH_CHECK(capacity.value_or(0) >= 0 && capacity.value_or(0) <= channels,
@@ -52,42 +50,69 @@ struct Ops {
     Tensor table = x.new_empty({kTableRows, channels}, at::kDouble);
     Tensor slots = x.new_empty({channels}, at::kInt);
     const Tensor addend =
-        conformed(residual, x, out.defined() && !out.is_alias_of(x) ? out : Tensor(), "residual");
-    const Forward problem{layer,
-                          x.const_data_ptr(),
-                          const_data_of(addend),
-                          data_of(out),
-                          channel_array(weight, x, "weight"),
-                          channel_array(bias, x, "bias"),
-                          channel_array(running_mean, x, "running_mean"),
-                          channel_array(running_var, x, "running_var"),
-                          flat<int64_t>(batches, 1, x, "batches"),
-                          flat<int64_t>(skipped, channels + 1, x, "skipped"),
-                          flat<double>(moments, 3 * channels, x, "moments"),
-                          momentum.value_or(-1),
-                          eps,
-                          invert,
-                          keep_limit.value_or(0),
-                          table.data_ptr<double>(),
-                          slots.data_ptr<int32_t>(),
-                          false};
-    return {table, Backend::forward(problem, x, capacity), slots};
+        conformed<Backend>(residual, x, out.is_alias_of(x) ? Tensor() : out, "residual");
+    Forward problem{layer,
+                    x.const_data_ptr(),
+                    const_data_of(addend),
+                    data_of(out),
+                    channel_array(weight, x, "weight"),
+                    channel_array(bias, x, "bias"),
+                    channel_array(running_mean, x, "running_mean"),
+                    channel_array(running_var, x, "running_var"),
+                    flat<int64_t>(batches, 1, x, "batches"),
+                    flat<int64_t>(skipped, channels + 1, x, "skipped"),
+                    flat<double>(moments, 3 * channels, x, "moments"),
+                    momentum.value_or(-1),
+                    eps,
+                    invert,
+                    keep_limit.value_or(0),
+                    table.data_ptr<double>(),
+                    slots.data_ptr<int32_t>(),
+                    false,
+                    {}};
+    if (bits == 0) return {table, Backend::forward(problem, x, capacity), slots};
+
+    TORCH_CHECK(bits == 8 || (bits == 1 && side_gives_slope(layer.activation)),
+                "abnkit: bits must be 0 or 8, or 1 for a ReLU, leaky ReLU or ReLU6");
+    TORCH_CHECK(can_pack(x) && !invert && !out.is_alias_of(x),
+                "abnkit: this call cannot be packed");
+    const Tensor bytes = x.new_empty(octet_sizes(layer.shape), at::kByte);
+    const Tensor codes = bits == 8 ? Backend::empty_like(x, at::kByte) : Tensor();
+    problem.packed = packed_form(bytes, codes, x, layer);
+    Backend::packed(problem, x);
+    return {table, bytes, bits == 8 ? codes : slots};
   }
 
   static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const Tensor& table,
                         int64_t activation, double param) {
     const Guard guard(x.device());
+    return from_table(x, residual, table, activation, param, {}, {});
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor> pack(const Tensor& x, const MaybeTensor& residual,
+                                                 const Tensor& table, int64_t activation,
+                                                 double param) {
+    const Guard guard(x.device());
+    TORCH_CHECK(can_pack(x), "abnkit: this call cannot be packed");
+    const Tensor codes = Backend::empty_like(x, at::kByte);
+    const Tensor scales = x.new_empty(octet_sizes(shape_of(x)), at::kByte);
+    return {from_table(x, residual, table, activation, param, codes, scales), codes, scales};
+  }
+
+  static Tensor unpack(const Tensor& codes, const MaybeTensor& residual, const Tensor& table,
+                       const Tensor& scales, int64_t activation, double param,
+                       at::ScalarType dtype) {
+    const Guard guard(codes.device());
     Forward problem{};
-    problem.layer = describe_layer(x, x.scalar_type(), false, activation, param, false);
-    const Tensor out = empty_like(x), slots = x.new_empty({x.size(1)}, at::kInt);
-    const Tensor addend = conformed(residual, x, out, "residual");
-    problem.x = x.const_data_ptr();
+    problem.layer = describe_layer(codes, dtype, false, activation, param, false);
+    problem.packed = packed_form(scales, codes, codes, problem.layer);
+    const Tensor out = Backend::empty_like(codes, dtype);
+    const Tensor addend = conformed<Backend>(residual, out, out, "residual");
     problem.residual = const_data_of(addend);
     problem.out = out.data_ptr();
-    problem.table = table_of(table, x);
-    problem.slots = slots.data_ptr<int32_t>();
+    problem.table = table_of(table, codes);
     problem.rebuilds = true;
-    Backend::forward(problem, x, std::nullopt);
+    Backend::packed(problem, codes);
     return out;
   }
 
@@ -95,14 +120,15 @@ struct Ops {
                               const Tensor& table, const MaybeTensor& kept,
                               const MaybeTensor& slots, int64_t activation, double param) {
     const Guard guard(saved.device());
-    Backward problem = describe_backward(saved, table, kept, slots, true, activation, param);
-    const Tensor grad_in = conformed(grad, saved, {}, "grad");
-    const Tensor addend = conformed(residual, saved, {}, "residual");
+    const at::ScalarType dtype = layer_dtype(saved, grad);
+    Backward problem = describe_backward(saved, dtype, table, kept, slots, true, activation, param);
+    const Tensor grad_in = conformed<Backend>(grad, saved, dtype, {}, "grad");
+    const Tensor addend = conformed<Backend>(residual, saved, dtype, {}, "residual");
     Tensor sums = saved.new_empty({3, saved.size(1)}, at::kDouble);
     problem.grad = const_data_of(grad_in);
     problem.residual = const_data_of(addend);
     problem.sums_out = sums.data_ptr<double>();
-    Backend::backward(problem, saved);
+    run(problem, saved);
     return sums;
   }
 
@@ -112,18 +138,25 @@ struct Ops {
       const MaybeTensor& sums, bool training, std::array<bool, 2> wanted,
       std::optional<at::ScalarType> weight_dtype, std::optional<at::ScalarType> bias_dtype) {
     const Guard guard(saved.device());
-    Backward problem = describe_backward(saved, table, kept, slots, training, activation, param);
-    const auto per_channel = [&](std::optional<at::ScalarType> dtype) {
-      return dtype ? saved.new_empty({saved.size(1)}, *dtype) : Tensor();
+    const at::ScalarType dtype = layer_dtype(saved, grad);
+    Backward problem =
+        describe_backward(saved, dtype, table, kept, slots, training, activation, param);
+    const auto per_channel = [&](std::optional<at::ScalarType> own) {
+      return own ? saved.new_empty({saved.size(1)}, *own) : Tensor();
     };
-    const Tensor grad_x = wanted[0] ? empty_like(saved) : Tensor();
-    const Tensor grad_residual = wanted[1] && present(residual) ? empty_like(saved) : Tensor();
+    const auto full_size = [&](bool is_wanted) {
+      return is_wanted ? Backend::empty_like(saved, dtype) : Tensor();
+    };
+    const Tensor grad_x = full_size(wanted[0]);
+    const Tensor grad_residual =
+        full_size(wanted[1] && (present(residual) || problem.packed.any()));
     const Tensor grad_weight = per_channel(weight_dtype), grad_bias = per_channel(bias_dtype);
 
     // An operand in another layout is staged in a gradient that is about to be written anyway.
-    const Tensor grad_in = conformed(grad, saved, wanted[0] ? grad_x : grad_residual, "grad");
-    const Tensor addend = conformed(
-        residual, saved, grad_in.is_same(grad_residual) ? Tensor() : grad_residual, "residual");
+    const Tensor grad_in =
+        conformed<Backend>(grad, saved, dtype, wanted[0] ? grad_x : grad_residual, "grad");
+    const Tensor spare = grad_in.is_same(grad_residual) ? Tensor() : grad_residual;
+    const Tensor addend = conformed<Backend>(residual, saved, dtype, spare, "residual");
     problem.grad = const_data_of(grad_in);
     problem.residual = const_data_of(addend);
     problem.sums = flat<double>(sums, 3 * saved.size(1), saved, "sums");
@@ -131,7 +164,7 @@ struct Ops {
     problem.grad_residual = data_of(grad_residual);
     problem.grad_weight = channel_array(grad_weight, saved, "grad_weight");
     problem.grad_bias = channel_array(grad_bias, saved, "grad_bias");
-    Backend::backward(problem, saved);
+    run(problem, saved);
     return {maybe(grad_x), maybe(grad_residual), maybe(grad_weight), maybe(grad_bias)};
   }
 
@@ -141,33 +174,78 @@ struct Ops {
     library.impl("backward_sums", TORCH_FN(backward_sums));
     library.impl("backward", TORCH_FN(backward));
     library.impl("rebuild", TORCH_FN(rebuild));
-    PackedOps<Backend>::register_in(library);
+    library.impl("pack", TORCH_FN(pack));
+    library.impl("unpack", TORCH_FN(unpack));
   }
 
  private:
   static Tensor empty_like(const Tensor& x) { return Backend::empty_like(x, x.scalar_type()); }
 
-  // `tensor` in the dtype and layout of `like`: itself if it can be, else a copy in `buffer`.
-  static Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& buffer,
-                          const char* name) {
-    if (!present(tensor)) return {};
-    check_matches(*tensor, like, name);
-    if (laid_out_like(*tensor, like)) return *tensor;
-    return (buffer.defined() ? buffer : empty_like(like)).copy_(*tensor);
+  // A rebuild, which also packs the input if it is given `codes` and `scales` to fill.
+  static Tensor from_table(const Tensor& x, const MaybeTensor& residual, const Tensor& table,
+                           int64_t activation, double param, const Tensor& codes,
+                           const Tensor& scales) {
+    Forward problem{};
+    problem.layer = describe_layer(x, x.scalar_type(), false, activation, param, false);
+    const Tensor out = empty_like(x), slots = x.new_empty({x.size(1)}, at::kInt);
+    const Tensor addend = conformed<Backend>(residual, x, out, "residual");
+    problem.x = x.const_data_ptr();
+    problem.residual = const_data_of(addend);
+    problem.out = out.data_ptr();
+    problem.table = table_of(table, x);
+    problem.slots = slots.data_ptr<int32_t>();
+    problem.rebuilds = true;
+    if (codes.defined()) {
+      problem.packed = packed_form(scales, codes, x, problem.layer);
+      Backend::packed(problem, x);
+    } else {
+      Backend::forward(problem, x, std::nullopt);
+    }
+    return out;
   }
 
-  static Backward describe_backward(const Tensor& saved, const Tensor& table,
+  static at::ScalarType layer_dtype(const Tensor& saved, const Tensor& grad) {
+    return (saved.scalar_type() == at::kByte ? grad : saved).scalar_type();
+  }
+
+  // Of sides or scales. They follow the order in memory, so their sizes say which layout that was.
+  static at::DimVector octet_sizes(const Shape& shape) {
+    const int64_t octets = (shape.numel() + kOctet - 1) / kOctet;
+    return shape.inner > 1 ? at::DimVector{octets} : at::DimVector{octets, 1};
+  }
+
+  // `bytes` are the scales if there are codes, and else the sides.
+  static Packed packed_form(const Tensor& bytes, const Tensor& codes, const Tensor& like,
+                            const Layer& layer) {
+    TORCH_CHECK(
+        can_pack(layer.shape, layer.dtype) && bytes.sizes().equals(octet_sizes(layer.shape)) &&
+            (codes.defined() || side_gives_slope(layer.activation)),
+        "abnkit: these sides or scales do not belong to this tensor, layout and activation");
+    uint8_t* data = flat<uint8_t>(bytes, bytes.numel(), like, "sides or scales");
+    if (!codes.defined()) return {data, nullptr, nullptr};
+    return {nullptr, codes.data_ptr<uint8_t>(), data};
+  }
+
+  static void run(const Backward& problem, const Tensor& saved) {
+    if (problem.packed.any()) return Backend::packed(problem, saved);
+    Backend::backward(problem, saved);
+  }
+
+  static Backward describe_backward(const Tensor& saved, at::ScalarType dtype, const Tensor& table,
                                     const MaybeTensor& kept, const MaybeTensor& slots,
                                     bool training, int64_t activation, double param) {
-    TORCH_CHECK(present(kept) == present(slots), "abnkit: kept and slots go together");
+    const bool coded = saved.scalar_type() == at::kByte;
+    const bool packed = present(kept) && kept->scalar_type() == at::kByte;
+    TORCH_CHECK(packed ? !present(slots) : !coded && present(kept) == present(slots),
+                "abnkit: kept channels go with slots, and codes with scales");
     Backward problem{};
-    problem.layer =
-        describe_layer(saved, saved.scalar_type(), training, activation, param, present(kept));
+    problem.layer = describe_layer(saved, dtype, training, activation, param, present(slots));
     const Shape shape = problem.layer.shape;
-    problem.saved = saved.const_data_ptr();
+    problem.saved = coded ? nullptr : saved.const_data_ptr();
     problem.table = table_of(table, saved);
     problem.slots = flat<int32_t>(slots, shape.channels, saved, "slots");
-    if (!present(kept)) return problem;
+    if (packed) problem.packed = packed_form(*kept, coded ? saved : Tensor(), saved, problem.layer);
+    if (!present(slots)) return problem;
     TORCH_CHECK(kept->dim() == 3 && kept->size(0) == shape.outer && kept->size(2) == shape.inner &&
                     kept->is_contiguous() && kept->options().type_equal(saved.options()) &&
                     kept->device() == saved.device(),

@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "../common/problem.h"
+#include "../common/packing.h"
 
 namespace abnkit::binding {
 
@@ -71,6 +71,14 @@ inline Shape shape_of(const Tensor& x) {
   return {count, channels, 1};
 }
 
+// As can_pack in abnkit/ops/packing.py.
+inline bool can_pack(const Shape& shape, DType dtype) {
+  const bool fills_octets = shape.inner == 1 || shape.inner >= kOctet;
+  return dtype != DType::Float64 && shape.count() > 0 && fills_octets;
+}
+
+inline bool can_pack(const Tensor& x) { return can_pack(shape_of(x), dtype_of(x)); }
+
 inline void check_matches(const Tensor& tensor, const Tensor& like, const char* name) {
   TORCH_CHECK(tensor.sizes() == like.sizes() && tensor.device() == like.device(), "abnkit: ", name,
               " must be ", like.sizes(), " on ", like.device());
@@ -86,6 +94,22 @@ inline bool strided_like(const Tensor& tensor, const Tensor& like) {
 
 inline bool laid_out_like(const Tensor& tensor, const Tensor& like) {
   return tensor.scalar_type() == like.scalar_type() && strided_like(tensor, like);
+}
+
+// `tensor` in `dtype` and the layout of `like`: itself if it can be, else a copy in `buffer`.
+template <class Backend>
+Tensor conformed(const MaybeTensor& tensor, const Tensor& like, at::ScalarType dtype,
+                 const Tensor& buffer, const char* name) {
+  if (!present(tensor)) return {};
+  check_matches(*tensor, like, name);
+  if (tensor->scalar_type() == dtype && strided_like(*tensor, like)) return *tensor;
+  return (buffer.defined() ? buffer : Backend::empty_like(like, dtype)).copy_(*tensor);
+}
+
+template <class Backend>
+Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& buffer,
+                 const char* name) {
+  return conformed<Backend>(tensor, like, like.scalar_type(), buffer, name);
 }
 
 inline ChannelArray channel_array(const MaybeTensor& tensor, const Tensor& x, const char* name) {

@@ -109,7 +109,7 @@ template <class A>
 ABN_INLINE Coefficients<A> forward_coefficients(const Channel& channel) {
   const A centre = A(channel.mean);
   const double scale = channel.weight * channel.inv_std;
-  return {centre, A(scale), A(channel.bias - (channel.mean - centre) * scale), 0, 0, 1};
+  return {centre, A(scale), A(channel.bias - (channel.mean - centre) * scale), 0, 0, 1, 0};
 }
 
 // The normalised input is gain * centred + level, where `centred` comes from element.h.
@@ -120,6 +120,7 @@ struct Normaliser {
 template <class A>
 ABN_INLINE Normaliser normaliser(const Channel& channel, int32_t slot) {
   if (slot == kLost) return {0, 0};
+  if (slot == kNormalised) return {1, 0};
   if (slot < 0) return {1 / channel.weight, 0};
   return {channel.inv_std, (A(channel.mean) - channel.mean) * channel.inv_std};
 }
@@ -127,7 +128,10 @@ ABN_INLINE Normaliser normaliser(const Channel& channel, int32_t slot) {
 template <class A>
 ABN_INLINE Coefficients<A> recovery_coefficients(const Channel& channel, int32_t slot) {
   if (slot >= 0) return forward_coefficients<A>(channel);
-  return {A(channel.bias), A(channel.weight * channel.inv_std), 0, 0, 0, 0};
+  if (slot == kNormalised) {  // nothing is taken off, so `centre` is free to hold the weight
+    return {A(channel.weight), A(channel.weight * channel.inv_std), A(channel.bias), 0, 0, 0, 0};
+  }
+  return {A(channel.bias), A(channel.weight * channel.inv_std), 0, 0, 0, 0, 0};
 }
 
 // The sums of grad_y and of grad_y times the normalised input.

@@ -1,105 +1,113 @@
-// What a backend is asked to do with an input that is kept in 8 bits. abnkit/ops/packing.py
-// describes the format, and packed_passes.h has the work.
+// The arithmetic of the packed forms, which abnkit/ops/packing.py describes.
 #pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <variant>
 
 #include "steps.h"
 
 namespace abnkit {
 
-constexpr int64_t kBlockPositions = 256;
+constexpr int kOctet = 8;
 
-// A tensor as (images, channels, positions), cut into blocks of positions within an image.
-struct Blocks {
-  int64_t images, channels, positions;
-  bool planar;
+// A forward that packs, a rebuild from codes, or a backward from either packed form.
+using Packing = std::variant<Forward, Backward>;
 
-  ABN_INLINE int64_t per_image() const {
-    return (positions + kBlockPositions - 1) / kBlockPositions;
-  }
-  ABN_INLINE int64_t count() const { return images * per_image(); }
-  // A run is contiguous: one channel of an image if planar, else the channels of one position.
-  ABN_INLINE int64_t runs() const { return images * (planar ? channels : positions); }
-  ABN_INLINE int64_t run_length() const { return planar ? positions : channels; }
-  ABN_INLINE int64_t side_bytes() const { return (run_length() + 7) / 8; }
-};
-
-// Some neighbouring channels of one block: `runs` runs, from `start` to `start + length` of each.
-struct Patch {
-  int64_t block, channel;
-  int64_t first_run, runs, start, length;
-};
-
-// Planar patches have one channel, and interleaved ones up to `width`. They are in memory order.
-ABN_INLINE int64_t patch_count(const Blocks& blocks, int64_t width) {
-  return blocks.count() * (blocks.planar ? blocks.channels : (blocks.channels + width - 1) / width);
+ABN_INLINE uint32_t bits_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof(bits));
+  return bits;
 }
 
-ABN_INLINE Patch patch_at(const Blocks& blocks, int64_t width, int64_t index) {
-  const int64_t per_image = blocks.per_image();
-  const auto clipped = [](int64_t size, int64_t most) { return size < most ? size : most; };
-  if (blocks.planar) {
-    const int64_t run = index / per_image, part = index % per_image, start = part * kBlockPositions;
-    return {run / blocks.channels * per_image + part,          run % blocks.channels, run, 1, start,
-            clipped(blocks.positions - start, kBlockPositions)};
-  }
-  const int64_t across = (blocks.channels + width - 1) / width;
-  const int64_t block = index / across, channel = index % across * width;
-  const int64_t position = block % per_image * kBlockPositions;
-  return {block,
-          channel,
-          block / per_image * blocks.positions + position,
-          clipped(blocks.positions - position, kBlockPositions),
-          channel,
-          clipped(blocks.channels - channel, width)};
+ABN_INLINE float float_from(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
 }
 
-enum class PackedPass { Pack, Unpack, Sums, Apply };
+// An octet's scale is a float32 cut to three bits of mantissa, so its bits count eighths of an
+// octave. Between these two bytes a step is one eighth, and outside them it is a whole octave.
+constexpr int kFineFrom = 80, kFineTo = 176;
+constexpr int kScaleBias = (127 - 4) * 8 - kFineFrom;  // kFineFrom stands for 2^-4
+constexpr float kLargestScale = 0x1p87f;
 
-// The rows of `coefficients`: the fields of Coefficients. For Sums the last two are the
-// Normaliser's.
-enum CoefficientRow { kCentre, kScale, kShift, kTilt, kOffset, kCoefficientRows };
+ABN_INLINE int fine_part(int byte) { return at_most(at_least(byte, kFineFrom), kFineTo); }
 
-// Only Pack writes codes, sides and ranges. A pointer is null where the pass has no use for it.
-struct Packing {
-  PackedPass pass;
-  Layer layer;
-  Blocks blocks;
-  const double* table;
-  const double* sums;
-  const void* x;
-  const void* residual;
-  const void* grad;
-  void* out;  // the output, or grad_x
-  void* grad_residual;
-  uint8_t* codes;
-  uint8_t* sides;       // (runs, side_bytes); null for an activation with no kink
-  float* ranges;        // (blocks, 2, channels): low and step, of x - centre
-  float* partials;      // (blocks, 2, channels): the sums of grad_y and of grad_y * normalised
-  float* coefficients;  // (kCoefficientRows, channels), scratch
-};
+ABN_INLINE float scale_of(int byte) {
+  return float_from(uint32_t(8 * byte - 7 * fine_part(byte) + kScaleBias) << 20);
+}
+
+// Of the least scale that covers `largest`, which is at most kLargestScale.
+ABN_INLINE int scale_byte(float largest) {
+  const int eighths = int((bits_of(largest) + 0xfffff) >> 20) - kScaleBias;
+  return at_least(eighths + 7 * fine_part(eighths) + 7, 0) / 8;
+}
 
 ABN_INLINE bool has_kink(Activation kind) {
   return kind == Activation::LeakyRelu || kind == Activation::Elu || kind == Activation::Relu ||
          kind == Activation::Relu6 || kind == Activation::Hardswish;
 }
 
-// Before the pass, once for each channel.
-ABN_INLINE void fill_coefficients(const Packing& problem, int64_t c) {
-  const int64_t channels = problem.blocks.channels;
-  const Channel channel = channel_at(problem, c);
-  Coefficients<float> values = forward_coefficients<float>(channel);
-  if (problem.sums) {
-    values = gradient_coefficients<float>(channel, 0, load_sums(problem.sums, channels, c));
-  } else if (problem.pass == PackedPass::Sums) {
-    const Normaliser normal = normaliser<float>(channel, 0);
-    values.tilt = float(normal.gain);
-    values.offset = float(normal.level);
+// Whether the side of the kink is all that backward needs of the activation.
+ABN_INLINE bool side_gives_slope(Activation kind) {
+  return kind == Activation::LeakyRelu || kind == Activation::Relu || kind == Activation::Relu6;
+}
+
+// The code of 0. The codes from 1 to twice this, less 1, cover the scale either way.
+ABN_INLINE int zero_code(Activation kind) { return has_kink(kind) ? 64 : 128; }
+
+// The side: whether y is off the piece that passes the gradient on.
+template <class Act, class V>
+ABN_INLINE auto is_off(const Act&, V y) {
+  return y <= V(0);
+}
+
+template <class V>
+ABN_INLINE auto is_off(const Relu6<V>&, V y) {
+  return decltype(y <= y)((y <= V(0)) | (y >= V(6)));
+}
+
+template <class V>
+ABN_INLINE auto is_off(const Hardswish<V>&, V y) {
+  return decltype(y <= y)((y <= V(-3)) | (y >= V(3)));
+}
+
+// The gradient before the activation. `y` is approximate, so it must not choose the side.
+template <template <class> class Act, class V, class Mask>
+ABN_INLINE V backward_on_side(const Act<V>& act, Mask off, V y, V grad) {
+  using M = Math<V>;
+  if constexpr (std::is_same_v<Act<V>, Relu<V>> || std::is_same_v<Act<V>, Relu6<V>>) {
+    return M::select(off, V(0), grad);
+  } else if constexpr (std::is_same_v<Act<V>, LeakyRelu<V>>) {
+    return M::select(off, grad * act.slope, grad);
+  } else if constexpr (std::is_same_v<Act<V>, Elu<V>>) {
+    return M::select(off, act.backward(at_most(y, V(0)), grad), grad);
+  } else if constexpr (std::is_same_v<Act<V>, Hardswish<V>>) {
+    return M::select(off, M::select(y > V(0), grad, V(0)), act.ramp(y, grad));
+  } else {
+    return act.backward(y, grad);
   }
-  problem.coefficients[kCentre * channels + c] = values.centre;
-  problem.coefficients[kScale * channels + c] = values.scale;
-  problem.coefficients[kShift * channels + c] = values.shift;
-  problem.coefficients[kTilt * channels + c] = values.tilt;
-  problem.coefficients[kOffset * channels + c] = values.offset;
+}
+
+// Forward's coefficients, with the Normaliser in the two fields that forward has no use for.
+ABN_INLINE Coefficients<float> packing_coefficients(const Channel& channel) {
+  Coefficients<float> coefficients = forward_coefficients<float>(channel);
+  const Normaliser normal = normaliser<float>(channel, 0);
+  coefficients.tilt = float(normal.gain);
+  coefficients.offset = float(normal.level);
+  return coefficients;
+}
+
+template <class V>
+ABN_INLINE V normalised(V x, const Coefficients<V>& packing) {
+  return Math<V>::fma(x - packing.centre, packing.tilt, packing.offset);
+}
+
+// `channel` has the recovery_coefficients of a kNormalised slot.
+template <class V>
+ABN_INLINE V pre_activation_of_normalised(V value, V residual, const Coefficients<V>& channel) {
+  return Math<V>::fma(value, channel.centre, channel.shift) + residual;
 }
 
 }  // namespace abnkit

@@ -28,8 +28,9 @@ struct ChannelArray {
 // A channel's slot is its place among the kept channels, or one of these.
 constexpr int32_t kInverted = -1;
 constexpr int32_t kOverCapacity = -2;  // inverted for want of a slot, though not accurately
-constexpr int32_t kLost = -3;       // no slot, and its inverse would be nothing but rounding error
-constexpr int32_t kNotFinite = -4;  // inverted, since the batch is not finite
+constexpr int32_t kLost = -3;        // no slot, and its inverse would be nothing but rounding error
+constexpr int32_t kNotFinite = -4;   // inverted, since the batch is not finite
+constexpr int32_t kNormalised = -5;  // never stored: backward starts from the input's codes
 
 // Forward writes each channel's mean, inv_std, weight and bias to a table. Later passes read only
 // that, since the parameters may have been changed or freed by then.
@@ -44,11 +45,21 @@ struct Layer {
   double param;  // 1 for the identity
 };
 
+// What forward leaves for backward in place of the residual (sides), or of the input (codes and
+// scales). All null unless the layer packs.
+struct Packed {
+  uint8_t* sides;   // a byte for each octet of values, in memory order
+  uint8_t* codes;   // laid out as the input
+  uint8_t* scales;  // a byte for each octet
+
+  ABN_INLINE bool any() const { return sides || codes; }
+};
+
 struct Forward {
   Layer layer;
   const void* x;
   const void* residual;
-  void* out;  // may be x, or null for the statistics alone
+  void* out;  // may be x; on a CPU, null for the statistics alone
   ChannelArray weight, bias;
   ChannelArray running_mean, running_var;
   int64_t* batches;       // num_batches_tracked
@@ -61,6 +72,7 @@ struct Forward {
   double* table;   // (kTableRows, channels)
   int32_t* slots;  // (channels): see kInverted
   bool rebuilds;   // `table` is an earlier forward's, and only read
+  Packed packed;   // written; or, with no `x`, read
 };
 
 struct Backward {
@@ -77,6 +89,7 @@ struct Backward {
   void* grad_x;
   void* grad_residual;
   ChannelArray grad_weight, grad_bias;
+  Packed packed;  // with codes, there is no `saved`
 };
 
 }  // namespace abnkit

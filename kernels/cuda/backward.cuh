@@ -1,4 +1,8 @@
-// Backward. Streaming: sums_kernel, totals_kernel, apply_kernel. On chip: one kernel.
+// Backward. Streaming: sums_kernel, then apply_kernel, whose blocks each add up the sums for their
+// own channels; or totals_kernel, if only the sums are wanted. On chip: one kernel.
+//
+// A `Source` reads what forward saved. Its for_each(tile, problem, visit) hands `visit` each pack's
+// place and its Recovered elements.
 #pragma once
 
 #include "../common/steps.h"
@@ -6,88 +10,119 @@
 
 namespace abnkit::cuda {
 
-// Leaders publish their coefficients: for grad_x too if `sums` is given.
+// The input, or the output and the kept channels. With no residual there are registers for more
+// loads in flight.
+template <bool kResidual, Stash kStash = Stash::Ignore>
+struct SavedTensor {
+  template <class Tile, class Visit>
+  static ABN_DEVICE void for_each(const Tile& tile, const Backward& problem, const Visit& visit) {
+    using A = typename Tile::A;
+    constexpr int kBatch = kStash == Stash::Use ? 1 : kResidual ? 2 : Tile::kBatch;
+    const void* addend = kResidual ? problem.residual : nullptr;
+    tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
+      typename Tile::Values source[kBatch], grad[kBatch], residual[kBatch];
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        source[u] = load_source(tile, problem, places[u]);
+        grad[u] = tile.template load<kStash>(problem.grad, places[u], 1);
+        residual[u] = tile.template load<kStash>(addend, places[u], 2);
+      }
+#pragma unroll
+      for (int u = 0; u < kBatch; ++u) {
+        if (!places[u].valid) continue;
+        if constexpr (!Tile::kPlanar) put_kept_in(source[u], tile, problem, places[u]);
+        tile.template keep_for_later<kStash>(problem.saved, places[u], 0, source[u]);
+        tile.template keep_for_later<kStash>(problem.grad, places[u], 1, grad[u]);
+        tile.template keep_for_later<kStash>(addend, places[u], 2, residual[u]);
+        Recovered<A> elements[Tile::kPack];
+        Tile::with_own_activation(problem.layer, [&](const auto& act) {
+#pragma unroll
+          for (int e = 0; e < Tile::kPack; ++e) {
+            const Coefficients<A>& channel = tile.coefficients(e);
+            const A added = kResidual ? residual[u][e] : A(-0.0);  // which costs no addition
+            if constexpr (std::decay_t<decltype(act)>::kInvertible) {
+              if (!has(tile.kept(), e)) {
+                elements[e] = from_output(source[u][e], added, grad[u][e], channel, act);
+                continue;
+              }
+            }
+            elements[e] = from_input(source[u][e], added, grad[u][e], channel, act);
+          }
+        });
+        visit(places[u], elements);
+      }
+    });
+  }
+
+ private:
+  // The elements to take from the kept tensor. The stash has them in already.
+  template <class Tile>
+  static ABN_DEVICE unsigned wanted(const Tile& tile, const Backward& problem, const Place& place) {
+    const bool stashed = kStash == Stash::Use && place.whole;
+    return problem.slots && !stashed ? tile.kept() & place.valid : 0;
+  }
+
+  template <class Tile>
+  static ABN_DEVICE typename Tile::Values load_source(const Tile& tile, const Backward& problem,
+                                                      const Place& place) {
+    if (Tile::kPlanar && wanted(tile, problem, place)) {
+      const auto* kept = static_cast<const typename Tile::T*>(problem.kept);
+      return load_pack(kept + tile.kept_index(place, 0), place.valid);
+    }
+    return tile.template load<kStash>(problem.saved, place, 0);
+  }
+
+  template <class Tile>
+  static ABN_DEVICE void put_kept_in(typename Tile::Values& pack, const Tile& tile,
+                                     const Backward& problem, const Place& place) {
+    const unsigned elements = wanted(tile, problem, place);
+    if (!elements) return;
+    const auto* kept = static_cast<const typename Tile::T*>(problem.kept);
+#pragma unroll
+    for (int e = 0; e < Tile::kPack; ++e) {
+      if (has(elements, e)) pack.set_raw(e, kept[tile.kept_index(place, e)]);
+    }
+  }
+};
+
 template <class Tile>
-ABN_DEVICE void share_backward(Tile& tile, const Backward& problem, const GradientSums* sums) {
+ABN_DEVICE void share_for_sums(Tile& tile, const Backward& problem) {
   using A = typename Tile::A;
   Coefficients<A> leader{};
   int32_t slot = kInverted;
   if (tile.leads()) {
     slot = slot_of(problem, tile.channel());
-    const Channel channel = channel_to_recover(problem, tile.channel(), slot);
-    leader = sums ? gradient_coefficients<A>(channel, slot, *sums)
-                  : recovery_coefficients<A>(channel, slot);
+    leader = recovery_coefficients<A>(channel_to_recover(problem, tile.channel(), slot), slot);
   }
   tile.share(leader, slot, problem.kept_channels);
 }
 
-// What was saved, but the input for kept channels.
-template <Stash kStash, class Tile>
-ABN_DEVICE Pack<typename Tile::T> load_source(const Tile& tile, const Backward& problem,
-                                              const Place& place) {
-  using T = typename Tile::T;
-  const unsigned wanted = kStash != Stash::Use && problem.slots ? tile.kept() & place.valid : 0;
-  const T* kept = static_cast<const T*>(problem.kept);
-  if (Tile::kPlanar && wanted) return load_pack(kept + tile.kept_index(place, 0), wanted);
-  Pack<T> pack = tile.template load<kStash>(problem.saved, place, 0);
-  if (!Tile::kPlanar && wanted) {
-#pragma unroll
-    for (int e = 0; e < Tile::kPack; ++e) {
-      if (has(wanted, e)) pack.set_raw(e, kept[tile.kept_index(place, e)]);
-    }
-  }
-  return pack;
-}
-
-// Hands `visit` each pack's place and its recovered elements.
-template <Stash kStash, class Tile, class Visit>
-ABN_DEVICE void for_each_recovered(const Tile& tile, const Backward& problem, const Visit& visit) {
+// From the leaders' sums of grad_y and of grad_y * centred, which count if needs_sums. One leader
+// of each channel also writes its parameters' gradients.
+template <class Tile>
+ABN_DEVICE void share_for_apply(Tile& tile, const Backward& problem, double sum,
+                                double centred_sum) {
   using A = typename Tile::A;
-  using T = typename Tile::T;
-  constexpr int kBatch = kStash == Stash::Use ? 1 : 2;
-  tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
-    // With eight channels' coefficients in registers, none are left to load residuals ahead.
-    constexpr bool kAhead = Tile::kEach < 8;
-    Pack<T> source[kBatch], grad[kBatch], residual[kBatch];
-    const auto load_residual = [&](int u) {
-      residual[u] = tile.template load<kStash>(problem.residual, places[u], 2);
-    };
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      source[u] = load_source<kStash>(tile, problem, places[u]);
-      grad[u] = tile.template load<kStash>(problem.grad, places[u], 1);
-      if (kAhead || u == 0) load_residual(u);
-    }
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      if (!kAhead && u > 0) load_residual(u);
-      tile.template keep_for_later<kStash>(problem.saved, places[u], 0, source[u]);
-      tile.template keep_for_later<kStash>(problem.grad, places[u], 1, grad[u]);
-      tile.template keep_for_later<kStash>(problem.residual, places[u], 2, residual[u]);
-      Recovered<A> elements[Tile::kPack];
-      Tile::with_own_activation(problem.layer, [&](const auto& act) {
-#pragma unroll
-        for (int e = 0; e < Tile::kPack; ++e) {
-          const Coefficients<A>& channel = tile.coefficients(e);
-          if constexpr (std::decay_t<decltype(act)>::kInvertible) {
-            if (!has(tile.kept(), e)) {
-              elements[e] = from_output(source[u][e], residual[u][e], grad[u][e], channel, act);
-              continue;
-            }
-          }
-          elements[e] = from_input(source[u][e], residual[u][e], grad[u][e], channel, act);
-        }
-      });
-      visit(places[u], elements);
-    }
-  });
+  const Shape& shape = problem.layer.shape;
+  Coefficients<A> leader{};
+  int32_t slot = kInverted;
+  if (tile.leads()) {
+    const int64_t c = tile.channel();
+    slot = slot_of(problem, c);
+    const Channel channel = channel_to_recover(problem, c, slot);
+    const auto own = gradient_sums(shape.count(), sum, centred_sum, normaliser<A>(channel, slot));
+    if (tile.first_of_channel()) store_gradients<Arrays>(problem, c, own);
+    const GradientSums sums = problem.sums ? load_sums(problem.sums, shape.channels, c) : own;
+    leader = gradient_coefficients<A>(channel, slot, sums);
+  }
+  tile.share(leader, slot, problem.kept_channels);
 }
 
 // Leaders get their column's sums of grad_y and of grad_y * centred.
-template <Stash kStash, class Tile>
+template <class Source, class Tile>
 ABN_DEVICE Sums<typename Tile::A, 2> backward_sums(const Tile& tile, const Backward& problem) {
   Sums<typename Tile::A, 2> sums[Tile::kEach] = {};
-  for_each_recovered<kStash>(tile, problem, [&](const Place& place, const auto& elements) {
+  Source::for_each(tile, problem, [&](const Place& place, const auto& elements) {
 #pragma unroll
     for (int e = 0; e < Tile::kPack; ++e) {
       if (!has(place.valid, e)) continue;
@@ -98,32 +133,28 @@ ABN_DEVICE Sums<typename Tile::A, 2> backward_sums(const Tile& tile, const Backw
   return tile.reduce(sums);
 }
 
-template <Stash kStash, class Tile>
+template <class Source, class Tile>
 ABN_DEVICE void backward_apply(const Tile& tile, const Backward& problem) {
-  using T = typename Tile::T;
-  for_each_recovered<kStash>(tile, problem, [&](const Place& place, const auto& elements) {
-    Pack<T> pack{};
+  using Values = typename Tile::Values;
+  Source::for_each(tile, problem, [&](const Place& place, const auto& elements) {
     if (problem.grad_x) {
-#pragma unroll
-      for (int e = 0; e < Tile::kPack; ++e) {
-        pack.set(e, input_gradient(elements[e], tile.coefficients(e), problem.layer.training));
-      }
-      store_pack(static_cast<T*>(problem.grad_x) + place.at, place.valid, pack);
+      tile.store(problem.grad_x, place, Values::of([&](int e) {
+                   return input_gradient(elements[e], tile.coefficients(e), problem.layer.training);
+                 }));
     }
     if (problem.grad_residual) {
-#pragma unroll
-      for (int e = 0; e < Tile::kPack; ++e) pack.set(e, elements[e].grad_y);
-      store_pack(static_cast<T*>(problem.grad_residual) + place.at, place.valid, pack);
+      tile.store(problem.grad_residual, place,
+                 Values::of([&](int e) { return elements[e].grad_y; }));
     }
   });
 }
 
-template <class Tile>
+template <class Tile, class Source>
 ABN_KERNEL(Tile::kResidentBlocks)
 sums_kernel(const Run run, const Backward problem) {
   Tile tile(run.plan);
-  share_backward(tile, problem, nullptr);
-  const auto sums = backward_sums<Stash::Ignore>(tile, problem);
+  share_for_sums(tile, problem);
+  const auto sums = backward_sums<Source>(tile, problem);
   if (tile.leads()) store_partial(run, tile.partial(), sums);
 }
 
@@ -132,42 +163,26 @@ ABN_KERNEL(1)
 totals_kernel(const Run run, const Backward problem) {
   const Sums<double, 2> sums = add_partials<2>(run);
   const int64_t c = own_channel(run.plan);
-  if (c < 0) return;
-  store_sums(run.work.spread, run.plan.shape.channels, c,
-             settle_gradients<Arrays, Wide<T>>(problem, c, sums.of[0], sums.of[1]));
+  if (c >= 0) settle_gradients<Arrays, Wide<T>>(problem, c, sums.of[0], sums.of[1]);
 }
 
-template <class Tile>
+template <class Tile, class Source>
 ABN_KERNEL(Tile::kResidentBlocks)
 apply_kernel(const Run run, const Backward problem) {
-  Tile tile(run.plan);
-  GradientSums sums{1, 0, 0};
-  if (tile.leads() && problem.layer.training && problem.grad_x) {
-    const int64_t channels = run.plan.shape.channels, c = tile.channel();
-    // Every block does this, and a local batch's count needs no load.
-    const double* rows = run.work.spread;
-    sums = problem.sums ? load_sums(problem.sums, channels, c)
-                        : GradientSums{double(run.plan.shape.count()), rows[channels + c],
-                                       rows[2 * channels + c]};
-  }
-  share_backward(tile, problem, &sums);
-  backward_apply<Stash::Ignore>(tile, problem);
+  Tile tile(run.plan, Order::Backwards);
+  const Sums<double, 2> sums = needs_sums(problem) ? tile.merge_partials(run) : Sums<double, 2>{};
+  share_for_apply(tile, problem, sums.of[0], sums.of[1]);
+  backward_apply<Source>(tile, problem);
 }
 
 template <class Tile>
 ABN_KERNEL(Tile::kResidentBlocks)
 backward_on_chip_kernel(const Run run, const Backward problem) {
   Tile tile(run.plan);
-  share_backward(tile, problem, nullptr);
-  const auto raw = backward_sums<Stash::Fill>(tile, problem);
-  GradientSums sums{};
-  if (tile.leads()) {
-    const int64_t c = tile.channel();
-    sums = settle_gradients<Arrays, typename Tile::A>(problem, c, raw.of[0], raw.of[1]);
-    if (problem.sums) sums = load_sums(problem.sums, run.plan.shape.channels, c);
-  }
-  share_backward(tile, problem, &sums);
-  backward_apply<Stash::Use>(tile, problem);
+  share_for_sums(tile, problem);
+  const auto sums = backward_sums<SavedTensor<true, Stash::Fill>>(tile, problem);
+  share_for_apply(tile, problem, sums.of[0], sums.of[1]);
+  backward_apply<SavedTensor<true, Stash::Use>>(tile, problem);
 }
 
 }  // namespace abnkit::cuda

@@ -1,3 +1,4 @@
-#include "launch.cuh"
+#include "packed.cuh"
 
 template struct abnkit::cuda::Kernels<abnkit::DType::BFloat16>;
+template struct abnkit::cuda::PackedKernels<abnkit::DType::BFloat16>;

@@ -1,5 +1,7 @@
-// Forward. Streaming: survey_kernel, statistics_kernel, normalise_kernel. On chip: one kernel
-// does all three, and leaves to normalise_kernel only the tiles that have channels to keep.
+// Forward. Streaming: survey_kernel, then normalise_kernel, whose blocks each add up the survey's
+// sums for their own channels. Where they cannot (see settles_late), statistics_kernel comes
+// between. On chip: one kernel does it all, but for counting the batch and the tiles that have
+// channels to keep.
 #pragma once
 
 #include "../common/steps.h"
@@ -13,19 +15,56 @@ ABN_INLINE bool measures_saturation(const Forward& problem) {
 }
 
 // Writes a channel's statistics, and updates its running ones.
-template <class T>
-ABN_DEVICE Spread settle(const Run& run, const Forward& problem, int64_t c,
-                         const Sums<double, 3>& sums) {
+ABN_DEVICE Spread settle(const Run& run, const Forward& problem, int64_t c, const Moments& surveyed,
+                         double residual_squares) {
   const Shape& shape = run.plan.shape;
-  Moments batch{};
-  if (problem.moments) {
-    batch = load_moments(problem.moments, shape.channels, c);
-  } else if (needs_survey(problem)) {
-    batch = surveyed_moments<T>(problem.x, shape, c, sums);
-  }
+  const Moments batch =
+      problem.moments ? load_moments(problem.moments, shape.channels, c) : surveyed;
   run.work.skipped[c] = !settle_statistics<Arrays>(problem, c, batch);
   problem.slots[c] = kInverted;
-  return {batch, sums.of[2] / shape.count(), 0};
+  return {batch, residual_squares / shape.count(), 0};
+}
+
+// The same, for the one leader of each channel that records what all its blocks have worked out.
+// It reads the counters where the survey put them aside, since other blocks are writing them.
+ABN_DEVICE void settle_late(const Run& run, const Forward& problem, int64_t c, const Moments& batch,
+                            const Channel& channel) {
+  const int64_t channels = run.plan.shape.channels, *before = run.work.counters;
+  store_channel(problem.table, channels, c, channel);
+  if (!tracks(problem)) return;
+  if (c == 0 && problem.batches) *problem.batches = before[0] + 1;
+  if (!track_batch<Arrays>(problem, c, batch, problem.batches ? before : nullptr) &&
+      problem.skipped) {
+    // Every channel that skips writes the same number.
+    atomicExch(reinterpret_cast<unsigned long long*>(problem.skipped + channels), before[1] + 1);
+  }
+}
+
+// What the leaders normalise their channels by. Every thread of the block must call this.
+template <class Tile>
+ABN_DEVICE Channel find_channel(const Tile& tile, const Run& run, const Forward& problem,
+                                bool records = true) {
+  const int64_t c = tile.channel();
+  if (!settles_late(run.plan, problem)) return tile.leads() ? channel_at(problem, c) : Channel{};
+  const bool training = problem.layer.training;
+  const Sums<double, 2> sums = training ? tile.merge_partials(run) : Sums<double, 2>{};
+  if (!tile.leads()) return {};
+  const Moments batch = training ? surveyed_moments(run, c, sums) : Moments{};
+  const Channel channel = channel_for<Arrays>(problem, c, batch);
+  if (records && tile.first_of_channel()) settle_late(run, problem, c, batch, channel);
+  return channel;
+}
+
+// After an earlier launch has settled the statistics, and so every channel has read the count.
+// Every thread of the block must call this.
+ABN_DEVICE void count_settled_batch(const Run& run, const Forward& problem) {
+  if (blockIdx.x != 0 || !tracks(problem) || settles_late(run.plan, problem)) return;
+  const Shape& shape = run.plan.shape;
+  bool skipped = false;
+  for (int64_t c = threadIdx.x; c < shape.channels; c += kThreads) skipped |= run.work.skipped[c];
+  skipped = __syncthreads_or(skipped);
+  const double count = problem.moments ? problem.moments[0] : double(shape.count());
+  if (threadIdx.x == 0) count_batch(problem, count, skipped);
 }
 
 // Returns whether the channel has to be kept.
@@ -59,11 +98,11 @@ ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, DType dtype, int6
 }
 
 template <class Tile>
-ABN_DEVICE void share_forward(Tile& tile, const Forward& problem, int32_t slot, int64_t capacity) {
+ABN_DEVICE void share_forward(Tile& tile, const Forward& problem) {
   using A = typename Tile::A;
   Coefficients<A> leader{};
   if (tile.leads()) leader = forward_coefficients<A>(channel_at(problem, tile.channel()));
-  tile.share(leader, slot, capacity);
+  tile.share(leader, kInverted, 0);
 }
 
 template <class Tile, class T>
@@ -83,7 +122,7 @@ ABN_DEVICE void store_kept(const Tile& tile, T* kept, const Place& place, const 
 template <Stash kStash, class Tile>
 ABN_DEVICE void normalise(const Tile& tile, const Forward& problem, void* kept) {
   using T = typename Tile::T;
-  constexpr int kBatch = kStash == Stash::Use ? 1 : 2;
+  constexpr int kBatch = kStash == Stash::Use ? 1 : Tile::kBatch;
   tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
     Pack<T> x[kBatch], residual[kBatch];
 #pragma unroll
@@ -93,15 +132,15 @@ ABN_DEVICE void normalise(const Tile& tile, const Forward& problem, void* kept) 
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
+      if (!places[u].valid) continue;
       if (kStash != Stash::Use) store_kept(tile, static_cast<T*>(kept), places[u], x[u]);
-      Pack<T> out{};
+      Pack<T> out;
       Tile::with_own_activation(problem.layer, [&](const auto& act) {
-#pragma unroll
-        for (int e = 0; e < Tile::kPack; ++e) {
-          out.set(e, act.value(pre_activation(x[u][e], residual[u][e], tile.coefficients(e))));
-        }
+        out = Pack<T>::of([&](int e) {
+          return act.value(pre_activation(x[u][e], residual[u][e], tile.coefficients(e)));
+        });
       });
-      store_pack(static_cast<T*>(problem.out) + places[u].at, places[u].valid, out);
+      tile.store(problem.out, places[u], out);
     }
   });
 }
@@ -112,7 +151,8 @@ statistics_kernel(const Run run, const Forward problem) {
   const Sums<double, 3> sums = needs_survey(problem) ? add_partials<3>(run) : Sums<double, 3>{};
   const int64_t c = own_channel(run.plan), channels = run.plan.shape.channels;
   if (c < 0) return;
-  const Spread spread = settle<T>(run, problem, c, sums);
+  const Moments surveyed = needs_survey(problem) ? surveyed_moments(run, c, sums) : Moments{};
+  const Spread spread = settle(run, problem, c, surveyed, sums.of[2]);
   must_keep(run, problem, c, spread);
   store_moments(run.work.spread, channels, c, spread.input);
   run.work.spread[3 * channels + c] = spread.residual_square;
@@ -123,7 +163,7 @@ template <class Tile>
 ABN_KERNEL(Tile::kResidentBlocks)
 saturation_kernel(const Run run, const Forward problem) {
   Tile tile(run.plan);
-  share_forward(tile, problem, kInverted, 0);
+  share_forward(tile, problem);
   const auto sums = saturation<Stash::Ignore>(tile, problem);
   if (tile.leads()) store_partial(run, tile.partial(), sums);
 }
@@ -141,15 +181,19 @@ must_keep_kernel(const Run run, const Forward problem) {
 }
 
 template <class Tile>
-ABN_KERNEL(Tile::kResidentBlocks > 1 ? 2 : 1)
+ABN_KERNEL(Tile::kResidentBlocks)
 forward_on_chip_kernel(const Run run, const Forward problem) {
   Tile tile(run.plan);
   const Shape& shape = run.plan.shape;
   const Sums<double, 3> sums = survey<Stash::Fill>(tile, shape, problem.x, problem.residual);
   Spread spread{};
-  if (tile.leads()) spread = settle<typename Tile::T>(run, problem, tile.channel(), sums);
+  if (tile.leads()) {
+    const int64_t c = tile.channel();
+    const Moments surveyed = surveyed_moments<typename Tile::T>(problem.x, shape, c, sums);
+    spread = settle(run, problem, c, surveyed, sums.of[2]);
+  }
   // Its barrier also keeps writes over x behind the leaders' reads of their centres.
-  share_forward(tile, problem, kInverted, 0);
+  share_forward(tile, problem);
   if (measures_saturation(problem)) {
     spread.saturation_square = saturation<Stash::Use>(tile, problem).of[0] / double(shape.count());
   }
@@ -157,27 +201,25 @@ forward_on_chip_kernel(const Run run, const Forward problem) {
   normalise<Stash::Use>(tile, problem, nullptr);
 }
 
-// Also counts the batch, which has to wait until every channel has read the count.
+template <class T>
+ABN_KERNEL(1)
+count_kernel(const Run run, const Forward problem) { count_settled_batch(run, problem); }
+
 template <class Tile>
 ABN_KERNEL(Tile::kResidentBlocks)
 normalise_kernel(const Run run, const Forward problem, const Kept kept) {
-  const Shape& shape = run.plan.shape;
-  if (blockIdx.x == 0 && tracks(problem)) {
-    bool skipped = false;
-    for (int64_t c = threadIdx.x; c < shape.channels; c += kThreads) skipped |= run.work.skipped[c];
-    skipped = __syncthreads_or(skipped);
-    const double count = problem.moments ? problem.moments[0] : double(shape.count());
-    if (threadIdx.x == 0) count_batch(problem, count, skipped);
-  }
-  if (!problem.out) return;
-  Tile tile(run.plan);
+  using A = typename Tile::A;
+  count_settled_batch(run, problem);
+  Tile tile(run.plan, Order::Backwards);
   const int32_t slot =
       problem.invert ? find_slot(tile, run, problem.layer.dtype, kept.capacity) : kInverted;
   if (tile.leads() && tile.first_of_channel()) problem.slots[tile.channel()] = slot;
   // On chip, the tiles that `must_keep` found nothing to keep in are finished already.
   const bool deferred = tile.leads() && slot != kInverted && slot != kNotFinite;
   if (run.plan.on_chip() && !__syncthreads_or(deferred)) return;
-  share_forward(tile, problem, slot, kept.capacity);
+  const Channel channel = find_channel(tile, run, problem);
+  tile.share(tile.leads() ? forward_coefficients<A>(channel) : Coefficients<A>{}, slot,
+             kept.capacity);
   normalise<Stash::Ignore>(tile, problem, kept.data);
 }
 

@@ -10,17 +10,25 @@ namespace abnkit::cuda {
 
 // Scratch memory on the device, carved from one allocation.
 struct Workspace {
-  double* partials;  // (3, splits, width)
-  double* spread;    // (4, channels): a batch's moments or sums, and the residual's mean square
+  int64_t partial_count;  // splits * width, of the pass that takes the sums
+  double* partials;       // (partial_count, 2), then (partial_count) for a third sum
+  double* spread;         // (4, channels): a batch's moments, and the residual's mean square
+  double* centres;        // (channels): what the survey took off, which x may no longer tell
+  int64_t* counters;      // the batches, and those that any channel skipped, before this one
   float* risk;       // (channels): the inversion gain where it is over the limit or NaN, else 0
   int32_t* skipped;  // (channels): whether the running statistics left this batch out
 
-  static int64_t doubles(const Plan& plan) { return 3 * plan.partials() + 5 * plan.shape.channels; }
+  static int64_t doubles(const Plan& plan) {
+    return 3 * plan.partials() + 6 * plan.shape.channels + 2;
+  }
 
   Workspace(const Plan& plan, double* memory)
-      : partials(memory),
-        spread(partials + 3 * plan.partials()),
-        risk(reinterpret_cast<float*>(spread + 4 * plan.shape.channels)),
+      : partial_count(plan.partials()),
+        partials(memory),
+        spread(partials + 3 * partial_count),
+        centres(spread + 4 * plan.shape.channels),
+        counters(reinterpret_cast<int64_t*>(centres + plan.shape.channels)),
+        risk(reinterpret_cast<float*>(counters + 2)),
         skipped(reinterpret_cast<int32_t*>(risk + plan.shape.channels)) {}
 };
 
@@ -37,18 +45,34 @@ struct Kept {
 inline int streams_of(const Forward& problem) { return problem.residual ? 2 : 1; }
 inline int streams_of(const Backward& problem) { return problem.residual ? 3 : 2; }
 
-template <DType kDType>
-struct Kernels {
-  static void moments(const Run& run, const void* x, double* moments, cudaStream_t stream);
-  // Forward is in two parts, so that a first call can count `risk` in between.
-  static void begin_forward(const Run& run, const Forward& problem, cudaStream_t stream);
-  static void end_forward(const Run& run, const Forward& problem, Kept kept, cudaStream_t stream);
-  static void backward(const Run& run, const Backward& problem, cudaStream_t stream);
+// Whether the blocks of the normalising pass work out their own channels' statistics. Otherwise a
+// kernel before it does: because all channels compete to be kept, or because there is no survey to
+// put the counters aside.
+ABN_INLINE bool settles_late(const Plan& plan, const Forward& problem) {
+  return !problem.rebuilds && !problem.invert && !problem.moments && plan.steps > 0 &&
+         !plan.on_chip();
+}
+
+// `first` is the pass that takes sums, and `second` the one that writes the results.
+struct Passes {
+  Run first, second;
+  cudaStream_t stream;
 };
 
 template <DType kDType>
+struct Kernels {
+  static void moments(const Passes& passes, const void* x, double* moments);
+  // Forward is in two parts, so that a first call can count `risk` in between.
+  static void begin_forward(const Passes& passes, const Forward& problem);
+  static void end_forward(const Passes& passes, const Forward& problem, Kept kept);
+  static void backward(const Passes& passes, const Backward& problem);
+};
+
+// Their plans go by octets.
+template <DType kDType>
 struct PackedKernels {
-  static void run(const Packing& problem, cudaStream_t stream);
+  static void run(const Passes& passes, const Forward& problem);
+  static void run(const Passes& passes, const Backward& problem);
 };
 
 }  // namespace abnkit::cuda

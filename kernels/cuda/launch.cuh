@@ -19,76 +19,118 @@ void launch_on_chip(void (*kernel)(Run, Problem), const Run& run, const Problem&
   launch(kernel, run.plan.blocks(), bytes, stream, run, problem);
 }
 
-template <class T, class Visit>
+template <class Kernel, class... Rest>
+void launch_tiles(Kernel kernel, const Run& run, cudaStream_t stream, const Rest&... rest) {
+  launch(kernel, run.plan.blocks(), kScratchBytes, stream, run, rest...);
+}
+
+template <class Kernel, class... Rest>
+void launch_channels(Kernel kernel, const Passes& passes, const Rest&... rest) {
+  const Run& run = passes.first;
+  launch(kernel, channel_blocks(run.plan), kScratchBytes, passes.stream, run, rest...);
+}
+
+template <class T, bool kRectifier, int kValues = Pack<T>::kSize, class Visit>
+void with_walk(const Plan& plan, const Visit& visit) {
+  if (plan.planar) return visit(static_cast<Tile<T, true, kRectifier, kValues>*>(nullptr));
+  visit(static_cast<Tile<T, false, kRectifier, kValues>*>(nullptr));
+}
+
+template <class T, int kValues = Pack<T>::kSize, class Visit>
 void with_tile(const Plan& plan, Activation activation, const Visit& visit) {
-  const bool rectifier = is_rectifier(activation);
-  if (plan.planar && rectifier) return visit(static_cast<Tile<T, true, true>*>(nullptr));
-  if (plan.planar) return visit(static_cast<Tile<T, true, false>*>(nullptr));
-  if (rectifier) return visit(static_cast<Tile<T, false, true>*>(nullptr));
-  visit(static_cast<Tile<T, false, false>*>(nullptr));
+  if (is_rectifier(activation)) return with_walk<T, true, kValues>(plan, visit);
+  with_walk<T, false, kValues>(plan, visit);
 }
 
-template <DType kDType>
-void Kernels<kDType>::moments(const Run& run, const void* x, double* moments, cudaStream_t stream) {
-  using T = Stored<kDType>;
-  const void* no_residual = nullptr;
-  with_tile<T>(run.plan, Activation::Identity, [&](auto* tile) {
+template <class T, bool kResidual, int kValues = Pack<T>::kSize>
+void launch_survey(const Passes& passes, const Forward& problem) {
+  with_walk<T, true, kValues>(passes.first.plan, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
-    if (run.plan.steps == 0) return;
-    launch(survey_kernel<Tile>, run.plan.blocks(), kScratchBytes, stream, run, x, no_residual);
-  });
-  launch(moments_kernel<T>, channel_blocks(run.plan), kScratchBytes, stream, run, x, moments);
-}
-
-template <DType kDType>
-void Kernels<kDType>::begin_forward(const Run& run, const Forward& problem, cudaStream_t stream) {
-  using T = Stored<kDType>;
-  const int64_t blocks = run.plan.blocks(), by_channel = channel_blocks(run.plan);
-  with_tile<T>(run.plan, problem.layer.activation, [&](auto* tile) {
-    using Tile = std::remove_pointer_t<decltype(tile)>;
-    if (run.plan.on_chip()) {
-      return launch_on_chip(forward_on_chip_kernel<Tile>, run, problem, stream);
-    }
-    if (needs_survey(problem)) {
-      const void* residual = problem.invert ? problem.residual : nullptr;
-      launch(survey_kernel<Tile>, blocks, kScratchBytes, stream, run, problem.x, residual);
-    }
-    launch(statistics_kernel<T>, by_channel, kScratchBytes, stream, run, problem);
-    if (measures_saturation(problem)) {
-      launch(saturation_kernel<Tile>, blocks, kScratchBytes, stream, run, problem);
-      launch(must_keep_kernel<T>, by_channel, kScratchBytes, stream, run, problem);
-    }
+    launch_tiles(survey_kernel<Tile, kResidual>, passes.first, passes.stream, problem);
   });
 }
 
+// All that comes before the normalising pass of a streaming layer that does not invert.
+template <class T, int kValues = Pack<T>::kSize>
+void prepare_statistics(const Passes& passes, const Forward& problem) {
+  if (problem.rebuilds) return;
+  if (needs_survey(problem)) launch_survey<T, false, kValues>(passes, problem);
+  if (!settles_late(passes.first.plan, problem)) {
+    launch_channels(statistics_kernel<T>, passes, problem);
+  }
+}
+
+template <class Tile, class Source>
+void stream_backward(const Passes& passes, const Backward& problem) {
+  if (needs_sums(problem)) {
+    launch_tiles(sums_kernel<Tile, Source>, passes.first, passes.stream, problem);
+  }
+  if (needs_apply(problem)) {
+    launch_tiles(apply_kernel<Tile, Source>, passes.second, passes.stream, problem);
+  } else if (needs_sums(problem)) {
+    launch_channels(totals_kernel<typename Tile::T>, passes, problem);
+  }
+}
+
 template <DType kDType>
-void Kernels<kDType>::end_forward(const Run& run, const Forward& problem, Kept kept,
-                                  cudaStream_t stream) {
-  // On chip with no channel to keep, or with no output, all that is left is to count the batch.
-  const bool done = !problem.out || (run.plan.on_chip() && !problem.invert);
-  if (done && !tracks(problem)) return;
+void Kernels<kDType>::moments(const Passes& passes, const void* x, double* moments) {
+  using T = Stored<kDType>;
+  Forward problem{};
+  problem.x = x;
+  if (passes.first.plan.steps > 0) launch_survey<T, false>(passes, problem);
+  launch_channels(moments_kernel<T>, passes, moments);
+}
+
+template <DType kDType>
+void Kernels<kDType>::begin_forward(const Passes& passes, const Forward& problem) {
+  using T = Stored<kDType>;
+  const Run& run = passes.first;
+  if (run.plan.on_chip()) {
+    return with_tile<T>(run.plan, problem.layer.activation, [&](auto* tile) {
+      using Tile = std::remove_pointer_t<decltype(tile)>;
+      launch_on_chip(forward_on_chip_kernel<Tile>, run, problem, passes.stream);
+    });
+  }
+  if (problem.invert && problem.residual && needs_survey(problem)) {
+    launch_survey<T, true>(passes, problem);
+    launch_channels(statistics_kernel<T>, passes, problem);
+  } else {
+    prepare_statistics<T>(passes, problem);
+  }
+  if (!measures_saturation(problem)) return;
+  with_walk<T, false>(run.plan, [&](auto* tile) {
+    using Tile = std::remove_pointer_t<decltype(tile)>;
+    launch_tiles(saturation_kernel<Tile>, run, passes.stream, problem);
+  });
+  launch_channels(must_keep_kernel<T>, passes, problem);
+}
+
+template <DType kDType>
+void Kernels<kDType>::end_forward(const Passes& passes, const Forward& problem, Kept kept) {
+  const Run& run = passes.second;
+  // On chip with no channel to keep, all that is left is to count the batch.
+  if (run.plan.on_chip() && !problem.invert) {
+    if (tracks(problem)) launch(count_kernel<Stored<kDType>>, 1, 0, passes.stream, run, problem);
+    return;
+  }
   with_tile<Stored<kDType>>(run.plan, problem.layer.activation, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
-    const int64_t blocks = done ? 1 : run.plan.blocks();
-    launch(normalise_kernel<Tile>, blocks, kScratchBytes, stream, run, problem, kept);
+    launch_tiles(normalise_kernel<Tile>, run, passes.stream, problem, kept);
   });
 }
 
 template <DType kDType>
-void Kernels<kDType>::backward(const Run& run, const Backward& problem, cudaStream_t stream) {
-  using T = Stored<kDType>;
-  with_tile<T>(run.plan, problem.layer.activation, [&](auto* tile) {
+void Kernels<kDType>::backward(const Passes& passes, const Backward& problem) {
+  const Run& run = passes.first;
+  with_tile<Stored<kDType>>(run.plan, problem.layer.activation, [&](auto* tile) {
     using Tile = std::remove_pointer_t<decltype(tile)>;
     if (run.plan.on_chip()) {
-      return launch_on_chip(backward_on_chip_kernel<Tile>, run, problem, stream);
+      return launch_on_chip(backward_on_chip_kernel<Tile>, run, problem, passes.stream);
     }
-    if (needs_sums(problem)) {
-      launch(sums_kernel<Tile>, run.plan.blocks(), kScratchBytes, stream, run, problem);
-      launch(totals_kernel<T>, channel_blocks(run.plan), kScratchBytes, stream, run, problem);
+    if constexpr (Tile::kRectifier) {
+      if (!problem.residual) return stream_backward<Tile, SavedTensor<false>>(passes, problem);
     }
-    if (needs_apply(problem)) {
-      launch(apply_kernel<Tile>, run.plan.blocks(), kScratchBytes, stream, run, problem);
-    }
+    stream_backward<Tile, SavedTensor<true>>(passes, problem);
   });
 }
 

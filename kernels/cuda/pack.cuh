@@ -36,52 +36,93 @@ ABN_DEVICE T narrow(Wide<T> value) {
   }
 }
 
-// Held as four words, so that 16-bit values take half a register each while a load is in flight.
-template <class T>
-struct Pack {
-  static constexpr int kSize = kPackBytes / sizeof(T);
-  static constexpr unsigned kWhole = (1u << kSize) - 1;
-  uint4 bits;
+struct TwoPacks {
+  uint4 low, high;
+};
 
-  ABN_DEVICE T raw(int e) const {
-    T value;
-    memcpy(&value, reinterpret_cast<const char*>(&bits) + e * sizeof(T), sizeof(T));
+// Held as words, so that 16-bit values take half a register each while a load is in flight.
+// The packed forms go by octets, which are two packs of float32, or half a pack of codes.
+template <class T, int kCount = kPackBytes / sizeof(T)>
+struct Pack {
+  static constexpr int kSize = kCount;
+  static constexpr unsigned kWhole = (1u << kSize) - 1;
+  using Bits =
+      std::conditional_t<kSize * sizeof(T) == kPackBytes, uint4,
+                         std::conditional_t<(kSize * sizeof(T) < kPackBytes), uint2, TwoPacks>>;
+  Bits bits;
+
+  template <class Part = T>
+  ABN_DEVICE Part raw(int e) const {
+    Part value;
+    memcpy(&value, reinterpret_cast<const char*>(&bits) + e * sizeof(Part), sizeof(Part));
     return value;
   }
-  ABN_DEVICE void set_raw(int e, T value) {
-    memcpy(reinterpret_cast<char*>(&bits) + e * sizeof(T), &value, sizeof(T));
+  template <class Part>
+  ABN_DEVICE void set_raw(int e, Part value) {
+    memcpy(reinterpret_cast<char*>(&bits) + e * sizeof(Part), &value, sizeof(Part));
   }
-  ABN_DEVICE Wide<T> operator[](int e) const { return widen(raw(e)); }
+  ABN_DEVICE Wide<T> operator[](int e) const {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {  // one instruction, where widen takes two
+      const unsigned pair = raw<unsigned>(e / 2);
+      return __uint_as_float(e % 2 ? pair & 0xffff0000u : pair << 16);
+    } else {
+      return widen(raw(e));
+    }
+  }
   ABN_DEVICE void set(int e, Wide<T> value) { set_raw(e, narrow<T>(value)); }
+
+  // Of value(0), value(1) and so on. One instruction rounds two 16-bit values.
+  template <class Value>
+  static ABN_DEVICE Pack of(const Value& value) {
+    Pack pack;
+#pragma unroll
+    for (int e = 0; e < kSize; e += 2) {
+      if constexpr (std::is_same_v<T, __half>) {
+        pack.set_raw(e / 2, __floats2half2_rn(value(e), value(e + 1)));
+      } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+        pack.set_raw(e / 2, __floats2bfloat162_rn(value(e), value(e + 1)));
+      } else {
+        pack.set(e, value(e));
+        pack.set(e + 1, value(e + 1));
+      }
+    }
+    return pack;
+  }
 };
 
 ABN_DEVICE bool has(unsigned mask, int e) { return (mask >> e) & 1; }
 
-template <class T>
-ABN_DEVICE bool moves_whole(const T* address, unsigned valid) {
-  return valid == Pack<T>::kWhole && reinterpret_cast<uintptr_t>(address) % kPackBytes == 0;
+// nvcc splits some plain stores of a vector into its words. It leaves these whole.
+ABN_DEVICE void store_bits(void* to, uint2 bits) { __stwb(static_cast<uint2*>(to), bits); }
+ABN_DEVICE void store_bits(void* to, uint4 bits) { __stwb(static_cast<uint4*>(to), bits); }
+ABN_DEVICE void store_bits(void* to, const TwoPacks& bits) {
+  store_bits(to, bits.low);
+  store_bits(static_cast<uint4*>(to) + 1, bits.high);
+}
+
+template <class P>
+ABN_DEVICE bool moves_whole(const void* address, unsigned valid) {
+  return valid == P::kWhole && reinterpret_cast<uintptr_t>(address) % alignof(P) == 0;
 }
 
 // Elements outside `valid` are not touched, and read as 0.
-template <class T>
-ABN_DEVICE Pack<T> load_pack(const T* from, unsigned valid) {
-  if (moves_whole(from, valid)) return {*reinterpret_cast<const uint4*>(from)};
-  Pack<T> pack{};
+template <class T, int kCount = Pack<T>::kSize>
+ABN_DEVICE Pack<T, kCount> load_pack(const T* from, unsigned valid) {
+  using P = Pack<T, kCount>;
+  if (moves_whole<P>(from, valid)) return {*reinterpret_cast<const typename P::Bits*>(from)};
+  P pack{};
 #pragma unroll
-  for (int e = 0; e < Pack<T>::kSize; ++e) {
+  for (int e = 0; e < kCount; ++e) {
     if (has(valid, e)) pack.set_raw(e, from[e]);
   }
   return pack;
 }
 
-template <class T>
-ABN_DEVICE void store_pack(T* to, unsigned valid, const Pack<T>& pack) {
-  if (moves_whole(to, valid)) {
-    *reinterpret_cast<uint4*>(to) = pack.bits;
-    return;
-  }
+template <class T, int kCount>
+ABN_DEVICE void store_pack(T* to, unsigned valid, const Pack<T, kCount>& pack) {
+  if (moves_whole<Pack<T, kCount>>(to, valid)) return store_bits(to, pack.bits);
 #pragma unroll
-  for (int e = 0; e < Pack<T>::kSize; ++e) {
+  for (int e = 0; e < kCount; ++e) {
     if (has(valid, e)) to[e] = pack.raw(e);
   }
 }

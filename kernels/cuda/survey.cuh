@@ -19,54 +19,50 @@ ABN_DEVICE Wide<T> channel_centre(const void* x, const Shape& shape, int64_t c) 
 }
 
 // Leaders get their column's sums of d, d^2 and residual^2, where d = x - channel_centre.
-template <Stash kStash, class Tile>
-ABN_DEVICE Sums<double, 3> survey(const Tile& tile, const Shape& shape, const void* x,
+// It shares the centres with the tile, so the rules of `share` and `reduce` hold.
+template <Stash kStash, int kBatch = 4, class Tile>
+ABN_DEVICE Sums<double, 3> survey(Tile& tile, const Shape& shape, const void* x,
                                   const void* residual) {
   using A = typename Tile::A;
-  using T = typename Tile::T;
-  constexpr int kEach = Tile::kEach, kBatch = 4;
-  A centre[kEach];
-  Tally<A> tallies[kEach] = {};
-#pragma unroll
-  for (int k = 0; k < kEach; ++k) centre[k] = channel_centre<T>(x, shape, tile.channel_at(k));
+  constexpr int kEach = Tile::kEach;
+  Coefficients<A> leader{};
+  if (tile.leads()) leader.centre = channel_centre<typename Tile::T>(x, shape, tile.channel());
+  tile.share(leader, kInverted, 0);
 
+  Tally<A> tallies[kEach] = {};
   tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
-    Pack<T> values[kBatch], residuals[kBatch];
+    typename Tile::Values values[kBatch], residuals[kBatch];
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
       values[u] = tile.template load<kStash>(x, places[u], 0);
       residuals[u] = tile.template load<kStash>(residual, places[u], 1);
     }
-#pragma unroll
-    for (int k = 0; k < kEach; ++k) {
-      // Welford's update for a whole batch: sum deviations from the mean so far, then move it.
-      Tally<A>& tally = tallies[k];
-      if (tally.count == 0) {
-#pragma unroll
-        for (int e = k; e < Tile::kPack; e += kEach) {
-          if (has(places[0].valid, e)) tally.mean = values[0][e] - centre[k];
-        }
-      }
-      A sum = 0, squares = 0;
-#pragma unroll
-      for (int u = 0; u < kBatch; ++u) {
-#pragma unroll
-        for (int e = k; e < Tile::kPack; e += kEach) {
-          const A deviation = has(places[u].valid, e) ? values[u][e] - centre[k] - tally.mean : 0;
-          sum += deviation;
-          squares += deviation * deviation;
-          tally.residual_squares += residuals[u][e] * residuals[u][e];
-        }
-        tally.count += Tile::kPlanar ? __popc(places[u].valid) : has(places[u].valid, k);
-      }
-      const A move = sum / A(tally.count > 0 ? tally.count : 1);
-      tally.mean += move;
-      tally.m2 += squares - sum * move;
-    }
+    // Welford's update for a whole batch: sum deviations from the mean so far, then move it.
+    Sums<A, 2> sums[kEach] = {};
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
+      if (!places[u].valid) continue;
       tile.template keep_for_later<kStash>(x, places[u], 0, values[u]);
       tile.template keep_for_later<kStash>(residual, places[u], 1, residuals[u]);
+#pragma unroll
+      for (int e = 0; e < Tile::kPack; ++e) {
+        if (!has(places[u].valid, e)) continue;
+        Tally<A>& tally = tallies[e % kEach];
+        const A centred = values[u][e] - tile.coefficients(e).centre;
+        const bool may_be_first = !places[u].whole || (Tile::kPlanar ? e == 0 : u == 0);
+        if (may_be_first && tally.count == 0) tally.mean = centred;
+        const A deviation = centred - tally.mean;
+        ++tally.count;
+        sums[e % kEach].of[0] += deviation;
+        sums[e % kEach].of[1] += deviation * deviation;
+        if (residual) tally.residual_squares += residuals[u][e] * residuals[u][e];
+      }
+    }
+#pragma unroll
+    for (int k = 0; k < kEach; ++k) {
+      const A move = over_count(sums[k].of[0], at_least(tallies[k].count, 1));
+      tallies[k].mean += move;
+      tallies[k].m2 += sums[k].of[1] - sums[k].of[0] * move;
     }
   });
   return tile.reduce(tallies).as_sums();
@@ -96,21 +92,39 @@ ABN_DEVICE Sums<typename Tile::A, 1> saturation(const Tile& tile, const Forward&
   return tile.reduce(sums);
 }
 
-template <class Tile>
+// The next launch overwrites x and the counters, while some of its blocks have yet to start. So
+// this one puts aside what they need of those.
+template <class Tile, bool kResidual>
 ABN_KERNEL(Tile::kResidentBlocks)
-survey_kernel(const Run run, const void* x, const void* residual) {
-  const Tile tile(run.plan);
-  const Sums<double, 3> sums = survey<Stash::Ignore>(tile, run.plan.shape, x, residual);
-  if (tile.leads()) store_partial(run, tile.partial(), sums);
+survey_kernel(const Run run, const Forward problem) {
+  const Shape& shape = run.plan.shape;
+  Tile tile(run.plan);
+  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) {
+    if (problem.batches) run.work.counters[0] = *problem.batches;
+    if (problem.skipped) run.work.counters[1] = problem.skipped[shape.channels];
+  }
+  constexpr int kBatch = (kResidual ? 1 : 2) * Tile::kBatch;
+  const void* residual = kResidual ? problem.residual : nullptr;
+  const Sums<double, 3> sums = survey<Stash::Ignore, kBatch>(tile, shape, problem.x, residual);
+  if (!tile.leads()) return;
+  store_partial(run, tile.partial(), sums);
+  if (tile.first_of_channel()) {
+    run.work.centres[tile.channel()] = Tile::scratch().coefficients[threadIdx.x].centre;
+  }
+}
+
+template <int kCount>
+ABN_DEVICE Moments surveyed_moments(const Run& run, int64_t c, const Sums<double, kCount>& sums) {
+  if (run.plan.steps == 0) return {0, 0, 0};
+  return shifted_moments(run.plan.shape.count(), run.work.centres[c], sums.of[0], sums.of[1]);
 }
 
 template <class T>
 ABN_KERNEL(1)
-moments_kernel(const Run run, const void* x, double* moments) {
-  const Shape& shape = run.plan.shape;
-  const Sums<double, 3> sums = shape.count() > 0 ? add_partials<3>(run) : Sums<double, 3>{};
+moments_kernel(const Run run, double* moments) {
+  const Sums<double, 2> sums = run.plan.steps > 0 ? add_partials<2>(run) : Sums<double, 2>{};
   const int64_t c = own_channel(run.plan);
-  if (c >= 0) store_moments(moments, shape.channels, c, surveyed_moments<T>(x, shape, c, sums));
+  if (c >= 0) store_moments(moments, run.plan.shape.channels, c, surveyed_moments(run, c, sums));
 }
 
 }  // namespace abnkit::cuda

@@ -19,13 +19,11 @@ using torch::autograd::variable_list;
 using MaybeDType = std::optional<at::ScalarType>;
 
 // The signatures of abnkit/ops/schemas.py.
-using ForwardOp = std::tuple<Tensor, Tensor, Tensor>(const Tensor&, const MaybeTensor&,
-                                                     const MaybeTensor&, const MaybeTensor&,
-                                                     const MaybeTensor&, const MaybeTensor&,
-                                                     const MaybeTensor&, const MaybeTensor&,
-                                                     const MaybeTensor&, const MaybeTensor&, bool,
-                                                     std::optional<double>, double, int64_t, double,
-                                                     std::optional<double>, std::optional<int64_t>);
+using ForwardOp = std::tuple<Tensor, Tensor, Tensor>(
+    const Tensor&, const MaybeTensor&, const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
+    const Tensor&, const MaybeTensor&, const MaybeTensor&, const MaybeTensor&, const MaybeTensor&,
+    bool, std::optional<double>, double, int64_t, double, std::optional<double>,
+    std::optional<int64_t>, int64_t);
 using BackwardOp = std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor>(
     const Tensor&, const Tensor&, const MaybeTensor&, const Tensor&, const MaybeTensor&,
     const MaybeTensor&, int64_t, double, const MaybeTensor&, bool, std::array<bool, 2>, MaybeDType,
@@ -68,8 +66,10 @@ struct Call {
   std::optional<double> keep_limit;
   std::optional<int64_t> capacity;
   bool overwrite;
+  int64_t bits;
+  bool saves_residual;
   bool witnessed;
-  Tensor table, slots;  // these are results
+  Tensor table, kept, slots;  // the op's results: with 8 bits, the last two are scales and codes
   MaybeTensor witness;
   AutogradContext* context;
 };
@@ -125,20 +125,20 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
     call->context = ctx;
     const bool inverts = call->keep_limit.has_value();
     const Statistics& running = call->running;
-    Tensor out, kept;
+    Tensor out;
     {
       const at::AutoDispatchBelowADInplaceOrView below;
       out = call->overwrite ? x : x.new_empty_strided(x.sizes(), x.strides());
-      std::tie(call->table, kept, call->slots) = backends[call->backend]->forward.call(
+      std::tie(call->table, call->kept, call->slots) = backends[call->backend]->forward.call(
           x, residual, weight, bias, std::nullopt, out, running.mean, running.var, running.batches,
           running.skipped, call->training, call->momentum, call->eps, call->activation, call->param,
-          call->keep_limit, call->capacity);
+          call->keep_limit, call->capacity, call->bits);
       if (call->witnessed) call->witness = x.new_empty({0});
     }
     if (call->overwrite) ctx->mark_dirty({x});
-    // With no activation, the residual's gradient is the output's, whatever its values.
-    const bool reads_residual = residual && (inverts || call->activation != 0);
-    ctx->save_for_backward({inverts ? out : x, reads_residual ? *residual : Tensor()});
+    const Tensor& input = call->bits == 8 ? call->slots : x;
+    ctx->save_for_backward(
+        {inverts ? out : input, call->saves_residual ? residual.value() : Tensor()});
     State{call->backend,
           call->activation,
           call->param,
@@ -147,7 +147,7 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
           call->table,
           weight,
           bias,
-          only_if(inverts, kept),
+          only_if(inverts || call->bits, call->kept),
           only_if(inverts, call->slots),
           call->witness,
           version_of(weight) + version_of(bias)}
@@ -180,12 +180,14 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
     const auto dtype_if = [](bool is_wanted, const MaybeTensor& tensor) {
       return is_wanted ? MaybeDType(tensor->scalar_type()) : std::nullopt;
     };
+    // With no activation, the residual's gradient is the output's.
+    const bool passes_on = wanted[1] && !residual && state.activation == 0;
     const at::AutoDispatchBelowADInplaceOrView below;
     auto [grad_x, grad_residual, grad_weight, grad_bias] = backends[state.backend]->backward.call(
         grad, source, residual, state.table, state.kept, state.slots, state.activation, state.param,
-        std::nullopt, state.training, {wanted[0], wanted[1] && residual},
+        std::nullopt, state.training, {wanted[0], wanted[1] && !passes_on},
         dtype_if(wanted[2], state.weight), dtype_if(wanted[3], state.bias));
-    if (wanted[1] && !residual) grad_residual = grad;
+    if (passes_on) grad_residual = grad;
     return {grad_x.value_or(Tensor()), grad_residual.value_or(Tensor()),
             grad_weight.value_or(Tensor()), grad_bias.value_or(Tensor()), Tensor()};
   }
@@ -202,20 +204,21 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
   static void raise_modified() { call_python("abnkit_node::raise_modified", {}); }
 };
 
-// Returns out, table, slots and witness, or nothing if the call is not an ordinary one.
-// The witness is empty, and shares the output's version. Given data, it sends backward to Python.
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> layer(
+// Returns out, table, slots, witness, codes and scales, or nothing if the call is not an ordinary
+// one. The witness is empty, and shares the output's version. Given data, it sends backward to
+// Python.
+std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> layer(
     int64_t backend, const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
     const MaybeTensor& bias, const MaybeTensor& mean, const MaybeTensor& var,
     const MaybeTensor& batches, const MaybeTensor& skipped, bool training,
     std::optional<double> momentum, double eps, int64_t activation, double param,
-    std::optional<double> keep_limit, std::optional<int64_t> capacity, bool overwrite,
-    bool witnessed) {
+    std::optional<double> keep_limit, std::optional<int64_t> capacity, bool overwrite, int64_t bits,
+    bool saves_residual, bool witnessed) {
   TORCH_CHECK(backends.at(backend), "abnkit: no such backend is attached");
   const Statistics running{mean, var, batches, skipped};
   if (!is_ordinary(x, residual, weight, bias, running, training, momentum.has_value())) return {};
-  Call call{backend, running,    training, momentum,  eps,      activation,
-            param,   keep_limit, capacity, overwrite, witnessed};
+  Call call{backend,  running,   training, momentum,       eps,      activation, param, keep_limit,
+            capacity, overwrite, bits,     saves_residual, witnessed};
   const Tensor out = ActivatedBatchNorm::apply(x, residual, weight, bias, &call);
   // Compiled autograd refuses a node that still lists what it overwrote.
   if (overwrite && at::GradMode::is_enabled() && out.grad_fn()) call.context->mark_dirty({});
@@ -223,8 +226,8 @@ std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> layer(
     call.witness->unsafeGetTensorImpl()->set_version_counter(
         out.unsafeGetTensorImpl()->version_counter());
   }
-  return {out, only_if(witnessed, call.table), only_if(keep_limit.has_value(), call.slots),
-          call.witness};
+  return {out,          only_if(witnessed, call.table), only_if(keep_limit.has_value(), call.slots),
+          call.witness, only_if(bits == 8, call.slots), only_if(bits == 8, call.kept)};
 }
 
 }  // namespace abnkit
@@ -235,7 +238,8 @@ TORCH_LIBRARY(abnkit_node, library) {
       "layer(int backend, Tensor(a!) x, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(b!)? mean, Tensor(c!)? var, Tensor(d!)? batches, Tensor(e!)? skipped, bool training, "
       "float? momentum, float eps, int activation, float param, float? keep_limit, int? capacity, "
-      "bool overwrite, bool witnessed) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+      "bool overwrite, int bits, bool saves_residual, bool witnessed) "
+      "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
       TORCH_FN(abnkit::layer));
   // abnkit/functional/native.py implements these.
   library.def(

@@ -1,5 +1,6 @@
 """Builds the CUDA kernels for the host, as a backend for CPU tensors."""
 
+import contextlib
 import ctypes
 import dataclasses
 import platform
@@ -28,7 +29,8 @@ class Machine(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("multiprocessors", "shared_bytes", "order"),
-            *("launches", "vector_bytes", "scalar_bytes"),
+            *("launches", "vector_bytes", "scalar_bytes", "scratch_bytes", "lane_slots"),
+            "checks_races",
         )
     )
 
@@ -46,7 +48,17 @@ def emulated_backend(name="emulated", root=ROOT):
     )
     backend = backends.native_backend(name, spec, "under test")
     machine = Machine.in_dll(ctypes.CDLL(str(backend.library)), "abnkit_machine")
-    return dataclasses.replace(backend, asynchronous=True), machine
+    return dataclasses.replace(backend, asynchronous=True, saves_sides=True), machine
+
+
+@contextlib.contextmanager
+def checking_races(*build):
+    machine = emulated_backend(*build)[1]
+    machine.checks_races = True
+    try:
+        yield
+    finally:
+        machine.checks_races = False
 
 
 def emulated_card(card, *build):

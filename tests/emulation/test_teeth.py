@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from abnkit import InPlaceABN
+from abnkit import ABN, InPlaceABN
 from abnkit.ops import backends
-from tests.emulation.card import emulated_card
+from tests.emulation.card import checking_races, emulated_card
 from tests.oracle import LAYOUTS, check_layer, sample
 from tests.processes import ROOT
 
@@ -21,8 +21,8 @@ FAULTS = {
     ),
     "publishing barrier": (
         "tile.cuh",
-        "__syncthreads();",
-        "if (!planted(1)) __syncthreads();",
+        "__syncthreads();  // the columns",
+        "if (!planted(1)) __syncthreads();  // the columns",
         "is off by",
     ),
     "tail check on loads": (
@@ -38,7 +38,7 @@ FAULTS = {
         "write out of bounds",
     ),
     "alignment check": (
-        "pack.cuh",
+        "plan.h",
         "% kPackBytes == 0",
         "% (planted(4) ? 1 : kPackBytes) == 0",
         "misaligned",
@@ -48,6 +48,12 @@ FAULTS = {
         "size_t(shared_bytes)",
         "size_t(planted(5) ? 64 : shared_bytes)",
         "overrun",
+    ),
+    "count of batches put aside": (
+        "forward.cuh",
+        "problem.batches ? before : nullptr",
+        "planted(6) ? problem.batches : before",
+        "a race between threads",
     ),
 }
 SWITCH = """#pragma once
@@ -71,18 +77,20 @@ def faulty_sources(tmp_path_factory):
     return root
 
 
-def layer_test():
+def layer_test(build):
     for layout in LAYOUTS:
         check_layer(InPlaceABN(7), sample((9, 7, 9, 9), layout=layout))
     unaligned = sample((1 + 8 * 16,))[1:].view(8, 16)
     InPlaceABN(16)(unaligned)
+    with checking_races(*build):
+        ABN(3, momentum=None)(sample((2, 3, 8, 8)))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fault_is_caught(faulty_sources, monkeypatch, fault):
-    backend = emulated_card("emulated-streaming", "faulty", faulty_sources)
+    backend = emulated_card("emulated-streaming", *(build := ("faulty", faulty_sources)))
     monkeypatch.setitem(backends.chosen, torch.device("cpu"), backend)
-    layer_test()
+    layer_test(build)
     monkeypatch.setenv("PLANTED_FAULT", str(list(FAULTS).index(fault)))
     with pytest.raises((AssertionError, RuntimeError), match=FAULTS[fault][-1]):
-        layer_test()
+        layer_test(build)

@@ -1,17 +1,28 @@
-"""`recompute(bits=8)`: an exact forward, and gradients within the rounding to 255 steps."""
+"""`recompute(bits=8)`: an exact forward, and gradients within the rounding to 127 steps."""
+
+import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from abnkit import ABN, ABNSync, DataParallel, ops, recompute
+from abnkit import ABN, ABNSync, DataParallel, convert, recompute
 from abnkit.memory.saved import bytes_held
-from abnkit.ops import packing
-from abnkit.ops.activations import CODES
-from tests.oracle import ACTIVATIONS, HALVES, LAYOUTS, Oracle, assert_close, randomise, sample
+from tests.oracle import (
+    ACTIVATIONS,
+    HALVES,
+    LAYOUTS,
+    Oracle,
+    assert_close,
+    error,
+    in_layout,
+    randomise,
+    sample,
+)
 from tests.remat.networks import Stage, stock_gradients
 
-# 256 normal values span 5.7 deviations, so rounding them to 255 steps is off by 0.0065 (rms).
+# The largest of 8 normal values is 1.8 deviations, so 63 steps to it are off by 0.009 (rms).
 # A weight's gradient is a sum over few channels here, so it scatters around that.
 APPROXIMATE = 0.02
 SHAPES = [(2, 5, 7, 7), (2, 3, 23, 23), (300, 9), (3, 43, 17), (1, 530, 4, 4), (2, 1, 3, 3, 32)]
@@ -78,16 +89,14 @@ def test_the_side_of_each_kink_is_exact(backend, layout, activation):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_image_and_channel_has_its_own_range(backend, layout):
+def test_a_channel_is_as_exact_whatever_its_size(backend, layout):
     x = sample((3, 4, 20, 20), layout=layout)
-    x[0] *= 1e4
-    x[:, 1] *= 1e-4
-    x[1, 2] = 7
+    x[:, 0] *= 1e4
+    x[:, 1] = x[:, 1] / 50 + 300
     with recompute(bits=8):
-        out = ABN(4, activation="identity").eval()(x)
-        error = (out.sin().grad_fn._saved_self - out).abs().amax((2, 3))
-    span = out.amax((2, 3)) - out.amin((2, 3))
-    assert (error <= span / 509).all()
+        out = ABN(4, activation="identity")(x)
+        error = out.sin().grad_fn._saved_self - out
+    assert (error.square().mean((0, 2, 3)).sqrt() < 0.005).all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -102,36 +111,6 @@ def test_values_that_are_not_finite_reach_the_gradients(backend, layout, value, 
     assert layer.skipped_batches == training
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
-def test_backends_share_the_format(native, layout, shape):
-    x = sample(shape, layout=layout)
-    table = torch.ones(4, shape[1], dtype=torch.float64)
-    arguments = (x, None, table, CODES["relu"], 1.0)
-    _, codes, ranges, sides = ops.kernels_for(x).pack(*arguments)
-    _, *expected = packing.pack(*arguments)
-    assert (codes.int() - expected[0]).abs().max() <= 1
-    assert_close(ranges, expected[1], 1e-6)
-    assert torch.equal(sides, expected[2])
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_opcheck(best, layout):
-    x, residual, grad = (sample((2, 5, 7, 7), torch.float16, layout) for _ in range(3))
-    operands = (residual, torch.ones(4, 5, dtype=torch.float64))
-    traceable, activation = torch.ops.abnkit, (CODES["elu"], 1.0)
-    _, codes, ranges, sides = traceable.pack(x, *operands, *activation)
-    saved = (grad, codes, *operands, ranges, sides, *activation)
-    for op, arguments in [
-        (traceable.rebuild, (x, *operands, *activation)),
-        (traceable.pack, (x, *operands, *activation)),
-        (traceable.unpack, (codes, *operands, ranges, *activation, x.dtype)),
-        (traceable.packed_sums, saved),
-        (traceable.packed_backward, (*saved, None, [True, False])),
-    ]:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((4, 6, 5, 5), torch.float64), ((9, 6, 3), torch.float32), ((0, 6, 9, 9), torch.float32)],
@@ -143,14 +122,14 @@ def test_float64_and_tiny_planes_stay_exact(best, shape, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_holds_nine_bits_and_the_ranges(device):
+def test_holds_nine_bits(device):
     stage, x = Stage(4, 8).to(device), sample((2, 8, 32, 32)).to(device)
 
     def forward():
         with recompute(bits=8):
             return stage(x)
 
-    each = x.numel() * 9 // 8 + x.numel() // 256 * 8 + 4 * 8 * 8
+    each = x.numel() * 9 // 8 + 4 * 8 * 8
     assert bytes_held(stage, forward) == x.nbytes + 4 * each
 
 
@@ -178,3 +157,18 @@ def test_double_backward_is_refused(best):
     x = sample((2, 5, 7, 7)).requires_grad_()
     with recompute(bits=8), pytest.raises(RuntimeError, match=r"saved 8 bits.*bits=None"):
         torch.autograd.grad(ABN(5)(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradient_of_a_pretrained_resnet50(best, layout):
+    timm = pytest.importorskip("timm")
+    from abnkit.lab.data.photos import crop_batch, sample_photos
+
+    stock = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True)
+    x, labels, _ = crop_batch(sample_photos(), 4, 160)
+    gradients = []
+    for bits in (8, None):
+        model = convert(copy.deepcopy(stock), bits=bits)
+        F.cross_entropy(model(in_layout(x, layout)), labels).backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert 0 < error(*gradients) < 0.02

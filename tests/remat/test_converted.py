@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit.lab.workload.methods import apply_method
+from tests.oracle import error
 from tests.rewrite.same import (
     STRATEGIES,
     Parts,
@@ -97,6 +98,22 @@ def test_unseen_write_with_8_bits(best):
     x = images(3, 4, 8, 8).float()
     got, expected = (step(m.float(), x)["gradients"] for m in pair(model, bits=8)[::-1])
     torch.testing.assert_close(got["conv2.weight"], expected["conv2.weight"])
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("forward", [before_its_reader, after_its_reader])
+def test_unseen_write_to_the_output_of_a_packed_layer(asynchronous, forward, bits):
+    def with_residual(self, x):
+        y = self.act(self.bn(self.conv(x)) + x)
+        early = self.conv2(y) if forward is after_its_reader else 0
+        self.write(y)
+        return early + self.conv2(y)
+
+    for act in (nn.ReLU(), nn.LeakyReLU(0.2, True), nn.ELU(0.7, True)):
+        model, x = network(with_residual), images(3, 4, 8, 8).float()
+        model.act, model.write = act, WRITES["data"]
+        expected, got = (step(m.float(), x)["input gradient"] for m in pair(model, bits=bits))
+        assert error(got, expected) < (0.02 if bits else 1e-5)
 
 
 def test_unseen_write_in_a_hook_or_between_converted_parts():

@@ -15,6 +15,14 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+struct alignas(16) double2 {
+  double x, y;
+};
+
 struct dim3 {
   unsigned x;
   explicit dim3(unsigned x = 1) : x(x) {}
@@ -35,6 +43,7 @@ struct cudaLaunchConfig_t {
 namespace emulation {
 
 uint64_t shuffle_down(unsigned mask, uint64_t bits, int distance);
+void exchange(unsigned long long* at, unsigned long long value);
 cudaError_t opt_in(const void* kernel, int shared_bytes);
 cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, void (*thread)());
 
@@ -43,6 +52,23 @@ cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, void (*thr
 int __syncthreads_or(int vote);
 inline void __syncthreads() { __syncthreads_or(0); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float __fdividef(float a, float b) { return a * (1 / b); }  // rounded twice, as on a card
+inline void atomicExch(unsigned long long* at, unsigned long long value) {
+  emulation::exchange(at, value);
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  unsigned word = 0;
+  for (int k = 0; k < 4; ++k) word |= unsigned(bytes >> 8 * (choice >> 4 * k & 7) & 255) << 8 * k;
+  return word;
+}
+
+template <class V>
+void __stwb(V* to, V value) {
+  *to = value;
+}
 
 template <class V>
 V __shfl_down_sync(unsigned mask, V value, int distance) {

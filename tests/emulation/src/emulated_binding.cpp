@@ -34,7 +34,10 @@ struct Device {
   }
 
   static at::Tensor empty(const at::Tensor& x, at::IntArrayRef sizes, at::ScalarType dtype) {
-    return poisoned(x.new_empty(sizes, dtype));
+    const at::Tensor fresh = x.new_empty(sizes, dtype);
+    const bool is_workspace = fresh.dim() == 1;
+    if (is_workspace) allow_scratch(fresh.data_ptr(), fresh.nbytes());
+    return poisoned(fresh);
   }
 
   static at::Tensor empty_like(const at::Tensor& x, at::ScalarType dtype) {
@@ -53,12 +56,40 @@ struct Checked : cuda::Backend<Device> {
     Backend::moments(x, shape, out);
   }
 
-  static at::Tensor forward(const Forward& p, const at::Tensor& x,
+  static at::Tensor forward(const Forward& problem, const at::Tensor& x,
                             std::optional<int64_t> capacity) {
-    const int64_t channels = p.layer.shape.channels;
-    for (const void* input : {p.x, p.residual}) allow(input, x.nbytes(), false);
-    allow(p.out, x.nbytes(), true);
-    if (p.out != p.x && p.out != p.residual) output(p.out, x.nbytes());
+    announce(problem);
+    return Backend::forward(problem, x, capacity);
+  }
+
+  static void backward(const Backward& problem, const at::Tensor& saved) {
+    announce(problem);
+    Backend::backward(problem, saved);
+  }
+
+  static void packed(const Packing& either, const at::Tensor& like) {
+    std::visit([](const auto& problem) { announce(problem); }, either);
+    Backend::packed(either, like);
+  }
+
+  static size_t full_size(const Layer& layer) {
+    return layer.shape.numel() * 16 / cuda::pack_elements(layer.dtype);
+  }
+
+  static void announce(const Packed& packed, int64_t numel, bool written) {
+    const auto part = [&](void* data, size_t size) {
+      written ? output(data, size) : allow(data, size, false);
+    };
+    part(packed.codes, numel);
+    for (void* bytes : {packed.sides, packed.scales}) part(bytes, cuda::divide_up(numel, kOctet));
+  }
+
+  static void announce(const Forward& p) {
+    const int64_t channels = p.layer.shape.channels, bytes = full_size(p.layer);
+    for (const void* input : {p.x, p.residual}) allow(input, bytes, false);
+    allow(p.out, bytes, true);
+    if (p.out != p.x && p.out != p.residual) output(p.out, bytes);
+    announce(p.packed, p.layer.shape.numel(), p.x != nullptr);
     for (const ChannelArray& array : {p.weight, p.bias}) {
       allow(array.data, bytes_of(array, channels), false);
     }
@@ -71,13 +102,13 @@ struct Checked : cuda::Backend<Device> {
     if (!p.rebuilds) output(p.table, kTableRows * channels * sizeof(double));
     allow(p.table, kTableRows * channels * sizeof(double), false);
     output(p.slots, channels * sizeof(int32_t));
-    return Backend::forward(p, x, capacity);
   }
 
-  static void backward(const Backward& p, const at::Tensor& saved) {
-    const int64_t channels = p.layer.shape.channels;
-    for (const void* input : {p.grad, p.saved, p.residual}) allow(input, saved.nbytes(), false);
-    allow(p.kept, saved.nbytes() / channels * p.kept_channels, false);
+  static void announce(const Backward& p) {
+    const int64_t channels = p.layer.shape.channels, bytes = full_size(p.layer);
+    for (const void* input : {p.grad, p.saved, p.residual}) allow(input, bytes, false);
+    allow(p.kept, bytes / channels * p.kept_channels, false);
+    announce(p.packed, p.layer.shape.numel(), false);
     allow(p.slots, channels * sizeof(int32_t), false);
     allow(p.table, kTableRows * channels * sizeof(double), false);
     allow(p.sums, 3 * channels * sizeof(double), false);
@@ -85,24 +116,6 @@ struct Checked : cuda::Backend<Device> {
     for (const ChannelArray& array : {p.grad_weight, p.grad_bias}) {
       output(array.data, bytes_of(array, channels));
     }
-    Backend::backward(p, saved);
-  }
-
-  static void packed(const Packing& p, const at::Tensor& like) {
-    const int64_t channels = p.blocks.channels, by_block = 2 * p.blocks.count() * channels;
-    const int64_t bytes = like.numel() * 16 / cuda::pack_elements(p.layer.dtype);
-    for (const void* input : {p.x, p.residual, p.grad}) allow(input, bytes, false);
-    allow(p.table, kTableRows * channels * sizeof(double), false);
-    allow(p.sums, 3 * channels * sizeof(double), false);
-    output(p.coefficients, kCoefficientRows * channels * sizeof(float));
-    output(p.partials, by_block * sizeof(float));
-    const auto packed_part = [&](void* data, size_t size) {
-      p.pass == PackedPass::Pack ? output(data, size) : allow(data, size, false);
-    };
-    packed_part(p.codes, like.numel());
-    packed_part(p.sides, p.blocks.runs() * p.blocks.side_bytes());
-    packed_part(p.ranges, by_block * sizeof(float));
-    Backend::packed(p, like);
   }
 };
 

@@ -1,10 +1,6 @@
-// The real 8-bit kernels and launches, as they are.
-#include <cuda_runtime.h>
+// The real packed kernels and launches, as they are.
+#include "../../../kernels/cuda/packed.cuh"
 
-// The machine takes each lane's own distance, which may be negative.
-inline float __shfl_xor_sync(unsigned mask, float value, int partner) {
-  const int lane = threadIdx.x % 32;
-  return __shfl_down_sync(mask, value, (lane ^ partner) - lane);
-}
-
-#include "../../../kernels/cuda/packed.cu"
+template struct abnkit::cuda::PackedKernels<abnkit::DType::Float32>;
+template struct abnkit::cuda::PackedKernels<abnkit::DType::Float16>;
+template struct abnkit::cuda::PackedKernels<abnkit::DType::BFloat16>;

@@ -6,6 +6,9 @@
 // The library is compiled with -fsanitize=kernel-address, which only makes the compiler report each
 // load and store to the functions at the end of this file. That checks every access of a kernel
 // with no help from the kernel's source.
+//
+// With `checks_races`, each byte also remembers who last wrote and read it in this launch. Two
+// threads race if one writes, and no barrier of a block that they share lies between them.
 #include "machine.h"
 
 #include <cuda_runtime.h>
@@ -13,6 +16,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <random>
 #include <unordered_map>
@@ -34,7 +38,7 @@ uint4 shared_memory[kSharedBytes / sizeof(uint4)];
 
 namespace emulation {
 
-Machine abnkit_machine{4, 96 << 10, 0, 0, 0, 0};
+Machine abnkit_machine{4, 96 << 10, 0, 0, 0, 0, 0, 0, 0};
 
 namespace {
 
@@ -44,14 +48,23 @@ struct Fiber {
   jmp_buf context;  // switching with swapcontext would cost a system call
   bool started;
   State state;
-  int distance;
+  int distance, accesses;
   uint64_t given, taken;
   alignas(16) char stack[kStackBytes];
 };
 
 struct Buffer {
   uintptr_t start, end;
-  bool writable;
+  bool writable, scratch;
+};
+
+struct Visitor {
+  static constexpr int kNobody = -1, kSeveral = -2;
+  int block = kNobody, thread = 0, barriers = 0;
+};
+
+struct History {
+  Visitor writer, reader;
 };
 
 Fiber fibers[kThreads];
@@ -64,6 +77,8 @@ size_t shared_in_use = 0;
 Buffer buffers[32];
 int buffer_count = 0;
 std::unordered_map<const void*, int> opted_in;
+int barriers = 0;  // that this block has passed
+std::unordered_map<uintptr_t, std::array<History, 16>> global_history, shared_history;
 
 UNCHECKED void pause(State state) {
   Fiber& fiber = fibers[threadIdx.x];
@@ -122,7 +137,8 @@ UNCHECKED void run_warp(int warp, const int* lanes) {
 
 UNCHECKED void run_block(int threads, const int* warps, const int* lanes) {
   std::memset(abnkit::cuda::shared_memory, 0xff, shared_in_use);  // NaN in every float dtype
-  while (true) {
+  if (!shared_history.empty()) shared_history.clear();
+  for (barriers = 0;; ++barriers) {
     for (int i = 0; i < threads / kWarp && !failure; ++i) run_warp(warps[i], lanes);
     int waiting = 0;
     uint64_t votes = 0;
@@ -139,24 +155,64 @@ UNCHECKED void run_block(int threads, const int* warps, const int* lanes) {
   }
 }
 
+UNCHECKED void count_lane_slots(int threads) {
+  for (Fiber* members = fibers; members < fibers + threads; members += kWarp) {
+    int most = 0;
+    for (int lane = 0; lane < kWarp; ++lane) {
+      if (members[lane].accesses > most) most = members[lane].accesses;
+      members[lane].accesses = 0;
+    }
+    abnkit_machine.lane_slots += kWarp * most;
+  }
+}
+
 UNCHECKED void fail(const char* why) {
   failure = why;
   pause(State::Done);  // never resumed: run() starts the fibers afresh
 }
 
-UNCHECKED inline void check_access(uintptr_t at, size_t size, bool writes) {
+UNCHECKED bool races_with(const Visitor& other) {
+  if (other.block == Visitor::kNobody) return false;
+  if (other.block != int(blockIdx.x)) return true;
+  return other.barriers == barriers && other.thread != int(threadIdx.x);
+}
+
+UNCHECKED void check_races(decltype(global_history)& histories, uintptr_t at, size_t size,
+                           bool writes) {
+  in_kernel = false;  // the map's own code is instrumented
+  bool races = false;
+  for (uintptr_t byte = at; byte < at + size; ++byte) {
+    History& history = histories[byte / 16][byte % 16];
+    races |= races_with(history.writer) || (writes && races_with(history.reader));
+    Visitor& last = writes ? history.writer : history.reader;
+    Visitor now{int(blockIdx.x), int(threadIdx.x), barriers};
+    if (races_with(last)) (last.block == now.block ? now.thread : now.block) = Visitor::kSeveral;
+    last = now;
+  }
+  in_kernel = true;
+  if (races) fail("a race between threads");
+}
+
+UNCHECKED inline void check_access(uintptr_t at, size_t size, bool writes, bool atomic = false) {
   if (!in_kernel || __builtin_thread_pointer() != kernel_thread) return;
   if (at >= uintptr_t(__ehdr_start) && at < uintptr_t(_end)) {  // stacks, constants, shared memory
     const uintptr_t offset = at - uintptr_t(abnkit::cuda::shared_memory);
-    if (offset < kSharedBytes && offset + size > shared_in_use) fail("shared memory overrun");
+    if (offset >= kSharedBytes) return;
+    if (offset + size > shared_in_use) fail("shared memory overrun");
+    if (abnkit_machine.checks_races) check_races(shared_history, at, size, writes);
     return;
   }
-  if (size <= 16 && at % size != 0) fail("misaligned access");
-  for (int i = 0; i < buffer_count; ++i) {
-    if (at >= buffers[i].start && at + size <= buffers[i].end && (buffers[i].writable || !writes)) {
-      (size == 16 ? abnkit_machine.vector_bytes : abnkit_machine.scalar_bytes) += size;
-      return;
+  if (at % (size < 16 ? size : 16) != 0) fail("misaligned access");
+  for (const Buffer* buffer = buffers; buffer < buffers + buffer_count; ++buffer) {
+    if (at < buffer->start || at + size > buffer->end || (writes && !buffer->writable)) continue;
+    if (buffer->scratch) {
+      abnkit_machine.scratch_bytes += size;
+    } else {
+      (size >= 16 ? abnkit_machine.vector_bytes : abnkit_machine.scalar_bytes) += size;
+      fibers[threadIdx.x].accesses += (size + 15) / 16;
     }
+    if (abnkit_machine.checks_races && !atomic) check_races(global_history, at, size, writes);
+    return;
   }
   fail(writes ? "write out of bounds" : "read out of bounds");
 }
@@ -164,7 +220,12 @@ UNCHECKED inline void check_access(uintptr_t at, size_t size, bool writes) {
 }  // namespace
 
 void allow(const void* start, size_t bytes, bool writable) {
-  if (start) buffers[buffer_count++] = {uintptr_t(start), uintptr_t(start) + bytes, writable};
+  if (start)
+    buffers[buffer_count++] = {uintptr_t(start), uintptr_t(start) + bytes, writable, false};
+}
+
+void allow_scratch(const void* start, size_t bytes) {
+  buffers[buffer_count++] = {uintptr_t(start), uintptr_t(start) + bytes, true, true};
 }
 
 void forget_buffers() { buffer_count = 0; }
@@ -176,6 +237,11 @@ UNCHECKED uint64_t shuffle_down(unsigned mask, uint64_t bits, int distance) {
   fiber.distance = distance;
   pause(State::AtShuffle);
   return fiber.taken;
+}
+
+UNCHECKED void exchange(unsigned long long* at, unsigned long long value) {
+  check_access(uintptr_t(at), sizeof(value), true, true);
+  *at = value;
 }
 
 cudaError_t opt_in(const void* kernel, int shared_bytes) {
@@ -197,11 +263,13 @@ cudaError_t run(const void* kernel, const cudaLaunchConfig_t& config, void (*thr
   thread_body = thread;
   kernel_thread = __builtin_thread_pointer();
   ++abnkit_machine.launches;
+  if (!global_history.empty()) global_history.clear();
   const int64_t order = abnkit_machine.order++;
   const std::vector<int> warps = in_order(threads / kWarp, order), lanes = in_order(kWarp, order);
   for (const int block : in_order(config.gridDim.x, order)) {
     blockIdx.x = block;
     run_block(threads, warps.data(), lanes.data());
+    count_lane_slots(threads);
     if (!failure) continue;
     for (Fiber& fiber : fibers) fiber.started = false;
     return cudaErrorLaunchFailure;

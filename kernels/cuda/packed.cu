@@ -1,5 +1,0 @@
-#include "packed.cuh"
-
-template struct abnkit::cuda::PackedKernels<abnkit::DType::Float32>;
-template struct abnkit::cuda::PackedKernels<abnkit::DType::Float16>;
-template struct abnkit::cuda::PackedKernels<abnkit::DType::BFloat16>;
