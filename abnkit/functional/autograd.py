@@ -11,7 +11,7 @@ from torch import Tensor
 from abnkit import ops
 from abnkit._torch_private import is_wrapper
 from abnkit.functional.call import LayerCall, Options
-from abnkit.functional.checks import modified_error
+from abnkit.functional.checks import double_backward_error, modified_error
 from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
 from abnkit.functional.kept_channels import KeptChannels
 from abnkit.functional.naming import describe
@@ -100,12 +100,7 @@ def local_backward(part: Part, wanted: tuple[bool, ...], inverts: bool) -> Gradi
     if not torch.is_grad_enabled():
         return saved.gradients(grad, options, wanted)
     if inverts or saved.is_coded:
-        held, cure = ("its output", "ABN") if inverts else ("8 bits", "bits=None")
-        raise RuntimeError(
-            f"{describe(options.owner)} saved {held} in place of its input, so it has no "
-            f"double backward (create_graph=True, as in a gradient penalty). Use {cure} "
-            "for this layer."
-        )
+        raise double_backward_error(options.owner, inverts)
     if saved.is_packed:
         grad, saved, options = saved.past_activation(grad, options)
     return differentiable_gradients(grad, saved[:4], saved.table, wanted, options)

@@ -55,6 +55,14 @@ def modified_error(owner: object, saved_output: bool) -> RuntimeError:
     )
 
 
+def double_backward_error(owner: object, saved_output: bool) -> RuntimeError:
+    held, cure = ("its output", "ABN") if saved_output else ("8 bits", "bits=None")
+    return RuntimeError(
+        f"{describe(owner)} saved {held} in place of its input, so it has no double backward "
+        f"(create_graph=True, as in a gradient penalty). Use {cure} for this layer."
+    )
+
+
 def _check_running(x: Tensor, running: Running, options: Options) -> None:
     owner = options.owner
     if running.mean is None or running.var is None:

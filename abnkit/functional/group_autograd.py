@@ -10,12 +10,14 @@ from torch import Tensor
 
 from abnkit._torch_private import is_wrapper
 from abnkit.functional.call import Options
-from abnkit.functional.checks import modified_error
+from abnkit.functional.checks import double_backward_error, modified_error
 from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
-from abnkit.ops import group_reference
+from abnkit.functional.saved_form import residual_to_save
+from abnkit.ops import group_reference, kernels_for
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.groups import group_kernels_for
 from abnkit.ops.layout import dense
+from abnkit.ops.packing import as_packed, can_pack_groups
 from abnkit.remat.scope import Scope, enclosing_hooks
 from abnkit.remat.version_check import VersionCheck
 
@@ -71,26 +73,35 @@ class ActivatedGroupNorm(torch.autograd.Function):
         statistics: Tensor | None,
         scope: Scope | None,
     ) -> Tensor:
-        parameters, activation = (
-            (weight, bias, _by_channel(slope, x)),
-            (options.activation, options.param),
-        )
+        parameters = weight, bias, _by_channel(slope, x)
+        activation = options.activation, options.param
+        kernels, source, scales = group_kernels_for(x), x, None
         rebuild = partial(_rebuild, *activation, dtype)
-        if statistics is None:
-            out, statistics, affine = group_kernels_for(x).forward(
-                _widened(x, dtype), residual, *parameters, groups, options.eps, *activation, True
-            )
-            out = out.to(dtype)
-        else:
+        if statistics is not None:
             affine = group_reference.affine_of(x, *parameters)
             out = rebuild(x, residual, statistics, affine)
-        needed = None if options.adds_last and scope is not None else residual
-        saved = x, needed, weight, bias, slope, statistics, affine
+        else:
+            wide = _widened(x, dtype)
+            packs = bool(scope and scope.bits and slope is None and can_pack_groups(wide))
+            out, statistics, affine = kernels.forward(
+                wide, residual, *parameters, groups, options.eps, *activation, not packs
+            )
+            if packs:
+                out, source, scales = kernels.pack(wide, residual, statistics, affine, *activation)
+            out, ctx.wide = out.to(dtype), wide.dtype
+        bits = 0 if scales is None else 8
+        needed = residual if scope is None else residual_to_save(residual, options, bits)
+        saved = source, needed, weight, bias, slope, statistics, affine, scales
         ctx.save_for_backward(*saved)
-        ctx.options, ctx.dtype, ctx.output = options, dtype, None
+        ctx.options, ctx.output = options, None
         if scope is not None:
-            # Weakly, since a node's attributes outlive its backward.
             sources = x, residual, statistics, affine
+            if scales is not None:
+                rebuild, sources = (
+                    partial(_unpack, *activation, ctx.wide, dtype),
+                    (source, residual, affine, scales),
+                )
+            # Weakly, since a node's attributes outlive its backward.
             ctx.output = weakref.ref(scope.announce(out, rebuild, sources, saved))
         return out  # type: ignore[no-any-return]
 
@@ -101,7 +112,12 @@ class ActivatedGroupNorm(torch.autograd.Function):
             return *_gradients(grad, ctx.saved_tensors, options, wanted), *[None] * 5
         saved = _unmodified(ctx)
         output = ctx.output and ctx.output()
-        grad, _, options = after_writes(Part(grad, Saved(*saved[:5]), options), output, False)
+        part = Part(grad, Saved(*saved[:4], *saved[6:]), options)
+        grad, _, options = after_writes(part, output, False)
+        if part.saved.is_coded:
+            if torch.is_grad_enabled():
+                raise double_backward_error(options.owner, False)
+            grad = grad.to(ctx.wide)
         find = _differentiable_gradients if torch.is_grad_enabled() else _gradients
         return *find(grad, saved, options, wanted), *[None] * 5
 
@@ -119,6 +135,15 @@ def _rebuild(activation: int, param: float, dtype: torch.dtype, x: Tensor, *rest
     return group_kernels_for(x).rebuild(_widened(x, dtype), *rest, activation, param).to(dtype)
 
 
+def _unpack(
+    activation: int, param: float, wide: torch.dtype, dtype: torch.dtype, *sources: Any
+) -> Tensor:
+    codes, residual, affine, scales = sources
+    operands = codes, residual, group_reference.as_table(affine), scales
+    out: Tensor = kernels_for(codes).unpack(*operands, activation, param, wide)
+    return out.to(dtype)
+
+
 def _unmodified(ctx: Any) -> tuple[Any, ...]:
     if any(check.modified() for check in getattr(ctx, "version_checks", ())):
         raise modified_error(ctx.options.owner, False)
@@ -134,18 +159,21 @@ def _gradients(
     grad: Tensor, saved: Sequence[Any], options: Options, wanted: Sequence[bool]
 ) -> Gradients:
     """Of x, residual, weight, bias and slope. Autograd casts each to its tensor's dtype."""
-    x, residual, weight, bias, slope, *tables = saved
-    x = dense(_widened(x, grad.dtype))  # a hook that offloaded it may have changed its layout
+    x, residual, weight, bias, slope, *tables, scales = saved
+    # A hook that offloaded it may have changed its layout.
+    x = dense(_widened(x, grad.dtype)) if scales is None else as_packed(x, scales)
+    passes_on = residual is None and options.adds_last  # then the residual was not saved
     settings = options.activation, options.param, options.training
-    operands: tuple[Any, ...] = grad, x, residual, *tables, *settings
+    operands: tuple[Any, ...] = grad, x, residual, *tables, scales, *settings
     if not torch.compiler.is_compiling() and is_wrapper(grad):  # as in a vectorized Jacobian
         found = group_reference.gradients(*operands)
     else:
         dtypes = [t.dtype if w else None for t, w in zip((weight, bias), wanted[2:4], strict=True)]
         dtypes.append(torch.float64 if wanted[4] else None)
-        found = group_kernels_for(x).backward(*operands, wanted[:2], *dtypes)
+        inputs = wanted[0], wanted[1] and not passes_on
+        found = group_kernels_for(x).backward(*operands, inputs, *dtypes)
     grad_x, grad_residual, grad_weight, grad_bias, grad_slope = found
-    if residual is None:  # it is not saved where its gradient is the output's
+    if passes_on:
         grad_residual = grad
     if grad_slope is not None:
         grad_slope = grad_slope.sum_to_size(slope.shape)
@@ -159,7 +187,7 @@ def _differentiable_gradients(
     """As `_gradients`, with a graph of their own."""
     # Aliases keep the derivatives partial where one input was computed from another.
     aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in saved[:5]]
-    statistics, affine = saved[5:]
+    statistics, affine = saved[5:7]
     # The values are forward's, whatever has happened to the parameters since.
     rows = [*affine, None][:3]
     weight, bias, slope = (

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from abnkit.ops import formulas
+from abnkit.ops import formulas, packing, reference
 from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.formulas import per_channel
 
@@ -25,6 +26,11 @@ def affine_of(
     ones = x.new_ones(x.size(1), dtype=torch.float64)
     rows = [ones if weight is None else weight, ones * 0 if bias is None else bias, slope]
     return torch.stack([row.double() for row in rows if row is not None])
+
+
+def as_table(affine: Tensor) -> Tensor:
+    """For BatchNorm's ops on codes, which take only weight and bias from it."""
+    return affine.repeat(2, 1)
 
 
 def output(
@@ -48,24 +54,30 @@ def gradients(
     residual: Tensor | None,
     statistics: Tensor,
     affine: Tensor,
+    scales: Tensor | None,
     activation: int,
     param: float,
     training: bool,
 ) -> tuple[Tensor | None, ...]:
     """Of x, residual, weight, bias and slope, in wide dtypes."""
-    normalised, y = _normalise(x, residual, statistics, affine)
-    grad, grad_slope = grad.to(y.dtype), None
-    if len(affine) == 3:
-        grad_y = torch.where(y > 0, grad, grad * per_channel(affine[2], y))
-        grad_slope = formulas.channel_sum(torch.where(y > 0, 0, grad * y))
+    grad_slope = None
+    if scales is not None:
+        operands = x, residual, as_table(affine), scales, None
+        normalised, grad_y = reference.recover(grad, *operands, activation, param)
     else:
-        grad_y = ACTIVATIONS[activation].backward(grad, y, param)
+        normalised, y = _normalise(x, residual, statistics, affine)
+        grad = grad.to(y.dtype)
+        if len(affine) == 3:
+            grad_y = torch.where(y > 0, grad, grad * per_channel(affine[2], y))
+            grad_slope = formulas.channel_sum(torch.where(y > 0, 0, grad * y))
+        else:
+            grad_y = ACTIVATIONS[activation].backward(grad, y, param)
     _, grad_bias, grad_weight = formulas.gradient_sums(normalised, grad_y)
-    direct = grad_y * per_channel(affine[0], y)
+    direct = grad_y * per_channel(affine[0], normalised)
     if training and x.numel() > 0:
         along = normalised * _group_mean(direct * normalised, statistics)
         direct = direct - _group_mean(direct, statistics) - along
-    return direct * _spread(statistics[1], y), grad_y, grad_weight, grad_bias, grad_slope
+    return direct * _spread(statistics[1], normalised), grad_y, grad_weight, grad_bias, grad_slope
 
 
 def forward(
@@ -95,23 +107,39 @@ def rebuild(
     return torch.empty_like(x).copy_(output(x, residual, statistics, affine, activation, param))
 
 
-def backward(
-    grad: Tensor,
+def pack(
     x: Tensor,
     residual: Tensor | None,
     statistics: Tensor,
     affine: Tensor,
     activation: int,
     param: float,
+) -> tuple[Tensor, ...]:
+    normalised, y = _normalise(x, residual, statistics, affine)
+    scales, codes = packing.encode(normalised, y, x, activation)
+    return torch.empty_like(x).copy_(ACTIVATIONS[activation].value(y, param)), codes, scales
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    residual: Tensor | None,
+    statistics: Tensor,
+    affine: Tensor,
+    scales: Tensor | None,
+    activation: int,
+    param: float,
     training: bool,
     wanted: Sequence[bool],
     *dtypes: torch.dtype | None,
 ) -> tuple[Tensor | None, ...]:
-    found = gradients(grad, x, residual, statistics, affine, activation, param, training)
-    inputs = zip(found, (wanted[0], wanted[1] and residual is not None), strict=False)
+    found = gradients(grad, x, residual, statistics, affine, scales, activation, param, training)
+    is_coded = scales is not None
+    inputs = zip(found, (wanted[0], wanted[1] and (residual is not None or is_coded)), strict=False)
+    full_size = partial(torch.empty_like, x, dtype=grad.dtype if is_coded else x.dtype)
     parameters = zip(found[2:], dtypes, strict=True)
     return (
-        *(torch.empty_like(x).copy_(g) if wants and g is not None else None for g, wants in inputs),
+        *(full_size().copy_(g) if wants and g is not None else None for g, wants in inputs),
         *(g.to(dtype, copy=True) if dtype and g is not None else None for g, dtype in parameters),
     )
 

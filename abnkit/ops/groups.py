@@ -12,9 +12,12 @@ group_forward(...) -> out, statistics, affine
     `out` is `act(norm(x) + residual)`, or None unless it `writes`.
 group_rebuild(...) -> out
     The output of the forward that gave the tables, bit for bit.
+group_pack(...) -> out, codes, scales
+    `group_rebuild`, and the 8-bit form of packing.py. The codes hold normalised values, so
+    BatchNorm's `unpack` reads them, with the table that `as_table` gives.
 group_backward(...) -> grad_x, grad_residual, grad_weight, grad_bias, grad_slope
     The first two if `wanted`, and the others, each (C), if given a dtype. Unless `training`, the
-    statistics are constants.
+    statistics are constants. With `scales`, `x` is the codes, as in BatchNorm's `backward`.
 """
 
 from collections.abc import Callable
@@ -28,6 +31,7 @@ from abnkit.ops.backends import backend_for, checking_memory
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.families import OpFamily
 from abnkit.ops.group_first_use import disagreement
+from abnkit.ops.packing import octets_shape
 from abnkit.ops.recording import recording
 from abnkit.ops.schemas import TAGS
 
@@ -40,10 +44,11 @@ SCHEMAS = {
         f"float eps, {_ACTIVATION}, bool writes) -> (Tensor?, Tensor, Tensor)"
     ),
     "group_rebuild": f"({_OPERANDS}, {_ACTIVATION}) -> Tensor",
+    "group_pack": f"({_OPERANDS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor)",
     "group_backward": (
-        f"(Tensor grad, {_OPERANDS}, {_ACTIVATION}, bool training, bool[2] wanted, "
-        "ScalarType? weight_dtype, ScalarType? bias_dtype, ScalarType? slope_dtype) "
-        f"-> ({', '.join(['Tensor?'] * 5)})"
+        f"(Tensor grad, {_OPERANDS}, Tensor? scales, {_ACTIVATION}, bool training, "
+        "bool[2] wanted, ScalarType? weight_dtype, ScalarType? bias_dtype, "
+        f"ScalarType? slope_dtype) -> ({', '.join(['Tensor?'] * 5)})"
     ),
 }
 
@@ -51,6 +56,7 @@ SCHEMAS = {
 class GroupKernels(NamedTuple):
     forward: Callable[..., Any]
     rebuild: Callable[..., Tensor]
+    pack: Callable[..., Any]
     backward: Callable[..., Any]
 
 
@@ -71,13 +77,20 @@ def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
     )
 
 
+def _fake_pack(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    codes = torch.empty_like(x, dtype=torch.uint8)
+    return torch.empty_like(x), codes, codes.new_empty(octets_shape(x))
+
+
 def _fake_backward(
     grad: Tensor, x: Tensor, residual: Tensor | None, *arguments: Any
 ) -> tuple[Tensor | None, ...]:
     wanted, *dtypes = arguments[-4:]
+    is_coded = x.dtype == torch.uint8
+    inputs = wanted[0], wanted[1] and (residual is not None or is_coded)
+    full = grad.dtype if is_coded else x.dtype
     return (
-        torch.empty_like(x) if wanted[0] else None,
-        torch.empty_like(x) if wanted[1] and residual is not None else None,
+        *(torch.empty_like(x, dtype=full) if wants else None for wants in inputs),
         *(None if dtype is None else x.new_empty(x.size(1), dtype=dtype) for dtype in dtypes),
     )
 
@@ -92,7 +105,7 @@ def _register_traceable_ops() -> None:
         torch.library.register_fake(f"abnkit::{name}", _FAKE[index], lib=library)
 
 
-_FAKE = GroupKernels(_fake_forward, lambda x, *_: torch.empty_like(x), _fake_backward)
+_FAKE = GroupKernels(_fake_forward, lambda x, *_: torch.empty_like(x), _fake_pack, _fake_backward)
 _REFERENCE = GroupKernels(
     *(checking_memory(getattr(group_reference, name)) for name in GroupKernels._fields)
 )

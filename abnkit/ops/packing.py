@@ -30,6 +30,13 @@ def can_pack(x: Tensor) -> bool:
     return x.dtype != torch.float64 and x.numel() > 0 and not 1 < outer_and_inner(x)[1] < OCTET
 
 
+def can_pack_groups(x: Tensor) -> bool:
+    """Each interleaved sample has to start an octet. Tiny ones are not worth a table each."""
+    positions = x.shape[2:].numel()
+    is_whole = x.is_contiguous() or x.size(1) * positions % OCTET == 0
+    return can_pack(x) and positions >= OCTET and is_whole
+
+
 def octets_shape(x: Tensor) -> tuple[int, ...]:
     count = (x.numel() + OCTET - 1) // OCTET
     return (count,) if outer_and_inner(x)[1] > 1 else (count, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abnkit.ops.activations import ACTIVATIONS
+from abnkit.ops.group_reference import as_table
 from abnkit.remat._private import schema_of
 
 aten = torch.ops.aten
@@ -115,10 +116,23 @@ def _fused_group(op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
     return [Remake(out, _beside(op, "group_rebuild"), operands, activation=activation[0])]
 
 
+def _packed_group(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+) -> list[Remake]:
+    (_, residual, _, affine, *activation), (out, codes, scales) = args, result
+    packed = codes, residual, Owned(as_table(affine)), scales, *activation, out.dtype
+    return [
+        Remake(out, _beside(op, "group_rebuild"), args, activation=activation[0]),
+        Remake(codes, op, args, position=1),
+        Remake(out, _beside(op, "unpack"), packed, approximates=True),
+    ]
+
+
 # abnkit's ops, in any backend's namespace. A new one needs a line here to be replayed.
 _OWN: dict[str, Remaker] = {
     "forward": _fused_norm,
     "group_forward": _fused_group,
+    "group_pack": _packed_group,
     "group_rebuild": _again,
 }
 

@@ -28,7 +28,7 @@ struct GroupOps {
     const Tensor statistics = x.new_empty({2, x.size(0), groups}, at::kDouble);
     const Tensor affine = x.new_empty({2 + present(slope), x.size(1)}, at::kDouble);
     GroupForward problem{};
-    problem.groups = describe(x, statistics, affine, true, activation, param);
+    problem.groups = describe(x, x.scalar_type(), statistics, affine, true, activation, param);
     problem.weight = channel_array(weight, x, "weight");
     problem.bias = channel_array(bias, x, "bias");
     problem.slope = channel_array(slope, x, "slope");
@@ -44,35 +44,56 @@ struct GroupOps {
                         const Tensor& affine, int64_t activation, double param) {
     const Guard guard(x.device());
     GroupForward problem{};
-    problem.groups = describe(x, statistics, affine, false, activation, param);
+    problem.groups = describe(x, x.scalar_type(), statistics, affine, false, activation, param);
     problem.rebuilds = true;
     return normalised(problem, x, residual, true);
   }
 
+  static std::tuple<Tensor, Tensor, Tensor> pack(const Tensor& x, const MaybeTensor& residual,
+                                                 const Tensor& statistics, const Tensor& affine,
+                                                 int64_t activation, double param) {
+    const Guard guard(x.device());
+    GroupForward problem{};
+    problem.groups = describe(x, x.scalar_type(), statistics, affine, false, activation, param);
+    problem.rebuilds = true;
+    const Tensor codes = Backend::empty_like(x, at::kByte);
+    const Tensor scales = x.new_empty(octet_sizes(shape_of(x)), at::kByte);
+    problem.packed = coded_form(scales, codes, problem.groups);
+    return {normalised(problem, x, residual, true), codes, scales};
+  }
+
   static std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
       const Tensor& grad, const Tensor& x, const MaybeTensor& residual, const Tensor& statistics,
-      const Tensor& affine, int64_t activation, double param, bool training,
-      std::array<bool, 2> wanted, MaybeType weight_dtype, MaybeType bias_dtype,
+      const Tensor& affine, const MaybeTensor& scales, int64_t activation, double param,
+      bool training, std::array<bool, 2> wanted, MaybeType weight_dtype, MaybeType bias_dtype,
       MaybeType slope_dtype) {
     const Guard guard(x.device());
+    const bool coded = present(scales);
+    TORCH_CHECK(coded == (x.scalar_type() == at::kByte), "abnkit: codes go with scales");
+    const at::ScalarType dtype = (coded ? grad : x).scalar_type();
     GroupBackward problem{};
-    problem.groups = describe(x, statistics, affine, training, activation, param);
+    problem.groups = describe(x, dtype, statistics, affine, training, activation, param);
+    if (coded) problem.packed = coded_form(*scales, x, problem.groups);
     TORCH_CHECK(problem.groups.prelu || !slope_dtype, "abnkit: only a PReLU has a slope");
-    const auto per_channel = [&](MaybeType dtype) {
-      if (!dtype) return Tensor();
-      return x.numel() > 0 ? x.new_empty({x.size(1)}, *dtype) : x.new_zeros({x.size(1)}, *dtype);
+    const auto per_channel = [&](MaybeType own) {
+      if (!own) return Tensor();
+      return x.numel() > 0 ? x.new_empty({x.size(1)}, *own) : x.new_zeros({x.size(1)}, *own);
     };
-    const Tensor grad_x = wanted[0] ? empty_like(x) : Tensor();
-    const Tensor grad_residual = wanted[1] && present(residual) ? empty_like(x) : Tensor();
+    const auto full_size = [&](bool is_wanted) {
+      return is_wanted ? Backend::empty_like(x, dtype) : Tensor();
+    };
+    const Tensor grad_x = full_size(wanted[0]);
+    const Tensor grad_residual = full_size(wanted[1] && (present(residual) || coded));
     const Tensor grad_weight = per_channel(weight_dtype), grad_bias = per_channel(bias_dtype);
     const Tensor grad_slope = per_channel(slope_dtype);
 
     // An operand in another layout is staged in a gradient that is about to be written anyway.
-    const Tensor grad_in = conformed(grad, x, wanted[0] ? grad_x : grad_residual, "grad");
-    const Tensor addend = conformed(
-        residual, x, grad_in.is_same(grad_residual) ? Tensor() : grad_residual, "residual");
+    const Tensor grad_in =
+        conformed<Backend>(grad, x, dtype, wanted[0] ? grad_x : grad_residual, "grad");
+    const Tensor spare = grad_in.is_same(grad_residual) ? Tensor() : grad_residual;
+    const Tensor addend = conformed<Backend>(residual, x, dtype, spare, "residual");
     problem.grad = const_data_of(grad_in);
-    problem.x = x.const_data_ptr();
+    problem.x = coded ? nullptr : x.const_data_ptr();
     problem.residual = const_data_of(addend);
     problem.grad_x = data_of(grad_x);
     problem.grad_residual = data_of(grad_residual);
@@ -87,24 +108,25 @@ struct GroupOps {
   static void register_in(torch::Library& library) {
     library.impl("group_forward", TORCH_FN(forward));
     library.impl("group_rebuild", TORCH_FN(rebuild));
+    library.impl("group_pack", TORCH_FN(pack));
     library.impl("group_backward", TORCH_FN(backward));
   }
 
  private:
-  static Tensor empty_like(const Tensor& x) { return Backend::empty_like(x, x.scalar_type()); }
-
-  static Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& buffer,
-                          const char* name) {
-    if (!present(tensor)) return {};
-    check_matches(*tensor, like, name);
-    if (laid_out_like(*tensor, like)) return *tensor;
-    return (buffer.defined() ? buffer : empty_like(like)).copy_(*tensor);
+  // As can_pack_groups in abnkit/ops/packing.py. Planar samples can be taken as one slab.
+  static Packed coded_form(const Tensor& scales, const Tensor& codes, const Groups& groups) {
+    const Shape& slab = groups.layer.shape;
+    TORCH_CHECK(!groups.prelu && (slab.inner > 1 || slab.numel() % kOctet == 0),
+                "abnkit: this call cannot be packed");
+    Layer whole = groups.layer;
+    whole.shape = shape_of(codes);
+    return packed_form(scales, codes, codes, whole);
   }
 
   static Tensor normalised(GroupForward& problem, const Tensor& x, const MaybeTensor& residual,
                            bool writes) {
-    const Tensor out = writes ? empty_like(x) : Tensor();
-    const Tensor addend = writes ? conformed(residual, x, out, "residual") : Tensor();
+    const Tensor out = writes ? Backend::empty_like(x, x.scalar_type()) : Tensor();
+    const Tensor addend = writes ? conformed<Backend>(residual, x, out, "residual") : Tensor();
     problem.x = x.const_data_ptr();
     problem.residual = const_data_of(addend);
     problem.out = data_of(out);
@@ -112,11 +134,12 @@ struct GroupOps {
     return out;
   }
 
-  static Groups describe(const Tensor& x, const Tensor& statistics, const Tensor& affine,
-                         bool training, int64_t activation, double param) {
-    Layer layer = describe_layer(x, x.scalar_type(), training, activation, param, false);
+  static Groups describe(const Tensor& x, at::ScalarType dtype, const Tensor& statistics,
+                         const Tensor& affine, bool training, int64_t activation, double param) {
+    Layer layer = describe_layer(x, dtype, training, activation, param, false);
     const int64_t channels = x.size(1);
-    TORCH_CHECK(statistics.dim() == 3 && affine.dim() == 2, "abnkit: these are not forward's tables");
+    TORCH_CHECK(statistics.dim() == 3 && affine.dim() == 2,
+                "abnkit: these are not forward's tables");
     const int64_t samples = statistics.size(1), groups = statistics.size(2);
     TORCH_CHECK(groups > 0 && channels % groups == 0 && (samples == x.size(0) || samples == 1),
                 "abnkit: ", x.sizes(), " does not divide into ", samples, " samples of ", groups,

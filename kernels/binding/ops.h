@@ -208,24 +208,6 @@ struct Ops {
     return (saved.scalar_type() == at::kByte ? grad : saved).scalar_type();
   }
 
-  // Of sides or scales. They follow the order in memory, so their sizes say which layout that was.
-  static at::DimVector octet_sizes(const Shape& shape) {
-    const int64_t octets = (shape.numel() + kOctet - 1) / kOctet;
-    return shape.inner > 1 ? at::DimVector{octets} : at::DimVector{octets, 1};
-  }
-
-  // `bytes` are the scales if there are codes, and else the sides.
-  static Packed packed_form(const Tensor& bytes, const Tensor& codes, const Tensor& like,
-                            const Layer& layer) {
-    TORCH_CHECK(
-        can_pack(layer.shape, layer.dtype) && bytes.sizes().equals(octet_sizes(layer.shape)) &&
-            (codes.defined() || side_gives_slope(layer.activation)),
-        "abnkit: these sides or scales do not belong to this tensor, layout and activation");
-    uint8_t* data = flat<uint8_t>(bytes, bytes.numel(), like, "sides or scales");
-    if (!codes.defined()) return {data, nullptr, nullptr};
-    return {nullptr, codes.data_ptr<uint8_t>(), data};
-  }
-
   static void run(const Backward& problem, const Tensor& saved) {
     if (problem.packed.any()) return Backend::packed(problem, saved);
     Backend::backward(problem, saved);

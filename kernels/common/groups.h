@@ -39,6 +39,17 @@ struct GroupForward {
   ChannelArray weight, bias, slope;
   double eps;
   bool rebuilds;  // `statistics` and `affine` are an earlier forward's, and only read
+  Packed packed;  // written
+
+  // For BatchNorm's loops, which are given their coefficients apart.
+  ABN_INLINE Forward as_pass() const {
+    Forward pass{};
+    pass.layer = groups.layer;
+    pass.x = x, pass.residual = residual, pass.out = out;
+    pass.packed.codes = packed.codes, pass.packed.scales = packed.scales;
+    pass.rebuilds = true;
+    return pass;
+  }
 };
 
 struct GroupBackward {
@@ -49,7 +60,18 @@ struct GroupBackward {
   void* grad_x;
   void* grad_residual;
   ChannelArray grad_weight, grad_bias, grad_slope;
+  Packed packed;  // with codes, there is no `x`
 
+  ABN_INLINE Backward as_pass() const {
+    Backward pass{};
+    pass.layer = groups.layer;
+    pass.grad = grad, pass.saved = x, pass.residual = residual;
+    pass.grad_x = grad_x, pass.grad_residual = grad_residual;
+    pass.packed.codes = packed.codes, pass.packed.scales = packed.scales;
+    return pass;
+  }
+
+  ABN_INLINE int32_t slot() const { return packed.codes ? kNormalised : 0; }
   ABN_INLINE bool wants_parameters() const {
     return grad_weight.data || grad_bias.data || grad_slope.data;
   }
@@ -71,8 +93,8 @@ ABN_INLINE void copy_parameters(const GroupForward& problem, int64_t c) {
 struct GroupMoments {
   double sum, squares;
 
-  // Takes the sums of d and d^2 for d = x - centre - distance. It is linear, so a column may come in
-  // parts, with its whole count in any one of them.
+  // Takes the sums of d and d^2 for d = x - centre - distance. It is linear, so a column may come
+  // in parts, with its whole count in any one of them.
   ABN_INLINE void add(double count, double distance, double own_sum, double own_squares) {
     sum += own_sum + count * distance;
     squares += own_squares + distance * (2 * own_sum + count * distance);
@@ -103,8 +125,9 @@ ABN_INLINE Channel channel_at(const Groups& groups, const Column& at) {
 }
 
 template <class A>
-ABN_INLINE Coefficients<A> column_coefficients(const Groups& groups, const Column& at) {
-  Coefficients<A> coefficients = forward_coefficients<A>(channel_at(groups, at));
+ABN_INLINE Coefficients<A> column_coefficients(const Groups& groups, const Column& at,
+                                               int32_t slot = 0) {
+  Coefficients<A> coefficients = recovery_coefficients<A>(channel_at(groups, at), slot);
   if (groups.prelu) coefficients.slope = A(groups.affine[2 * groups.channels + at.channel]);
   return coefficients;
 }
@@ -123,8 +146,8 @@ struct ParameterSums {
 // From a column's sums of grad_y, of grad_y * centred, and of slope_gradient.
 template <class A>
 ABN_INLINE ParameterSums column_sums(const Channel& channel, double sum, double centred_sum,
-                                     double slope_sum) {
-  const GradientSums sums = gradient_sums(1, sum, centred_sum, normaliser<A>(channel, 0));
+                                     double slope_sum, int32_t slot = 0) {
+  const GradientSums sums = gradient_sums(1, sum, centred_sum, normaliser<A>(channel, slot));
   return {sums.bias, sums.weight, slope_sum};
 }
 
@@ -133,10 +156,10 @@ ABN_INLINE ParameterSums column_sums(const Channel& channel, double sum, double 
 // `weighted` adds up the group's columns, each times its weight. Only tilt and offset are for use.
 template <class A>
 ABN_INLINE Coefficients<A> through_statistics(const Groups& groups, int64_t group,
-                                              const ParameterSums& weighted) {
+                                              const ParameterSums& weighted, int32_t slot = 0) {
   const Channel unit{groups.statistics[group], groups.statistics[groups.groups() + group], 1, 0};
   const double count = double(groups.size * groups.layer.shape.count());
-  return gradient_coefficients<A>(unit, 0, {count, weighted.bias, weighted.weight});
+  return gradient_coefficients<A>(unit, slot, {count, weighted.bias, weighted.weight});
 }
 
 template <class Arrays>

@@ -4,6 +4,7 @@
 #include "backend.h"
 #include "channel_array.h"
 #include "huge_pages.h"
+#include "packed_groups.h"
 
 namespace abnkit::cpu {
 
@@ -52,11 +53,13 @@ struct Backend {
 
 struct GroupBackend : Backend {
   static void forward(const GroupForward& problem, const at::Tensor&) {
+    if (problem.packed.any()) return run_packed_groups(problem);
     with_dtype(problem.groups.layer.dtype,
                [&](auto type) { Kernels<decltype(type)>::group_forward(problem); });
   }
 
   static void backward(const GroupBackward& problem, const at::Tensor&) {
+    if (problem.packed.any()) return run_packed_groups(problem);
     with_dtype(problem.groups.layer.dtype,
                [&](auto type) { Kernels<decltype(type)>::group_backward(problem); });
   }

@@ -46,7 +46,8 @@ struct SavedTensor {
                 continue;
               }
             }
-            elements[e] = from_input(source[u][e], added, grad[u][e], channel, act);
+            elements[e] =
+                from_input(source[u][e], added, grad[u][e], channel, for_channel(act, channel));
           }
         });
         visit(places[u], elements);

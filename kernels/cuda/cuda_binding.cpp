@@ -4,6 +4,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "backend.h"
+#include "group_backend.h"
 
 namespace abnkit::cuda {
 
@@ -34,3 +35,4 @@ struct Gpu {
 }  // namespace abnkit::cuda
 
 ABN_REGISTER(ABN_NAMESPACE, CUDA, abnkit::cuda::Backend<abnkit::cuda::Gpu>)
+ABN_REGISTER_GROUPS(ABN_NAMESPACE, CUDA, abnkit::cuda::GroupBackend<abnkit::cuda::Gpu>)

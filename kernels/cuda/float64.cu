@@ -1,3 +1,4 @@
-#include "launch.cuh"
+#include "groups.cuh"
 
 template struct abnkit::cuda::Kernels<abnkit::DType::Float64>;
+template struct abnkit::cuda::GroupKernels<abnkit::DType::Float64>;

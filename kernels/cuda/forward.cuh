@@ -137,7 +137,8 @@ ABN_DEVICE void normalise(const Tile& tile, const Forward& problem, void* kept) 
       Pack<T> out;
       Tile::with_own_activation(problem.layer, [&](const auto& act) {
         out = Pack<T>::of([&](int e) {
-          return act.value(pre_activation(x[u][e], residual[u][e], tile.coefficients(e)));
+          const auto& channel = tile.coefficients(e);
+          return for_channel(act, channel).value(pre_activation(x[u][e], residual[u][e], channel));
         });
       });
       tile.store(problem.out, places[u], out);

@@ -152,25 +152,13 @@ ABN_DEVICE Place as_octet(Place place, const Shape& shape) {
   return place;
 }
 
-// As normalise_kernel, and it writes the sides, or the codes and scales.
+// As normalise, and it writes the sides, or the codes and scales. `next` is the channel after a
+// planar tile's.
 template <class Tile>
-ABN_KERNEL(Tile::kResidentBlocks)
-packing_kernel(const Run run, const Forward problem) {
+ABN_DEVICE void pack(const Tile& tile, const Forward& problem, const Coefficients<float>& next) {
   using Values = typename Tile::Values;
   constexpr int kBatch = Tile::kBatch;
-  const Shape& shape = run.plan.shape;
-  count_settled_batch(run, problem);
-  Tile tile(run.plan, Order::Backwards);
-  Coefficients<float> next{};
-  if (Tile::kPlanar && shape.inner % kOctet != 0) {
-    Tile neighbour(run.plan, unsigned(tile.channel_at(0) + 1) % unsigned(shape.channels));
-    share_for_packing(neighbour, run, problem, false);
-    next = neighbour.coefficients(0);
-    __syncthreads();  // all have read the neighbour's coefficients
-  }
-  share_for_packing(tile, run, problem, true);
-  if (tile.leads() && tile.first_of_channel()) problem.slots[tile.channel()] = kInverted;
-
+  const Shape& shape = problem.layer.shape;
   const Codec codec(problem.layer.activation);
   tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
     Values x[kBatch], residual[kBatch];
@@ -209,6 +197,24 @@ packing_kernel(const Run run, const Forward problem) {
       }
     }
   });
+}
+
+template <class Tile>
+ABN_KERNEL(Tile::kResidentBlocks)
+packing_kernel(const Run run, const Forward problem) {
+  const Shape& shape = run.plan.shape;
+  count_settled_batch(run, problem);
+  Tile tile(run.plan, Order::Backwards);
+  Coefficients<float> next{};
+  if (Tile::kPlanar && shape.inner % kOctet != 0) {
+    Tile neighbour(run.plan, unsigned(tile.channel_at(0) + 1) % unsigned(shape.channels));
+    share_for_packing(neighbour, run, problem, false);
+    next = neighbour.coefficients(0);
+    __syncthreads();  // all have read the neighbour's coefficients
+  }
+  share_for_packing(tile, run, problem, true);
+  if (tile.leads() && tile.first_of_channel()) problem.slots[tile.channel()] = kInverted;
+  pack(tile, problem, next);
 }
 
 template <class Tile>

@@ -65,11 +65,14 @@ inline bool are_aligned(std::initializer_list<const void*> tensors) {
                      [](const void* data) { return uintptr_t(data) % kPackBytes == 0; });
 }
 
-inline Plan tiled(const Shape& shape, DType dtype, int most_tile_packs) {
+// With one row a block has little to do for a small plane, so it `joins` as many as it can.
+inline Plan tiled(const Shape& shape, DType dtype, int most_tile_packs, bool joins = false) {
   const int64_t pack = pack_elements(dtype), inner = shape.inner;
   // This many columns are the fewest that make whole packs.
   const int64_t group = pack / std::gcd(inner, pack), group_packs = group * inner / pack;
-  const bool small_planes = group > 1 && inner > pack && pack > 2 && group_packs <= kThreads;
+  const bool small_planes =
+      (group > 1 || joins) && inner > pack && pack > 2 && group_packs <= kThreads;
+  if (joins && small_planes) most_tile_packs = kThreads / 2 + 1;
   Plan plan{};
   plan.shape = shape;
   plan.planar = inner > 1 && !small_planes;
@@ -127,9 +130,12 @@ inline int64_t busy_splits(const Plan& plan, const Card& card) {
 }
 
 // For a pass that takes sums. No thread takes more than 256 packs, which bounds their error.
-inline Plan split_for_sums(const Plan& plan, const Card& card) {
-  const int64_t splits = busy_splits(plan, card);
+inline Plan split_for_sums(const Plan& plan, int64_t splits) {
   return split(plan, splits * divide_up(plan.steps, 256 * plan.lanes() * splits));
+}
+
+inline Plan split_for_sums(const Plan& plan, const Card& card) {
+  return split_for_sums(plan, busy_splits(plan, card));
 }
 
 // For the pass after it, over the same tiles.

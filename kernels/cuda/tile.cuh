@@ -1,7 +1,7 @@
 // One thread's view of its block's part of the tensor; plan.h describes the cut.
 #pragma once
 
-#include "../common/element.h"
+#include "../common/prelu.h"
 #include "reduce.cuh"
 
 namespace abnkit::cuda {

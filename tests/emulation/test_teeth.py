@@ -63,6 +63,11 @@ __attribute__((no_sanitize("kernel-address"), noinline)) inline bool planted(int
   return chosen && *chosen == '0' + fault;
 }
 """
+NO_GROUP_KERNELS = "".join(
+    "\ntemplate <abnkit::DType kDType> void abnkit::cuda::GroupKernels<kDType>::run("
+    f"const GroupRun&, const {problem}&, cudaStream_t) {{}}"
+    for problem in ("GroupForward", "GroupBackward")
+)
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +79,8 @@ def faulty_sources(tmp_path_factory):
         path = root / "kernels" / "cuda" / name
         assert path.read_text().count(right) == 1
         path.write_text(path.read_text().replace(right, wrong))
+    path = root / "tests/emulation/src/emulated_groups.cpp"  # slow to build, and not called here
+    path.write_text(path.read_text().replace('groups.cuh"', 'groups.h"' + NO_GROUP_KERNELS))
     return root
 
 

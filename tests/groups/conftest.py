@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from abnkit.ops import backends, groups
-from tests.conftest import BEST, NATIVE, load_backend
+from tests.conftest import BEST, GPU, NATIVE, load_backend
+from tests.emulation.card import emulated_card
 
 
 def group_fixture(*names):
@@ -15,7 +16,8 @@ def group_fixture(*names):
         name, calls = request.param, []
         device = torch.device("cuda:0" if name == "cuda" else "cpu")
         if name != "cuda":
-            monkeypatch.setitem(backends.chosen, device, load_backend(name))
+            real = emulated_card("emulated-streaming") if name == "emulated" else load_backend(name)
+            monkeypatch.setitem(backends.chosen, device, real)
 
         def counted(op):
             def run(*arguments):
@@ -36,7 +38,9 @@ def group_fixture(*names):
 
 
 _LESSER = [pytest.param(name, marks=pytest.mark.exhaustive) for name in NATIVE if name != BEST]
-backend = group_fixture(BEST, *_LESSER, "reference")
-native = group_fixture(BEST, *_LESSER)
-hardware = backend
-best = best_or_gpu = group_fixture(BEST)
+backend = group_fixture(BEST, *_LESSER, "emulated", *GPU, "reference")
+native = group_fixture(BEST, *_LESSER, "emulated", *GPU)
+hardware = group_fixture(BEST, *_LESSER, *GPU, "reference")  # for tensors too large to emulate
+best = group_fixture(BEST)
+best_or_gpu = group_fixture(BEST, *GPU)
+emulated = group_fixture("emulated")

@@ -159,8 +159,12 @@ def test_the_ops_say_what_they_do():
     ops, checks = torch.ops.abnkit, ("test_schema", "test_faketensor")
     forward = x, x + 1, weight, weight, weight, 2, 1e-5, 1, 1.0, True
     rebuild = x, x + 1, *ops.group_forward(*forward)[1:], 1, 1.0
-    backward = x * 2, *rebuild, True, [True] * 2, *[torch.float32] * 3
-    for name, arguments in {"forward": forward, "rebuild": rebuild, "backward": backward}.items():
+    backward = x * 2, *rebuild[:4], None, 1, 1.0, True, [True] * 2, *[torch.float32] * 3
+    pack = *rebuild[:3], rebuild[3][:2], 1, 1.0
+    _, codes, scales = ops.group_pack(*pack)
+    coded = x * 2, codes, None, *pack[2:4], scales, *backward[6:-1], None
+    calls = {"forward": forward, "rebuild": rebuild, "backward": backward, "pack": pack}
+    for name, arguments in [*calls.items(), ("backward", coded)]:
         torch.library.opcheck(getattr(ops, f"group_{name}").default, arguments, test_utils=checks)
 
 
@@ -174,6 +178,11 @@ def test_copies_modes_and_the_meta_device(best):
     on_meta = GroupNormAct(2, 4, device="meta")
     on_meta(x.to("meta")).sum().backward()
     assert on_meta.weight.grad.shape == (4,)
+
+
+def test_right_kernels_pass_their_first_use(emulated):
+    kernels = groups.FAMILY.on(CPU)
+    assert groups.FAMILY.checked_on(CPU, kernels) is kernels
 
 
 def test_bad_kernels_give_way_to_the_reference(best, monkeypatch):

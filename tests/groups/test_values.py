@@ -50,6 +50,8 @@ def test_every_activation(backend, dtype, layout):
         ((1, 6, 5, 4, 3), 2),
         ((2, 4, 2, 3, 2, 3), 2),
         ((1, 3, 70, 71), 3),
+        ((3, 10, 8, 8), 5),
+        ((2, 3, 24, 24), 1),
     ],
 )
 def test_shapes(backend, shape, count, layout):
@@ -98,6 +100,12 @@ def test_group_norm_is_stocks(best_or_gpu):
 def test_float16_whose_sum_or_squares_would_overflow(hardware, mean, std, layout):
     x = sample((1, 4, 257, 257), torch.float16, layout, mean, std)
     check_layer(randomised(GroupNormAct(2, 4)).half(), x, grad=lambda grad: grad * 8)
+
+
+@layouts
+def test_float16_overflow_on_the_emulated_card(emulated, layout):
+    x = sample((1, 4, 65, 65), torch.float16, layout, mean=2e4, std=4e3)
+    check_layer(randomised(GroupNormAct(2, 4)), x, grad=lambda grad: grad * 64)
 
 
 @layouts
@@ -196,7 +204,7 @@ def test_the_ops_prelu(backend, statistics, dtype, layout):
         y = F.batch_norm(exacts[0], mean, var, *exacts[2:4], statistics == "batch", eps=0.1)
     truth = F.prelu(y + exacts[1], exacts[4])
     settings = statistics != "constant", [True] * 2, *[torch.float64] * 3
-    found = kernels.backward(grad, x, residual, *tables, *activation, *settings)
+    found = kernels.backward(grad, x, residual, *tables, None, *activation, *settings)
     assert_close(out, truth, TOLERANCES[dtype][0])
     for value, expected in zip(found, torch.autograd.grad(truth, exacts, exact(grad)), strict=True):
         assert_close(value, expected, TOLERANCES[dtype][1])

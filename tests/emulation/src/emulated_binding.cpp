@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "../../../kernels/cuda/backend.h"
+#include "../../../kernels/cuda/group_backend.h"
 #include "machine.h"
 
 namespace emulation {
@@ -119,6 +120,40 @@ struct Checked : cuda::Backend<Device> {
   }
 };
 
+struct CheckedGroups : cuda::GroupBackend<Device> {
+  // Returns the size of a full tensor.
+  static size_t announce(const Groups& groups, bool writes_tables) {
+    const auto part = [&](double* data, size_t size) {
+      writes_tables ? output(data, size * sizeof(double))
+                    : allow(data, size * sizeof(double), false);
+    };
+    part(groups.statistics, 2 * groups.groups());
+    part(groups.affine, (2 + groups.prelu) * groups.channels);
+    return groups.slabs * Checked::full_size(groups.layer);
+  }
+
+  static void forward(const GroupForward& p, const at::Tensor& x) {
+    const size_t bytes = announce(p.groups, !p.rebuilds);
+    for (const void* input : {p.x, p.residual}) allow(input, bytes, false);
+    for (const ChannelArray& array : {p.weight, p.bias, p.slope}) {
+      allow(array.data, Checked::bytes_of(array, p.groups.channels), false);
+    }
+    Checked::announce(p.packed, x.numel(), true);
+    GroupBackend::forward(p, x);
+  }
+
+  static void backward(const GroupBackward& p, const at::Tensor& x) {
+    const size_t bytes = announce(p.groups, false);
+    for (const void* input : {p.grad, p.x, p.residual}) allow(input, bytes, false);
+    for (const ChannelArray& array : {p.grad_weight, p.grad_bias, p.grad_slope}) {
+      output(array.data, Checked::bytes_of(array, p.groups.channels));
+    }
+    Checked::announce(p.packed, x.numel(), false);
+    GroupBackend::backward(p, x);
+  }
+};
+
 }  // namespace emulation
 
 ABN_REGISTER(ABN_NAMESPACE, CPU, emulation::Checked)
+ABN_REGISTER_GROUPS(ABN_NAMESPACE, CPU, emulation::CheckedGroups)
