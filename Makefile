@@ -4,11 +4,14 @@ BIN := $(VENV)/bin
 FULL := .venv-full
 # A process for each core, each with one thread unless a test asks for more.
 PYTEST := -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
+# An old driver or card may not run this torch. Then the error shows, and the demo takes the CPU.
+DEVICE = $$($(BIN)/python -c 'import torch; torch.ones(1, device="cuda").item()' && echo cuda || echo cpu)
 
 .PHONY: demo check test test-full test-gpu lint bench notebooks
 
-demo: $(VENV)/installed
-	$(BIN)/abnkit compare $(ARGS)
+demo: $(VENV)/installed $(if $(CARD),$(VENV)/installed-cuda)
+	$(BIN)/abnkit compare $(if $(CARD),--device $(DEVICE)) $(ARGS)
 
 check: lint
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -q -m "not slow and not exhaustive" $(ARGS)
@@ -30,7 +33,7 @@ test-full: $(FULL)/installed
 test-gpu:
 	$(PYTHON) -m tests.gpu $(ARGS)
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed $(if $(CARD),$(VENV)/installed-cuda)
 	$(BIN)/abnkit bench $(ARGS)
 
 notebooks: $(VENV)/installed
@@ -42,6 +45,10 @@ $(VENV)/installed: requirements.txt pyproject.toml
 	$(BIN)/pip install -r requirements.txt -e .
 	touch $@
 
+$(VENV)/installed-cuda: $(VENV)/installed
+	$(BIN)/pip install -r requirements.txt -e '.[cuda]'
+	touch $@
+
 $(VENV)/installed-dev: $(VENV)/installed requirements-dev.txt
 	$(BIN)/pip install -r requirements-dev.txt
 	touch $@
@@ -49,5 +56,5 @@ $(VENV)/installed-dev: $(VENV)/installed requirements-dev.txt
 $(FULL)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(FULL)
 	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers accelerate lightning \
-		diffusers monai tensorboard -r requirements-dev.txt -e .
+		diffusers monai tensorboard -r requirements-dev.txt -e '.[cuda]'
 	touch $@

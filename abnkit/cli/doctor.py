@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,9 +12,11 @@ import abnkit
 from abnkit.jit import cache, gpus, loader, toolchain
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, best_instruction_set, cpu_spec, cuda_spec
+from abnkit.jit.toolkit import find_toolkit
 from abnkit.lab.bench.self_check import self_check
 from abnkit.lab.common.results import processor
 from abnkit.ops.backends import backend_for
+from abnkit.ops.node import NODE_SPEC
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +30,25 @@ def run(options: argparse.Namespace) -> int:
         print(f"Removed {loader.clear_cache()} build(s) from {cache.writable_root()}")
         return 0
     if options.rebuild:
-        for spec in _specs():
-            print("Built", loader.rebuild(spec))
-        return 0
+        return _rebuild()
     for label, text in _setup():
         _show(label, text)
     cards = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
     passed = [_check_device(device) for device in (torch.device("cpu"), *cards)]
     return 0 if all(passed) else 1
+
+
+def _rebuild() -> int:
+    """One library's failure does not keep the others from being built."""
+    failures = []
+    for spec in _specs():
+        try:
+            print("Built", loader.rebuild(spec))
+        except BuildError as error:
+            failures.append(f"{spec.name}: {error}")
+    if failures:
+        raise BuildError("\n".join(failures))
+    return 0
 
 
 def _show(label: str, text: object) -> None:
@@ -48,12 +62,17 @@ def _or_why_not(find: Callable[[], object]) -> object:
         return f"none: {error}"
 
 
-def _program(find: Callable[[], str], line: int = 0) -> object:
-    return _or_why_not(lambda: f"{find()} ({toolchain.version_text(find()).splitlines()[line]})")
+def _program(find: Callable[[], list[str]], line: int = 0) -> object:
+    def described() -> str:
+        command = find()
+        return f"{shlex.join(command)} ({toolchain.version_text(*command).splitlines()[line]})"
+
+    return _or_why_not(described)
 
 
 def _specs() -> Iterator[BuildSpec]:
     yield cpu_spec(best_instruction_set())
+    yield NODE_SPEC
     if architectures := gpus.wanted_architectures():
         yield cuda_spec(architectures)
 
@@ -69,8 +88,8 @@ def _setup() -> Iterator[tuple[str, object]]:
     yield "torch", f"{torch.__version__}, CUDA {torch.version.cuda or 'not included'}"
     yield "processor", f"{processor()}, {torch.get_num_threads()} threads"
     yield "compiler", _program(toolchain.compiler)
-    yield "ninja", _program(toolchain.ninja)
-    yield "nvcc", _program(toolchain.nvcc, line=-1)
+    yield "ninja", _program(lambda: [toolchain.ninja()])
+    yield "nvcc", _program(lambda: [find_toolkit().nvcc], line=-1)
     cudnn = torch.backends.cudnn
     presence = f"present, version {cudnn.version()}" if cudnn.is_available() else "not present"
     yield "cuDNN", f"{presence}; {'enabled' if cudnn.enabled else 'disabled'} in torch's settings"
@@ -84,6 +103,7 @@ def _check_device(device: torch.device) -> bool:
     _show(str(device), f"{backend.name} backend: {backend.reason}")
     if backend.library is not None:
         _show("library", backend.library)
+        _show("autograd", "the C++ node" if backend.node else "Python only: see the build logs")
     checks = self_check(device)
     failures = [check for check in checks if not check.passed]
     status = "FAILED" if failures else "passed"

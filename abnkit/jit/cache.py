@@ -33,9 +33,9 @@ class Entry:
         # Beside the folder, so that removing the folder under the lock leaves the lock alone.
         return self.folder.with_name(self.folder.name + ".lock")
 
-    @property
-    def failure(self) -> Path:
-        return self.folder / "failure.txt"
+    def failure(self, fingerprint: str) -> Path:
+        """The log of a build that failed with those tools. Machines may share a cache."""
+        return self.folder / f"failed-{fingerprint}.log"
 
     def library(self) -> Path | None:
         """The published library, if it is whole. Loading a truncated one would crash."""
@@ -48,7 +48,7 @@ class Entry:
     def publish(self, built: Path) -> Path:
         """Moves a library in with one rename. Its name is its checksum."""
         published = built.replace(self.folder / f"{_digest(built)}.so")
-        for other in self.folder.glob("*.so"):
+        for other in (*self.folder.glob("*.so"), *self.folder.glob("failed-*.log")):
             if other != published:
                 other.unlink(missing_ok=True)
         return published

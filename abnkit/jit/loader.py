@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from abnkit.jit import cache
-from abnkit.jit.builder import announce, build
+from abnkit.jit.builder import Tools, announce, build, recorded_failure
 from abnkit.jit.cache import Entry
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec
@@ -40,7 +40,7 @@ def rebuild(spec: BuildSpec) -> Path:
     """Builds afresh, for later processes. The cached library stays if the build fails."""
     entry = Entry(cache.writable_root() / spec.key)
     with _locked(entry):
-        return build(spec, entry)
+        return build(spec, entry, Tools.for_spec(spec))
 
 
 def clear_cache() -> int:
@@ -53,28 +53,15 @@ def clear_cache() -> int:
 
 
 def _build_once(spec: BuildSpec, entry: Entry, unusable: Path | None) -> Path:
-    """Of the processes that come at once, one builds, and the others share its outcome."""
-    earlier_failure = _failure_stamp(entry)
+    """Of the processes that come at once, one builds. Later ones share its outcome too."""
     with _locked(entry):
         library = entry.library()
         if library is not None and library != unusable:
             return library
-        if _failure_stamp(entry) not in (None, earlier_failure):
-            raise BuildError(entry.failure.read_text(encoding="utf-8"))
-        try:
-            library = build(spec, entry)
-        except BuildError as error:
-            if entry.log.exists():
-                entry.failure.write_text(str(error), encoding="utf-8")
-            raise
-        entry.failure.unlink(missing_ok=True)
-        return library
-
-
-def _failure_stamp(entry: Entry) -> int | None:
-    with suppress(OSError):
-        return entry.failure.stat().st_mtime_ns
-    return None
+        tools = Tools.for_spec(spec)
+        if (failure := entry.failure(tools.fingerprint)).exists():
+            raise recorded_failure(failure)
+        return build(spec, entry, tools)
 
 
 @contextmanager

@@ -195,13 +195,14 @@ def test_doctor_catches_a_wrong_kernel(monkeypatch, capsys):
 
 
 def test_doctor_rebuilds_and_clears(tmp_path, monkeypatch, capsys):
-    def build(spec, entry):
+    def build(spec, entry, tools):
         entry.folder.mkdir()
         return entry.folder
 
     monkeypatch.setenv("ABNKIT_CACHE", str(tmp_path))
     monkeypatch.setattr(loader, "build", build)  # tests/jit runs the real one
     assert main(["doctor", "--rebuild"]) == 0
-    assert any(path.is_dir() for path in tmp_path.iterdir())
+    built = {path.name.split("-")[0] for path in tmp_path.iterdir() if path.is_dir()}
+    assert built >= {f"abnkit_{BEST}", "abnkit_node"}
     assert main(["doctor", "--clear-cache"]) == 0
     assert not any(path.is_dir() for path in tmp_path.iterdir())

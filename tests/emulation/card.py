@@ -38,7 +38,7 @@ class Machine(ctypes.Structure):
 @cache
 def emulated_backend(name="emulated", root=ROOT):
     """The backend, and the machine that it runs on."""
-    if platform.system() != "Linux" or "clang" in toolchain.version_text(toolchain.compiler()):
+    if platform.system() != "Linux" or "clang" in toolchain.version_text(*toolchain.compiler()):
         pytest.skip("the emulation needs GCC on Linux")
     spec = BuildSpec(
         f"abnkit_{name}",

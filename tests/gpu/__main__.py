@@ -18,6 +18,7 @@ import torch
 
 import abnkit
 from abnkit.jit import toolchain
+from abnkit.jit.toolkit import USUAL_HOME, find_toolkit
 from abnkit.lab.common import results
 from tests.processes import ROOT
 
@@ -53,7 +54,8 @@ def stage(command, seconds, **variables):
 
 
 def sanitizer_stages():
-    path = os.pathsep.join([toolchain.search_path(), f"{toolchain.cuda_home()}/bin"])
+    homes = os.environ.get("CUDA_HOME", USUAL_HOME), find_toolkit().home  # a wheel's has none
+    path = os.pathsep.join([toolchain.search_path(), *(f"{home}/bin" for home in homes)])
     program = shutil.which("compute-sanitizer", path=path)
     for tool in ("memcheck", "racecheck", "synccheck"):
         if program is None:

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from abnkit.jit import gpus, toolchain
+from abnkit.jit import gpus
 from abnkit.jit.spec import cuda_spec
-from abnkit.ops import backends
 from tests.processes import run
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
@@ -60,11 +59,11 @@ def test_binding_compiles_without_warnings(tmp_path, binding):
     subprocess.run([*command, "-o", tmp_path / "binding.o"], check=True)
 
 
-@needs_nvcc
 @pytest.mark.skipif(
     torch.version.cuda is None, reason="needs a CUDA build of torch: make test-full"
 )
 def test_import_builds_links_and_registers_the_extension():
+    """With NVIDIA's wheels under `make test-full`, or with the toolkit in CUDA_HOME."""
     code = """
 import ctypes, torch
 real = ctypes.CDLL
@@ -101,49 +100,3 @@ def test_architectures(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert gpus.wanted_architectures() == ""
     assert cuda_spec("8.6").key != cuda_spec("9.0").key
-
-
-@pytest.mark.parametrize(
-    ("release", "cause"), [(None, "nvcc was not found"), ("11.8", "is CUDA 11.8, but torch")]
-)
-def test_missing_or_mismatched_nvcc_warns_once(tmp_path, monkeypatch, release, cause):
-    if release:
-        (tmp_path / "bin").mkdir()
-        (tmp_path / "bin" / "nvcc").write_text(f"#!/bin/sh\necho release {release}, V{release}\n")
-        (tmp_path / "bin" / "nvcc").chmod(0o755)
-    for name, value in [
-        ("CUDA_HOME", tmp_path),
-        ("ABNKIT_CACHE", tmp_path),
-        ("ABNKIT_BACKEND", ""),
-    ]:
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(gpus, "nvml_capabilities", lambda: [(9, 0)])
-    monkeypatch.setattr(backends, "_cuda", None)
-    with pytest.warns(UserWarning, match=f"{cause}.*Install the CUDA 13.0 toolkit") as warned:
-        chosen = [backends._choose(torch.device("cuda", index)) for index in range(2)]
-    assert len(warned) == 1
-    assert [(backend.name, backend.asynchronous) for backend in chosen] == [("reference", True)] * 2
-
-
-@needs_nvcc
-def test_toolkit_is_found_behind_a_wrapper(tmp_path, monkeypatch):
-    release = re.search(r"release ([\d.]+)", toolchain.version_text("nvcc"))[1]
-    monkeypatch.setattr(torch.version, "cuda", release)
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "nvcc").write_text(f'#!/bin/sh\nexec {shutil.which("nvcc")} "$@"\n')
-    (tmp_path / "bin" / "nvcc").chmod(0o755)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert Path(toolchain.cuda_home(), "include", "cuda_runtime.h").exists()
-
-
-def test_card_newer_than_nvcc_gets_ptx(tmp_path, monkeypatch):
-    (tmp_path / "nvcc").write_text("#!/bin/sh\necho sm_80 sm_90\n")
-    (tmp_path / "nvcc").chmod(0o755)
-    monkeypatch.setattr(toolchain, "nvcc", lambda: tmp_path / "nvcc")
-    assert toolchain.gencode_flags("8.0;12.1") == [
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=compute_90",
-    ]
-    assert toolchain.gencode_flags("Hopper") == toolchain.gencode_flags("") == []

@@ -89,4 +89,4 @@ def test_avx512_sources_compile_where_they_cannot_run():
     include = Path(torch.__file__).parent / "include"
     flags = [*spec.flags, "-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
     sources = [spec.root / name for name in spec.sources]
-    subprocess.run([toolchain.compiler(), *flags, "-isystem", include, *sources], check=True)
+    subprocess.run([*toolchain.compiler(), *flags, "-isystem", include, *sources], check=True)

@@ -3,8 +3,12 @@
 import dataclasses
 import os
 import platform
+import re
+import shutil
 import signal
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,7 +125,7 @@ def test_bad_library_is_rebuilt(tiny, damage):
     assert tiny.library().stat().st_size > 5000
 
 
-def test_failure_is_shared_by_those_who_waited_and_not_remembered(tiny, tmp_path):
+def test_failure_is_shared_by_those_who_waited_and_by_later_imports(tiny, tmp_path):
     go = tmp_path / "go"
     wait = f"while [ ! -e {go} ]; do sleep 0.1; done; echo error: out of luck; exit 1"
     failing = script(tmp_path / "c++", f'case "$*" in *tiny.cpp*) {wait};; esac\nexec c++ "$@"')
@@ -131,9 +135,57 @@ def test_failure_is_shared_by_those_who_waited_and_not_remembered(tiny, tmp_path
     assert "waiting" in second.stderr.readline()
     go.touch()
     errors = [finish(process, 1)[1] for process in (first, second)]
-    assert all("out of luck" in error and "build.log" in error for error in errors)
-    assert "compiling" not in errors[1]
-    assert tiny.builds()
+    assert all("out of luck" in error and "doctor --rebuild" in error for error in errors)
+    later = finish(tiny.start(CXX=failing), 1)[1]
+    assert "compiling" not in errors[1] + later
+    log = Path(re.search(r"The log is (.*?\.log)", later)[1])
+    assert "out of luck" in log.read_text()
+    assert tiny.builds()  # with another compiler
+    assert not log.exists()
+
+
+@pytest.mark.parametrize("cure", ["rebuild", "log", "source", "compiler", "MAX_JOBS", "accident"])
+def test_failed_build_is_tried_again(tiny, tmp_path, monkeypatch, cure):
+    broken = tmp_path / "broken"
+    broken.write_text("No space left on device" if cure == "accident" else "error: out of luck")
+    body = f'case "$*" in *tiny.cpp*) cat {broken} && exit 1;; esac\nexec c++ "$@"'
+    monkeypatch.setenv("CXX", str(script(tmp_path / "c++", body)))
+    with pytest.raises(BuildError, match="cut short" if cure == "accident" else "out of luck"):
+        loader.load(tiny.spec)
+    broken.unlink()
+    if cure != "accident":
+        with pytest.raises(BuildError, match="out of luck"):
+            loader.load(tiny.spec)
+    cures = {
+        "rebuild": lambda: loader.rebuild(tiny.spec),
+        "log": lambda: next(tiny.cache.glob("*/failed-*.log")).unlink(),
+        "source": lambda: tiny.set_header("#define ANSWER 7"),
+        "compiler": lambda: script(tmp_path / "c++", body),
+        "MAX_JOBS": lambda: monkeypatch.setenv("MAX_JOBS", "7"),
+        "accident": lambda: None,
+    }
+    cures[cure]()
+    assert loader.load(tiny.spec) == tiny.library()
+
+
+@pytest.mark.parametrize("form", ["{launcher!r} c++ -DUNUSED", "{compiler}"])
+def test_compiler_may_have_a_launcher_or_a_space(tiny, tmp_path, monkeypatch, form):
+    calls = tmp_path / "calls"
+    launcher = script(tmp_path / "my launcher", f'echo "$*" >> {calls}; exec "$@"')
+    compiler = script(tmp_path / "my c++", f'exec "{launcher}" c++ "$@"')
+    monkeypatch.setenv("CXX", form.format(launcher=str(launcher), compiler=compiler))
+    loader.load(tiny.spec)
+    assert "tiny.cpp" in calls.read_text() and "-shared" in calls.read_text()
+
+
+@pytest.mark.skipif(not shutil.which("ccache"), reason="ccache is not on PATH")
+def test_ccache_serves_a_second_build(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "ccache g++")
+    monkeypatch.setenv("CCACHE_DIR", str(tmp_path / "ccache"))
+    for _ in range(2):
+        loader.rebuild(tiny.spec)
+    counts = subprocess.check_output(["ccache", "--print-stats"], text=True)
+    assert re.search(r"_cache_hit\s+1", counts)
 
 
 def test_read_only_home(tiny, tmp_path):
