@@ -1,10 +1,14 @@
-"""The recorder's uses of PyTorch's private interface. tests/remat/test_private.py pins each."""
+"""This package's uses of PyTorch's private interface. tests/remat/test_private.py pins each."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import _C, Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from abnkit._torch_private import Function
 
 __all__ = ["TorchDispatchMode"]
 
@@ -42,3 +46,27 @@ def current_stream(device: torch.device) -> int:
 def is_sharded(model: nn.Module) -> bool:
     """Whether either kind of FSDP may free some of its parameters."""
     return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
+
+
+def runs_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler right now."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@cache
+def add_joint_graph_pass(op: Any, rewrite: Callable[[Any], None]) -> None:
+    """Has Inductor call `rewrite` on each graph that holds `op`, before it is partitioned."""
+    from torch._inductor.fx_passes.joint_graph import patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=patterns)  # type: ignore[arg-type, unused-ignore]
+    register(lambda match, *_: rewrite(match.graph))
+
+
+def is_in_backward(node: Any) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_in_checkpoint(node: Any) -> bool:
+    return "recompute" in node.meta

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from abnkit.nn import DataParallel
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat.budgets import Budget
+from abnkit.remat.compiled import warn_in_compiled_code
 from abnkit.remat.planner import Planner, StepPlan
 from abnkit.remat.scope import is_checkpointed
 from abnkit.remat.tape import active
@@ -55,6 +56,12 @@ class PlannedForward(BoundForward):
 
     __slots__ = ()
     enter, is_followed = _run_planned, False
+
+    @staticmethod
+    def enter_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled() and not plain_ops_needed():
+            warn_in_compiled_code(_COMPILED)
+        return FusingForward.enter_compiled(module, args, kwargs)
 
 
 def planner_of(module: nn.Module) -> Planner | None:
@@ -128,6 +135,10 @@ def _unmet(budget: Budget, plan: StepPlan) -> str:
     )
 
 
+_COMPILED = (
+    "This model's budget is off under torch.compile, where it saves only what convert does with "
+    "no budget. Results are right. Run it uncompiled for the budget to hold."
+)
 _IN_A_CHECKPOINT = (
     "This model's budget is off, because it runs inside a checkpoint, which decides what is kept. "
     "Results are right. Remove the checkpoint, or give the budget to the module around it."

@@ -55,12 +55,15 @@ class BoundForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            module = self._module()
-            return type(module).forward(module, *args, **kwargs)  # type: ignore[union-attr]
+            return type(self).enter_compiled(self._module(), args, kwargs)
         module = self.owner(module_that_calls())
         if vars(module) is not self._state and vars(module).get("forward") is self:
             self.install(module)  # it has taken over another's attributes
         return type(self).enter(module, self.original(module), args, kwargs)
+
+    @staticmethod
+    def enter_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return type(module).forward(module, *args, **kwargs)
 
     def is_of(self, state: dict[str, Any]) -> bool:
         """Whether these are the attributes of its own module, and no other has taken them over."""

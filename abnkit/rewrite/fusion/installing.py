@@ -13,6 +13,7 @@ from abnkit._pickles import pickled_stably
 from abnkit._torch_private import is_replica, never_compiled
 from abnkit.nn import ABN, ABNSync
 from abnkit.ops.dispatch import plain_ops_needed
+from abnkit.remat.compiled import rebuildable
 from abnkit.remat.guards import GuardedRecompute, unguarded
 from abnkit.rewrite._private import BatchNorm, compiler_is_loaded
 from abnkit.rewrite.fusion.bindings import BoundForward, installed_on
@@ -42,7 +43,7 @@ def _enter(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if torch.compiler.is_compiling() or plain_ops_needed():
         # A norm's own forward would call F.batch_norm, which does not synchronise.
         if not (isinstance(module, GuardedNorm) and module._synchronises()):
-            return forward(*args, **kwargs)
+            return _marked(module, forward(*args, **kwargs), args)
         return _evaluate_eagerly(module, forward, args, kwargs)
     if not hasattr(module, "_abnkit"):  # reverted, while something kept its forward
         return forward(*args, **kwargs)
@@ -54,6 +55,15 @@ class FusingForward(BoundForward):
 
     __slots__ = ()
     enter = _enter
+
+    @staticmethod
+    def enter_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _marked(module, type(module).forward(module, *args, **kwargs), args)
+
+
+def _marked(module: Any, out: Any, args: tuple[Any, ...]) -> Any:
+    is_norm = torch.compiler.is_compiling() and isinstance(module, (GuardedNorm, *SAMPLE_NORMS))
+    return rebuildable(out, args[0]) if is_norm and args else out
 
 
 def _run_unguarded(_: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:

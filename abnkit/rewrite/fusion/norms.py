@@ -19,6 +19,7 @@ from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.formulas import wide_dtype
 from abnkit.ops.layout import is_dense
+from abnkit.remat.compiled import rebuildable
 from abnkit.remat.guards import unguarded
 from abnkit.rewrite._private import BatchNorm, buffers_of, suggested_format
 from abnkit.rewrite.fusion.known import ActivationCall
@@ -178,7 +179,7 @@ class Site:
     def run(self, stopped_by: str, stays_unmodified: bool = False) -> Tensor:
         outcome, norm = self.outcome(stopped_by, stays_unmodified), self.norm
         if torch.compiler.is_compiling():
-            return self._run(outcome.inverts, compiling=True)
+            return rebuildable(self._run(outcome.inverts, compiling=True), self.x)  # type: ignore[no-any-return]
         norm._record.outcome = outcome
         is_cut_off = outcome.activation == "identity" and stopped_by.startswith(_CUT_OFF)
         note_call(norm._record, is_cut_off)
