@@ -59,10 +59,10 @@ def in_function_transform() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_ordinary_eager() -> bool:
-    """Whether no tracer, transform or dispatch mode is active, and this is no recomputation."""
+def is_ordinary_eager(own_modes: int = 0) -> bool:
+    """Whether no tracer, transform or other dispatch mode is active, nor a recomputation."""
     return not (
-        _C._len_torch_dispatch_stack()
+        _C._len_torch_dispatch_stack() != own_modes
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C._is_tracing()

@@ -21,9 +21,11 @@ from abnkit.functional.overwriting import is_overwritable
 from abnkit.functional.saved_form import bits_to_save, residual_to_save
 from abnkit.ops.backends import chosen
 from abnkit.ops.node import PYTHON_OPS
+from abnkit.ops.recording import recording
 from abnkit.remat.recipes import Output, Private
 from abnkit.remat.scope import Scope, unpack
 from abnkit.remat.storages import before_write
+from abnkit.remat.tape_scope import TapeScope
 
 _PLAIN = frozenset({NoneType, Tensor, nn.Parameter})
 _KEY = "abnkit"  # in the node's metadata
@@ -33,7 +35,7 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
     """None, with nothing written, for any other call. For eager code under `unguarded`."""
     x, residual, weight, bias, (mean, var, batches, _), options, invert, inplace = call
     owner, training, momentum, eps, activation, param, absolute, _ = options
-    if type(x) is not Tensor or not private.is_ordinary_eager():
+    if type(x) is not Tensor or not private.is_ordinary_eager(recording.is_on):
         return None
     if not _PLAIN.issuperset(map(type, (residual, weight, bias, mean, var, batches))):
         return None
@@ -44,7 +46,14 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
         return None
     is_private, invert = inplace and not invert, invert and options.invertible
     scope = None if hooks is None else hooks[0]
-    if scope is not None and (type(scope) is not Scope or not scope.is_plain or invert):
+    if recording.is_on:
+        if (
+            invert
+            or type(scope) is not TapeScope
+            or not (scope.takes_node() and needs_gradient(call))
+        ):
+            return None
+    elif scope is not None and (type(scope) is not Scope or not scope.is_plain or invert):
         return None
     if absolute and weight is not None:
         if not weight.is_floating_point():
@@ -74,7 +83,9 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
         *(training, momentum, eps, activation, param, limit, capacity, overwrite),
         *(bits, read is not None),
     )
-    if scope is not None and differentiable:
+    if type(scope) is TapeScope:
+        out, output = scope.run_node(backend.node, arguments, backend.kernels.rebuild, is_private)
+    elif scope is not None and differentiable:
         out, output = _run_in_scope(backend, arguments, options, scope, is_private)
     else:
         (out, _, slots, *_), output = backend.node(*arguments, False), None

@@ -14,6 +14,7 @@ __all__ = ["TorchDispatchMode"]
 
 no_dispatch_modes = _C._DisableTorchDispatch
 no_function_modes = _C.DisableTorchFunction
+set_grad_enabled = _C._set_grad_enabled
 no_autocast = _C._DisableAutocast
 next_node_number = _C._autograd._get_sequence_nr  # on this thread
 assert_on_device = torch._assert_async  # raises on a CPU, and does not make a GPU's host wait
@@ -37,6 +38,14 @@ def count_tensors_on(storage: UntypedStorage) -> int:
 def schema_of(op: Any) -> Any:
     """None for a higher-order op."""
     return getattr(op, "_schema", None)
+
+
+@cache
+def direct(op: Any) -> Any:
+    """The quickest way to call it: a convolution's own binding takes half the host's time."""
+    if op is torch.ops.aten.convolution.default:
+        return torch.convolution
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def current_stream(device: torch.device) -> int:

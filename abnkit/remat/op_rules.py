@@ -137,6 +137,7 @@ _OWN: dict[str, Remaker] = {
 }
 
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+UPDATING_STATISTICS = (*_BATCH_NORMS, "batch_norm_gather", "batch_norm_update")
 _SPECIAL: dict[str, Remaker] = {
     **dict.fromkeys(_BATCH_NORMS, _batch_norm),
     "native_dropout": _dropout,
@@ -216,7 +217,7 @@ def unmarked_writes(rule: Rule, args: Sequence[Any]) -> Sequence[Any]:
     """Running statistics, which these ops update with no word in their schemas."""
     if rule.name in _BATCH_NORMS:
         return args[3:5] if args[5] else ()
-    return args[1:5] if rule.name.startswith(("batch_norm_gather", "batch_norm_update")) else ()
+    return args[1:5] if rule.name.startswith(UPDATING_STATISTICS) else ()
 
 
 def stock_saves_output(activation: int) -> bool | None:

@@ -16,7 +16,7 @@ SMALL = 2**15  # bytes that are always copied
 class Outside:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._taken: dict[int, tuple[UntypedStorage, dict[Place, Copy | Loan]]] = {}
+        self.taken: dict[int, tuple[UntypedStorage, dict[Place, Copy | Loan]]] = {}
         self._loans: list[weakref.ref[Loan]] = []
         self.copied = 0  # bytes
 
@@ -28,10 +28,10 @@ class Outside:
         self, tensor: Tensor, storage: UntypedStorage, is_volatile: bool, saving: int
     ) -> Copy | Loan | None:
         """None where a copy would cost about the `saving`, in bytes, of dropping the result."""
-        place, found = place_of(tensor), self._taken.get(id(storage))
+        place, found = place_of(tensor), self.taken.get(id(storage))
         if found is not None and (taken := found[1].get(place)) is not None:
             return taken
-        size = span_of(tensor) * tensor.element_size()
+        size = tensor.nbytes if tensor.is_contiguous() else span_of(tensor) * tensor.element_size()
         is_volatile = is_volatile or storages.is_exposed(tensor)
         is_weight = size > max(SMALL, saving // 32) and is_parameter(tensor)
         if is_weight and not (is_volatile or tensor.is_inference()) and self._may_borrow:
@@ -43,18 +43,18 @@ class Outside:
         else:
             return None
         if not is_volatile:
-            self._taken.setdefault(id(storage), (storage, {}))[1][place] = taken
+            self.taken.setdefault(id(storage), (storage, {}))[1][place] = taken
         return taken
 
     def before_write(self, storage: UntypedStorage) -> None:
-        if (found := self._taken.pop(id(storage), None)) is not None:
+        if (found := self.taken.pop(id(storage), None)) is not None:
             for taken in found[1].values():
                 if isinstance(taken, Loan):
                     taken.take_copy()
 
     def seal(self) -> None:
         """Vouches for the loans that some replay still needs."""
-        self._taken.clear()
+        self.taken.clear()
         for found in self._loans:
             if (loan := found()) is not None:
                 loan.seal()

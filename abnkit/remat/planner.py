@@ -14,8 +14,9 @@ from abnkit.remat.graph import Graph
 from abnkit.remat.guards import tensors_among
 from abnkit.remat.scope import enclosing_hooks
 from abnkit.remat.search import Solution, quickest
-from abnkit.remat.tape import Guide, Tape
+from abnkit.remat.tape import Tape
 from abnkit.remat.tape_scope import recorded
+from abnkit.remat.trail import Guide
 
 MOST_PLANS = 32
 _HEADROOM = 0.9  # of free memory, for fragmentation and for what the model of memory misses

@@ -3,8 +3,7 @@
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,15 +12,30 @@ from abnkit._torch_private import backward_id
 from abnkit.remat import _private as private
 from abnkit.remat.graph import Phase, Schedule
 from abnkit.remat.recipes import modified_error
-from abnkit.remat.values import Place, TapeValue, make, run_replay
+from abnkit.remat.values import Place, TapeValue, make, remake
 from abnkit.remat.version_check import VersionCheck
 
 
-@contextmanager
-def replaying() -> Iterator[None]:
-    """The recorded ops are those that autocast had already chosen."""
-    with torch.no_grad(), private.no_autocast(), private.no_function_modes():
-        yield
+class replaying:
+    """A context for recorded ops, which are those that autocast had already chosen."""
+
+    __slots__ = ("_autocast", "_grad", "_modes")
+
+    def __enter__(self) -> None:
+        self._grad, self._autocast = torch.is_grad_enabled(), private.no_autocast()
+        self._modes = private.no_function_modes()
+        self._modes.__enter__()
+        self._autocast.__enter__()
+        private.set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        private.set_grad_enabled(self._grad)
+        self._autocast.__exit__(*error)
+        self._modes.__exit__(*error)
+
+
+def _gone() -> None:
+    return None
 
 
 class Playback:
@@ -40,10 +54,6 @@ class Playback:
     def follow(self, schedule: Schedule) -> None:
         self._phases, self._replayed = schedule.phases, schedule.replayed
         self._held_at_first = schedule.kept & schedule.replayed
-
-    def alive(self, index: int) -> TapeValue | None:
-        found = self.values.get(index)
-        return None if found is None else found()
 
     def fetch(self, reference: "Reference", value: TapeValue) -> Tensor:
         with self._lock, replaying():
@@ -64,7 +74,7 @@ class Playback:
                 self.is_replaying = False
 
     def _advance(self, backward: int, step: int) -> None:
-        phases = self._phases
+        phases, values = self._phases, self.values
         if backward != self._backward:
             if self._next:
                 self._rewind()
@@ -73,19 +83,15 @@ class Playback:
             phase = phases[self._next]
             self._next += 1
             for index, spent in phase.replays:
-                self._replay(index, spent)
-            if phase.step == step:
-                self._hand_out(phase)
-            self._drop(phase.drops)
-
-    def _replay(self, index: int, spent: tuple[int, ...]) -> None:
-        value = self.alive(index)
-        if value is not None and value.replay is not None and not value.is_held():
-            if all(map(TapeValue.is_held, value.replay.sources)):
-                run_replay(value, spent)
-            else:
-                make([value])
-        self._drop(spent)
+                value = values.get(index, _gone)()
+                if value is not None and value.replay is not None and value.tensor is None:
+                    remake(value, spent)
+                if spent:
+                    self._drop(spent)
+            if phase.drops:
+                if phase.step == step:
+                    self._hand_out(phase)
+                self._drop(phase.drops)
 
     def _hand_out(self, phase: Phase) -> None:
         """So that autograd is the only owner of what this step is the last to need."""
@@ -97,14 +103,14 @@ class Playback:
 
     def _drop(self, indices: "tuple[int, ...] | frozenset[int]") -> None:
         for index in indices:
-            if (value := self.alive(index)) is not None:
-                value.drop()
+            if (value := self.values.get(index, _gone)()) is not None:
+                value.tensor = value.handed = None
 
     def _rewind(self) -> None:
         """For another backward pass through a graph that was retained."""
         self._next = 0
         self._drop(self._replayed - self._held_at_first)
-        make(filter(None, map(self.alive, self._held_at_first)))
+        make(filter(None, (self.values.get(index, _gone)() for index in self._held_at_first)))
 
 
 class Reference:
@@ -116,12 +122,17 @@ class Reference:
     )
 
     def __init__(
-        self, playback: Playback, step: int, value: TapeValue, place: Place, check: VersionCheck
+        self,
+        playback: Playback,
+        step: int,
+        value: TapeValue,
+        place: Place,
+        check: VersionCheck | None,
+        is_pinned: bool,
     ) -> None:
-        self.playback, self.step, self.place = playback, step, place
+        self.playback, self.step, self.place, self.check = playback, step, place, check
         self.value: TapeValue | None = value
-        self.check: VersionCheck | None = check
-        self.is_pinned = False  # to what forward saw, where stock ops would not have saved it
+        self.is_pinned = is_pinned  # to what forward saw, where stock ops would not have saved it
         self.tensor: Tensor | None = None  # in place of `value`, once others may write to it
         self.ready: Tensor | None = None
         playback.references[step].append(weakref.ref(self))
@@ -132,6 +143,9 @@ class Reference:
         if (value := self.value) is None:
             assert self.tensor is not None
             return self.tensor
+        if (tensor := self.ready) is not None:
+            self.ready = None
+            return tensor
         if value.replay is None and value.tensor is not None and self.place == value.place:
             return value.tensor
         return self.playback.fetch(self, value)

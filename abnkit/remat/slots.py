@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from abnkit._torch_private import version
 from abnkit.remat.playback import Playback, Reference
 from abnkit.remat.values import Place, TapeValue, checksum, tensor_at
+from abnkit.remat.version_check import VersionCheck
 
 VOLATILE = -1  # in place of an index, for a storage that may be written unseen
 
@@ -29,6 +30,12 @@ class StorageSlot(weakref.ref[UntypedStorage]):
     was_audited = False
     is_blank = False
     is_cached = False  # by autocast, which lets no other code have it
+    checked: "tuple[weakref.ref[Tensor], VersionCheck] | None" = None
+
+    def version_check(self, tensor: Tensor) -> VersionCheck:
+        if self.checked is None or self.checked[0]() is not tensor or self.checked[1].modified():
+            self.checked = weakref.ref(tensor), VersionCheck(tensor)
+        return self.checked[1]
 
     def value(self) -> TapeValue | None:
         return self.replayable or (None if self.fixed is None else self.fixed())

@@ -3,15 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from abnkit._torch_private import Hooks
 from abnkit.remat import storages
+from abnkit.remat._private import no_dispatch_modes
 from abnkit.remat.guards import GuardedRecompute
+from abnkit.remat.op_rules import Owned, Remake, Rule
 from abnkit.remat.recipes import Checked, Handed, Output, Own, SavedTensor, Span
 from abnkit.remat.scope import Scope
 from abnkit.remat.tape import Tape, active
+
+
+def _rebuilt(op: Any, args: Sequence[Any], kwargs: dict[str, Any], out: Tensor) -> list[Remake]:
+    return [Remake(out, op, args, activation=args[3])]
+
+
+_LAYER = Rule("forward", _rebuilt, needs_grad_mode=False)
 
 
 class TapeScope(Scope):
@@ -31,7 +41,8 @@ class TapeScope(Scope):
     def __call__(self, tensor: Tensor) -> SavedTensor:
         if self._announced and (announced := self._announced.pop(id(tensor), None)) is not None:
             return announced(tensor)
-        if self._tape is not None and (reference := self._tape.save(tensor, is_pinned=False)):
+        tape = None if type(tensor) is nn.Parameter else self._tape
+        if tape is not None and (reference := tape.save(tensor, False)):
             return reference
         return Checked(tensor) if self.outer is None else Handed(tensor, self.outer)
 
@@ -50,11 +61,43 @@ class TapeScope(Scope):
                 self._announced[id(tensor)] = partial(self._own, output)
         return output
 
+    def takes_node(self) -> bool:
+        """Whether the tape is recording here, and can be told of a call of the C++ node."""
+        tape = self._tape
+        return tape is not None and not self.is_excluded and not self.bits and self.is_plain
+
+    def run_node(
+        self,
+        node: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        rebuild: Callable[..., Tensor],
+        is_private: bool,
+    ) -> tuple[Tensor | None, Output]:
+        """The tape takes it for one call of `rebuild`, and never sees the ops inside."""
+        tape, output, (x, residual) = self._tape, Output(None, self.span), arguments[:2]
+        assert tape is not None
+        with no_dispatch_modes():
+            call = tape.before(_LAYER, (x, residual), {})
+            tape.before_updates(arguments[4:8])
+            self._announced[id(residual)] = self._source
+            self._announced[id(x)] = partial(self._source, is_private=is_private)
+            try:
+                out, table, _, witness, *_ = node(*arguments, True)
+            finally:
+                self._announced.clear()
+            if out is not None:
+                call.args = x, residual, Owned(table), *arguments[11:13]
+                tape.after(call, rebuild, {}, out)
+                output.describe(out, None, witness)
+                storages.add_output(out, output)
+                tape.share_check(out, output.check)
+        return out, output
+
     def _own(self, output: Output, tensor: Tensor) -> SavedTensor:
         return Own(self._source(tensor), output)
 
-    def _source(self, tensor: Tensor) -> SavedTensor:
-        if self._tape is not None and (reference := self._tape.save(tensor, is_pinned=True)):
+    def _source(self, tensor: Tensor, is_private: bool = False) -> SavedTensor:
+        if self._tape is not None and (reference := self._tape.save(tensor, True, is_private)):
             return reference
         return super()._source(tensor)
 

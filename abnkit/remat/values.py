@@ -83,7 +83,12 @@ class ValueView:
         self.value, self.place = value, place
 
     def get(self) -> Tensor:
-        return self.value.at(self.place)
+        value = self.value
+        return (
+            value.tensor
+            if value.tensor is not None and self.place == value.place
+            else value.at(self.place)
+        )
 
 
 class Copy:
@@ -181,10 +186,16 @@ class Replay:
         self.in_place, self.sources = in_place, sources
 
 
-def run_replay(value: TapeValue, spent: Sequence[int] = ()) -> None:
-    """Its sources are held. It may write over one that is `spent`, which is dropped next."""
+def remake(value: TapeValue, spent: Sequence[int]) -> None:
+    """It may write over a source that is `spent`, which is dropped next."""
     replay = value.replay
     assert replay is not None
+    if value.handed is not None:
+        return
+    for source in replay.sources:
+        if source.tensor is None and source.handed is None:
+            make([value])
+            return
     storage = _writable(replay.args[0].value, spent) if replay.in_place else None
     args = [item.get() if type(item) in _GETTERS else item for item in replay.args]
     if kwargs := replay.kwargs:
@@ -231,6 +242,6 @@ def make(targets: Iterable[TapeValue]) -> None:
         passing = [source.index for source in replay.sources if source.index in uses]
         uses.subtract(passing)
         spent = [other for other in passing if not uses[other]]
-        run_replay(missing[index], spent)
+        remake(missing[index], spent)
         for other in spent:
             missing[other].drop()

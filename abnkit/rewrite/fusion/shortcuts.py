@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from abnkit import _module_stack as module_stack
 from abnkit import _torch_private as private
 from abnkit.functional.checks import FLOAT_DTYPES
+from abnkit.ops.recording import recording
 from abnkit.remat.guards import unguarded
 from abnkit.rewrite._private import is_observed
 from abnkit.rewrite.fusion import harmless, known
@@ -66,7 +67,7 @@ class QuickEvaluator(Evaluator):
     def _defers(self, norm: GuardedNorm, item: Deferred) -> bool:
         """For the output of a convolution that nothing else has seen."""
         x = item.tensor
-        if self.waiting or type(x) is not Tensor or not private.is_ordinary_eager():
+        if self.waiting or type(x) is not Tensor or not private.is_ordinary_eager(recording.is_on):
             return False
         with private.no_torch_function():
             if x.dtype not in FLOAT_DTYPES or x.layout is not torch.strided:

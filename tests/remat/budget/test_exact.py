@@ -22,6 +22,7 @@ from tests.remat.budget.models import (
     outcome,
     replays,
     residual,
+    stacked,
     train,
     twins,
 )
@@ -325,6 +326,31 @@ def test_a_large_weight_that_changes_unseen_before_backward_is_an_error(change):
         change(layer.weight.data)
     with pytest.raises(RuntimeError, match=r"has been modified.*Step the optimizer after backward"):
         loss.backward()
+
+
+class Forces(nn.Module):
+    """Differentiates inside forward, as a model of energies does."""
+
+    def __init__(self):
+        super().__init__()
+        self.energy, self.head = residual(2), residual(2)
+
+    def forward(self, x):
+        (forces,) = torch.autograd.grad(self.energy(x).sin().sum(), x, create_graph=True)
+        return self.head(forces)
+
+
+class Peeking(Block):
+    """Reads a norm's statistics before and after it updates them."""
+
+    def forward(self, x):
+        mean = self.bn.running_mean.view(-1, 1, 1)
+        return (super().forward((x + mean).cos()) + mean).sin()
+
+
+@pytest.mark.parametrize("make", [Forces, stacked(Peeking)])
+def test_unusual_forwards(make):
+    assert_steps_agree(*twins(make()), shapes=[()] * 3)
 
 
 class Spoiling(nn.Sequential):
