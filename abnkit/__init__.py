@@ -37,6 +37,7 @@ __all__ = [
     "fold",
     "functional",
     "keep_float32",
+    "monitor_precision",
     "plan_memory",
     "profile_memory",
     "recompute",
@@ -60,6 +61,7 @@ _LAZY_NAMES = {
     "trace_precision": "precision",
     "compare_precision": "precision",
     "keep_float32": "precision",
+    "monitor_precision": "precision",
     "scatter": "functional.scattering",
 }
 
@@ -69,7 +71,7 @@ if _typing.TYPE_CHECKING:
     from abnkit import precision as precision
     from abnkit.functional.scattering import scatter
     from abnkit.memory import plan_memory, profile_memory
-    from abnkit.precision import compare_precision, keep_float32, trace_precision
+    from abnkit.precision import compare_precision, keep_float32, monitor_precision, trace_precision
     from abnkit.precision.float32 import float32_op
     from abnkit.rewrite import convert, fold, revert, summary
 else:

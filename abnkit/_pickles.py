@@ -47,6 +47,7 @@ HOMES = {
     "excluded forward": "rewrite.excluding:ExcludedForward",
     "cast boundary": "precision.casting:_Boundary",
     "float32 region": "precision.regions:Float32Region",
+    "monitor's hook": "precision.monitor.calls:Relay",
     "ResNet": "lab.models.resnets:ResNet",
     "BasicBlock": "lab.models.resnets:BasicBlock",
     "Bottleneck": "lab.models.resnets:Bottleneck",

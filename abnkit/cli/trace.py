@@ -7,22 +7,34 @@ from typing import Any
 
 import torch
 
-from abnkit.cli.arguments import add_flag, listed_names, positive
+from abnkit.cli.arguments import add_flag, flag_of, listed_names, positive
 from abnkit.cli.output import print_written
 from abnkit.cli.workload import add_workload_arguments, positive_number, workload_from
 from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import seeded
 from abnkit.lab.common.parameters import DTYPES, one_of
 from abnkit.lab.studies.traces import DEFAULT_LOSS_SCALE, trace_steps
 from abnkit.lab.workload import Workload
 from abnkit.precision import Policy, PrecisionReport
+from abnkit.precision.monitor.bundles import BundleError, load_bundle, trace_bundle
 
 _AS_BUILT = "as-built"
+_SET_BY_A_BUNDLE = (
+    *("weights", "inputs", "batch", "input_scale", "loss"),
+    *("policy", "dtype", "loss_scale", "optimizer", "steps"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workload_arguments(parser, synthetic=True)
     add = parser.add_argument
+    add(
+        "--bundle",
+        type=Path,
+        metavar="FILE",
+        help="from monitor_precision: replays that step's weights, batch and precision",
+    )
     add_flag(
         parser,
         "policy",
@@ -35,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--autocast-lists",
         type=str.lower,
         choices=("cuda", "cpu"),
-        help="whose op lists autocast follows on a CPU (default: cuda)",
+        help="whose op lists autocast follows on a CPU (default: cuda, or the bundle's)",
     )
     add(
         "--loss-scale",
@@ -49,10 +61,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     workload = replace(workload_from(options), seed=None)
     device = torch.device(workload.device)
-    reports = _trace_policies(workload, device, options)
+    trace = _trace_policies if options.bundle is None else _trace_bundle
+    reports = trace(workload, device, options)
     print()
     print_written(_save(reports, device, options))
     return 0
+
+
+def _trace_bundle(
+    workload: Workload, device: torch.device, options: argparse.Namespace
+) -> dict[str, PrecisionReport]:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name in _SET_BY_A_BUNDLE:
+        if getattr(options, name) != parser.get_default(name):
+            raise InputError(f"{flag_of(name)} cannot be combined with --bundle, which has its own")
+    try:
+        bundle = load_bundle(options.bundle)
+        report = trace_bundle(bundle, workload.stock.model, device, options.autocast_lists)
+    except BundleError as error:
+        raise InputError(str(error)) from error
+    results.prepare_folder(options.out)
+    print(f"== In the run ==\n{bundle['finding']}\n\n== Replayed on {device} ==\n{report}")
+    return {"bundle": report}
 
 
 def _trace_policies(

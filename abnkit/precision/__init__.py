@@ -1,6 +1,7 @@
 """Precision policies, and instruments that find where 16 bits fail in any PyTorch model."""
 
 from abnkit.precision.compare.comparing import compare_precision
+from abnkit.precision.monitor.monitoring import monitor_precision
 from abnkit.precision.policy import Policy
 from abnkit.precision.regions import keep_float32
 from abnkit.precision.stepper import Stepper
@@ -17,5 +18,6 @@ __all__ = [
     "Stepper",
     "compare_precision",
     "keep_float32",
+    "monitor_precision",
     "trace_precision",
 ]

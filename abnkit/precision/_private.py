@@ -75,6 +75,27 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One new vector of tensors of one dtype and device, in one call."""
+    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
+def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """In a few launches on a GPU, and in float32 if the tensors have 16 bits."""
+    return torch._foreach_norm(tensors, 2, torch.float32 if tensors[0].itemsize == 2 else None)
+
+
+def is_sharded_unit(module: torch.nn.Module) -> bool:
+    """Whether either FSDP gathers its weights."""
+    return getattr(module, "_is_fsdp_managed_module", False) is True
+
+
 def flattened_parameters(flat: Any) -> list[torch.Tensor]:
     """The model's own parameters in one of FSDP's flat ones, if it has `use_orig_params`."""
     return list(flat._params or ())

@@ -60,3 +60,12 @@ def test_the_module_inside_a_compiled_one():
 def test_below_autocast():
     with torch.autocast("cpu"), private.below_cpu_autocast():
         assert torch.eye(1).mm(torch.eye(1)).dtype == torch.float32
+
+
+def test_tables_copies_and_norms():
+    norm = nn.BatchNorm1d(2)
+    weights, buffers = private.tensor_tables(norm)
+    assert weights["bias"] is norm.bias and buffers["running_var"] is norm.running_var
+    assert private.flattened([torch.eye(2), torch.tensor(5.0)]).tolist() == [1, 0, 0, 1, 5]
+    assert private.flattened([norm.running_var]).data_ptr() != norm.running_var.data_ptr()
+    assert private.norms_of([torch.full((4,), 60_000.0).half()])[0] == 120_000

@@ -88,6 +88,11 @@ class Finding:
     step: int | None = None  # these two from `monitor_precision`
     rank: int | None = None
 
+    @property
+    def site(self) -> tuple[object, ...]:
+        """The same for each repeat of a fault."""
+        return self.kind, self.op, self.phase, self.module, self.source
+
     def row(self) -> Row:
         """As plain values."""
         texts = {

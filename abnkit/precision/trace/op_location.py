@@ -58,6 +58,7 @@ class _Role(IntEnum):
     OPTIMIZER = auto()
     SCALER = auto()
     RECOMPUTING = auto()
+    REPLAYING = auto()  # what called it is no part of the step
 
 
 @cache
@@ -70,6 +71,7 @@ def _role_of(file: str) -> _Role:
         (_TORCH / "utils/checkpoint.py", _Role.RECOMPUTING),
         (_TORCH, _Role.LIBRARY),
         (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
+        (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
         (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
         *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
         (_ABNKIT / "lab", _Role.USER),  # the built-in models
@@ -85,6 +87,12 @@ def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
     while frame is not None:
         yield frame, -1  # the line number is slow to get, and only one is needed
         frame = frame.f_back
+
+
+def users_line(frame: FrameType | None) -> Source | None:
+    """The innermost outside torch and abnkit."""
+    frames = (f for f, _ in _callers(frame) if _role_of(f.f_code.co_filename) is _Role.USER)
+    return next((Source(f.f_code.co_filename, f.f_lineno) for f in frames), None)
 
 
 class Locator:
@@ -133,6 +141,8 @@ class Locator:
             if code is private.RUN_BACKWARD:
                 break
             role = _role_of(code.co_filename)
+            if role is _Role.REPLAYING:
+                break
             if role is not _Role.USER:
                 if role is not _Role.ABNKIT or source is None:
                     roles.add(role)

@@ -31,8 +31,7 @@ class Suspect:
 
     @property
     def site(self) -> Site:
-        found = self.finding
-        return found.kind, found.op, found.phase, found.module, found.source
+        return self.finding.site
 
 
 @dataclass

@@ -1,0 +1,197 @@
+"""Saves a recorded call with the model's state, and traces it on a new model elsewhere.
+
+A bundle holds tensors and plain values only, so it loads with `weights_only=True`.
+"""
+
+import dataclasses
+import os
+from collections import UserDict, namedtuple
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from abnkit.precision._private import tensor_tables
+from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
+from abnkit.precision.casting import BOUNDARY, REGION, set_boundary
+from abnkit.precision.monitor.calls import ModelCall, ModuleStates
+from abnkit.precision.monitor.diagnosis import autocast_inside, trace_call
+from abnkit.precision.monitor.replay import replaying
+from abnkit.precision.random_state import RandomState
+from abnkit.precision.regions import keep_float32
+from abnkit.precision.trace.findings import Finding
+from abnkit.precision.trace.report import PrecisionReport
+from abnkit.precision.trees import items_of, map_tensors
+
+FORMAT, VERSION = "abnkit.replay", 1
+
+_SCALARS = (bool, int, float, str)
+_KIND = "abnkit kind"  # the key of a dict that stands for an object with fields
+
+
+class BundleError(ValueError):
+    """A bundle cannot be written or read, or is not of this model."""
+
+
+def save_bundle(
+    path: Path, model: nn.Module, call: ModelCall, finding: Finding, loss_scale: float
+) -> None:
+    modules, autocast = dict(model.named_modules()), autocast_inside(call)
+    with replaying(call):  # for the buffers and attributes as they were
+        tensors = _tensors_of(model)
+        attributes = {name: _scalars_of(module) for name, module in modules.items()}
+    random = call.random_state
+    bundle = {
+        "format": FORMAT,
+        "format_version": VERSION,
+        "finding": str(finding),
+        "step": finding.step,
+        "rank": finding.rank,
+        "module": next(name for name, module in modules.items() if module is call.module),
+        "tensors": {name: tensor.detach() for name, tensor in tensors.items()},
+        "trained": [name for name, tensor in tensors.items() if tensor.requires_grad],
+        "attributes": attributes,
+        "casts": {n: vars(m)[BOUNDARY].dtypes for n, m in modules.items() if BOUNDARY in vars(m)},
+        "float32_modules": [name for name, module in modules.items() if REGION in vars(module)],
+        "batch": _plain(call.batch),
+        "gradients": call.gradients,
+        "loss_scale": loss_scale,
+        "autocast": autocast,
+        "autocast_lists": lists_for(model),
+        "random_state": (
+            *random[:3],
+            (random.numpy[0], random.numpy[1].tolist(), *random.numpy[2:]),
+        ),
+    }
+    copies: dict[int, Tensor] = {}
+
+    def on_the_host(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        torch.save(map_tensors(bundle, on_the_host), partial)
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def load_bundle(path: Path) -> dict[str, Any]:
+    try:
+        bundle = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise BundleError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:  # torch raises all sorts for a file that it did not write
+        raise BundleError(f"{path} is damaged, or is no bundle of monitor_precision") from error
+    if not isinstance(bundle, dict) or bundle.get("format") != FORMAT:
+        raise BundleError(f"{path} is no bundle of monitor_precision")
+    if bundle.get("format_version") != VERSION:
+        raise BundleError(
+            f"{path} is a bundle of version {bundle.get('format_version')}, and this abnkit reads "
+            f"version {VERSION}: upgrade abnkit"
+        )
+    return bundle
+
+
+def trace_bundle(
+    bundle: dict[str, Any],
+    model: nn.Module,
+    device: torch.device,
+    autocast_lists: AutocastLists | None = None,
+) -> PrecisionReport:
+    """It gives `model` the bundle's state. Autocast follows the run's lists, unless given."""
+    modules = _load_state(bundle, model, device)
+    batch, gradients = map_tensors((bundle["batch"], bundle["gradients"]), lambda x: x.to(device))
+    module, states = modules[bundle["module"]], ModuleStates.now([*modules.values()])
+    random = RandomState(*bundle["random_state"])
+    call = ModelCall(module, _rebuilt(batch), states, random, device, bundle["autocast"], gradients)
+    with following_lists(autocast_lists or bundle["autocast_lists"]):
+        report, obstacle = trace_call(model, call, max(bundle["loss_scale"], 1))
+    if obstacle is not None and report.first is None:
+        raise BundleError(f"the model failed on the bundle's batch: {obstacle}")
+    return report
+
+
+def _load_state(
+    bundle: dict[str, Any], model: nn.Module, device: torch.device
+) -> dict[str, nn.Module]:
+    modules, own, saved = dict(model.named_modules()), _tensors_of(model), bundle["tensors"]
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name in sorted(own.keys() | saved.keys()):
+        if name not in own or name not in saved:
+            lacking = "the bundle" if name in own else "this model"
+            raise BundleError(f"the bundle is of another model: {lacking} has no {name!r}")
+        is_set = name in weights and not nn.parameter.is_lazy(own[name])
+        if is_set and own[name].shape != saved[name].shape:
+            raise BundleError(
+                f"the bundle is of another model: its {name!r} has the shape "
+                f"{tuple(saved[name].shape)}, and this model's {tuple(own[name].shape)}"
+            )
+    if bundle["module"] not in modules:
+        raise BundleError(f"the bundle is of another model: this has no {bundle['module']!r}")
+    for name, values in saved.items():
+        owner, _, key = name.rpartition(".")
+        if name in weights:
+            if nn.parameter.is_lazy(weights[name]):
+                weights[name].materialize(values.shape)  # type: ignore[attr-defined]
+            weights[name].requires_grad_(False).data = values.to(device)
+            weights[name].requires_grad_(name in bundle["trained"])
+        else:
+            tensor_tables(model.get_submodule(owner))[1][key] = values.to(device)
+    for name, module in modules.items():
+        known, recorded = _scalars_of(module), bundle["attributes"].get(name, {})
+        vars(module).update({key: recorded[key] for key in known.keys() & recorded.keys()})
+        if dtypes := bundle["casts"].get(name):
+            set_boundary(module, *dtypes)
+    keep_float32(model, bundle["float32_modules"])
+    return modules
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Unlike the state dict, it has every buffer and runs no hook."""
+    named = (model.named_parameters, model.named_buffers)
+    return {name: x for tensors in named for name, x in tensors(remove_duplicate=False)}
+
+
+def _scalars_of(module: nn.Module) -> dict[str, Any]:
+    """Such as `training`, or a temperature that the run anneals."""
+    return {k: v for k, v in vars(module).items() if type(v) in _SCALARS and not k.startswith("_")}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (*_SCALARS, Tensor, torch.dtype, torch.device, torch.Size):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        kind = "packed sequence" if isinstance(value, PackedSequence) else "named tuple"
+        return {_KIND: kind, **_plain(value._asdict())}
+    if isinstance(value, tuple | list):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, dict | UserDict) or dataclasses.is_dataclass(value):
+        items = {_plain(key): _plain(item) for key, item in items_of(value).items()}
+        return items if isinstance(value, dict | UserDict) else {_KIND: "dataclass", **items}
+    for scalar in _SCALARS:
+        if isinstance(value, scalar):  # as NumPy's float64 is
+            return scalar(value)
+    raise BundleError(f"the model was given a {type(value).__name__}, which a bundle cannot hold")
+
+
+def _rebuilt(value: Any) -> Any:
+    """Stand-ins with the same fields, since a bundle names no class."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_rebuilt, value))
+    if not isinstance(value, dict):
+        return value
+    items = {key: _rebuilt(item) for key, item in value.items()}
+    kind = items.pop(_KIND, None)
+    if kind == "packed sequence":
+        return PackedSequence(**items | {"batch_sizes": items["batch_sizes"].cpu()})
+    if kind == "named tuple":
+        return namedtuple("Batch", items)(**items)
+    return SimpleNamespace(**items) if kind == "dataclass" else items

@@ -1,0 +1,87 @@
+"""Keeps a bounded history of the samples, and tells which layers are about to overflow."""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from abnkit.precision.monitor.sampling import LayerSample
+from abnkit.precision.trace.findings import module_label
+
+Samples = dict[str, LayerSample]  # of one step, by module
+
+MOST_KEPT = 128
+_WINDOW = 5  # samples that a growth is fitted to
+# A layer is at risk with this much headroom or less, if it will overflow within so many samples.
+# Magnitudes leap early in a healthy run, so far from the limit only a near overflow counts.
+_RISKS = ((4, math.inf), (16, 20), (1024, 3))
+
+
+@dataclass(frozen=True)
+class LayerRisk:
+    """As of the latest sample that was finite."""
+
+    step: int
+    module: str
+    op: str
+    dtype: str
+    largest: float
+    headroom: float
+    steps_left: int | None  # at the present growth; None if it is not growing
+
+    def __str__(self) -> str:
+        text = (
+            f"{module_label(self.module)} has reached {self.largest:.4g} in {self.op} at step "
+            f"{self.step}, a factor of {self.headroom:.2g} under the limit of {self.dtype}"
+        )
+        if self.steps_left is None:
+            return f"{text}."
+        return f"{text}. At its present growth it overflows in about {self.steps_left} steps."
+
+
+class Trends:
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._recent: deque[Samples] = deque(maxlen=_WINDOW)
+        self._spaced: list[Samples] = []
+        self._count, self._stride = 0, 1
+
+    def add(self, samples: Samples) -> None:
+        self._recent.append(samples)
+        if self._count % self._stride == 0:
+            self._spaced.append(samples)
+        self._count += 1
+        if len(self._spaced) > MOST_KEPT:
+            self._spaced, self._stride = self._spaced[::2], 2 * self._stride
+
+    @property
+    def latest(self) -> Samples:
+        return self._recent[-1] if self._recent else {}
+
+    def history(self) -> list[LayerSample]:
+        """Evenly spaced over the run, and the latest."""
+        kept = {id(samples): samples for samples in (*self._spaced, *self._recent)}
+        layers = (layer for samples in kept.values() for layer in samples.values())
+        return sorted(layers, key=lambda layer: layer.step)
+
+    def risks(self) -> list[LayerRisk]:
+        risks = []
+        for now in self.latest.values():
+            if now.headroom > _RISKS[-1][0]:
+                continue
+            left = _steps_left([past[now.module] for past in self._recent if now.module in past])
+            if any(now.headroom <= room and left <= n * self._every for room, n in _RISKS):
+                facts = (now.step, now.module, now.op, now.dtype, now.largest, now.headroom)
+                risks.append((left, LayerRisk(*facts, math.ceil(left) if left < 1e9 else None)))
+        return [risk for _, risk in sorted(risks, key=lambda pair: (pair[0], pair[1].headroom))]
+
+
+def _steps_left(samples: list[LayerSample]) -> float:
+    """By a straight line through the logarithms. Far from the limit, two samples are no trend."""
+    now = samples[-1]
+    samples = [x for x in samples if x.dtype == now.dtype and x.largest > 0]
+    if len(samples) < (2 if now.headroom <= _RISKS[1][0] else 3):
+        return math.inf
+    steps, logarithms = [x.step for x in samples], [math.log(x.largest) for x in samples]
+    growth = statistics.linear_regression(steps, logarithms).slope
+    return math.log(now.headroom) / growth if growth > 0 else math.inf

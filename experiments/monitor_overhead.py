@@ -1,0 +1,91 @@
+"""Times a run with and without abnkit.monitor_precision, a step of each in turn."""
+
+import argparse
+import statistics
+import sys
+from functools import partial
+
+import torch
+from trace_overhead import CASES
+
+import abnkit
+from abnkit.cli.arguments import add_device_and_out, positive
+from abnkit.lab.common import results
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import seconds
+from abnkit.lab.workload.description import synthetic_step
+from abnkit.lab.workload.methods import apply_method
+from abnkit.memory.step import OPTIMIZERS
+from abnkit.reports import Row
+from abnkit.reports.report import text_table
+
+DEFAULT_EVERY = 100
+EVERY = 3  # so that a short run has many samples
+
+
+def trainer(case: str, scaled: bool, device: torch.device):
+    name, shape, method, optimizer_name = CASES[case]
+    torch.manual_seed(0)
+    step = synthetic_step(name, device=device, shape=shape)
+    model = apply_method(step.model, method)
+    optimizer = OPTIMIZERS[optimizer_name](model.parameters(), lr=1e-4)
+    scaler = torch.amp.GradScaler(device.type, 64, enabled=scaled)
+
+    def train() -> None:
+        # A CPU's 16-bit kernels are slow, and would hide the monitor's cost.
+        with torch.autocast(device.type, torch.float16, scaled and device.type == "cuda"):
+            loss = step.loss(step.output())
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return model, optimizer, partial(seconds, train, device)
+
+
+def measure(case: str, scaled: bool, rounds: int, device: torch.device) -> Row:
+    """One model runs both ways, since two copies differ in speed by more than the monitor costs."""
+    model, optimizer, timed = trainer(case, scaled, device)
+    plain, ordinary, sampled = [], [], []
+    for _ in range(rounds + 1):
+        before = timed()
+        with abnkit.monitor_precision(model, optimizer, every=EVERY) as report:
+            with_sample, *_, without = [timed() for _ in range(EVERY)]
+        timed()
+        plain.append((before + timed()) / 2)
+        ordinary.append(without / plain[-1])
+        sampled.append(with_sample / plain[-1])
+        assert report.rows() and not (report.remarks or report.non_finite_steps)
+    usual, sample = (statistics.median(ratios[1:]) for ratios in (ordinary, sampled))
+    return {
+        "case": case,
+        "scaler": scaled,
+        "plain_seconds": statistics.median(plain[1:]),
+        "ordinary_step": usual,
+        "sampled_step": sample,
+        "whole_run": usual + (sample - usual) / DEFAULT_EVERY,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--rounds", type=positive, default=15)
+    parser.add_argument("--no-scaler", action="store_true", help="it then reads the gradients")
+    add_device_and_out(parser)
+    options = parser.parse_args()
+
+    results.prepare_folder(options.out)
+    settings = (not options.no_scaler, options.rounds, options.device)
+    rows = [measure(case, *settings) for case in options.cases]
+    path = options.out / "monitor_overhead.json"
+    record = {"environment": results.environment(options.device), "rounds": options.rounds}
+    results.write_json(path, "monitor_overhead", record | {"rows": rows})
+    print(path, text_table(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except InputError as error:
+        sys.exit(f"error: {error}")
