@@ -1,20 +1,22 @@
 """Calls a function on real gloo ranks of this machine, which talk over the loopback interface.
 
-They are fresh interpreters, because multiprocessing's would import the caller's script again.
+A fresh interpreter starts them, because multiprocessing would import the caller's script again. It
+has computed nothing, so it can fork them, and torch is imported once however many there are.
 """
 
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from datetime import timedelta
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from abnkit.lab.common.errors import InputError
@@ -32,36 +34,59 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> list[Result]:
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="abnkit-ranks-")))
+    with tempfile.TemporaryDirectory(prefix="abnkit-ranks-") as name:
+        folder, command = Path(name), [sys.executable, "-P", "-m", __name__, name, str(ranks)]
         (folder / "work").write_bytes(pickle.dumps(work))
-        processes = []
-        for rank in range(ranks):
-            log = stack.enter_context((folder / f"{rank}.log").open("wb"))
-            command = [sys.executable, "-P", "-m", __name__, str(folder), str(rank), str(ranks)]
-            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        _wait(processes, folder)
+        # It stops the ranks when its stdin closes, so they go with this process however that dies.
+        with (
+            (folder / "log").open("wb") as log,
+            subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log
+            ) as launcher,
+        ):
+            status = launcher.wait()
+        if status:
+            raise RuntimeError((folder / "log").read_text(errors="replace").strip())
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
 
 
-def _wait(processes: list["subprocess.Popen[bytes]"], folder: Path) -> None:
-    while True:
-        statuses = [process.poll() for process in processes]
-        if failures := [
-            f"rank {rank} ended with status {status}:\n"
-            + (folder / f"{rank}.log").read_text(errors="replace")[-2000:]
-            for rank, status in enumerate(statuses)
-            if status
-        ]:
-            raise RuntimeError("\n".join(failures))
-        if None not in statuses:
-            return
-        time.sleep(0.05)
+def _launch(folder: Path, ranks: int) -> str | None:
+    """Returns what went wrong."""
+    lifeline = sys.stdin.fileno()
+    forks = sys.platform == "linux" and not torch.cuda.device_count()
+    if forks:
+        torch.compiler.reset()  # imports dynamo, as every optimizer does
+        pickle.loads((folder / "work").read_bytes())  # and the work's own modules
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    processes = [context.Process(target=_serve, args=(folder, r, ranks)) for r in range(ranks)]
+    try:
+        for rank, process in enumerate(processes):
+            (folder / f"{rank}.log").touch()
+            process.start()
+        while running := [process.sentinel for process in processes if process.exitcode is None]:
+            if _failures(processes, folder) or lifeline in wait([lifeline, *running]):
+                break
+        return _failures(processes, folder)
+    finally:
+        for process in multiprocessing.active_children():
+            process.kill()
+            process.join()
+
+
+def _failures(processes: list[Any], folder: Path) -> str | None:
+    failures = (
+        f"rank {rank} ended with status {process.exitcode}:\n"
+        + (folder / f"{rank}.log").read_text(errors="replace")[-2000:]
+        for rank, process in enumerate(processes)
+        if process.exitcode
+    )
+    return "\n".join(failures) or None
 
 
 def _serve(folder: Path, rank: int, ranks: int) -> None:
+    with (folder / f"{rank}.log").open("wb") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
     work = pickle.loads((folder / "work").read_bytes())
     store = dist.FileStore(str(folder / "store"), ranks)  # type: ignore[attr-defined]
     timeout = timedelta(minutes=5)
@@ -71,4 +96,4 @@ def _serve(folder: Path, rank: int, ranks: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    sys.exit(_launch(Path(sys.argv[1]), int(sys.argv[2])))

@@ -88,7 +88,10 @@ def test_uneven_ranks_follow_float32_on_one_device(report):
         assert training.losses == pytest.approx(report.trainings[0].losses, rel=tolerance)
 
 
-@pytest.mark.parametrize(("policy", "dtype"), [("O3", "float16"), ("O2", "bfloat16")])
+@pytest.mark.parametrize(
+    ("policy", "dtype"),
+    [("O3", "float16"), pytest.param("O2", "bfloat16", marks=pytest.mark.exhaustive)],
+)
 def test_it_learns_the_shapes(best, policy, dtype):
     state = torch.get_rng_state()
     training, _ = VoxelTrainer(VoxelTask(60, 16, 1000, 1, "cpu")).train(

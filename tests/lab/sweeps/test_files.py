@@ -8,6 +8,7 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.description import describe
 from abnkit.lab.sweeps.folder import Folder
 from abnkit.lab.sweeps.report import report_on
+from abnkit.lab.sweeps.series import named_plots
 from tests.lab.sweeps import toys
 from tests.lab.sweeps.helpers import TOY, cells_of, toy
 from tests.processes import ROOT
@@ -203,9 +204,10 @@ def test_cells_on_cuda_need_a_gpu_unless_they_go_to_a_cluster(tmp_path, monkeypa
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "experiments/sweeps").glob("*.toml")), ids=lambda path: path.stem
 )
-def test_each_ready_sweep_has_its_current_results(path, tmp_path):
+def test_each_ready_sweep_has_its_current_results(path):
     folder = ROOT / "experiments/results" / path.stem
     report = report_on(Folder(folder), describe(path).manifest)
     assert {cell.status for cell in report.cells} == {"ok"}
-    figures = {file.name for file in report.save(tmp_path) if file.suffix == ".png"}
-    assert figures and figures <= {file.name for file in folder.iterdir()}
+    plots = named_plots(report)
+    assert plots and all((folder / f"{name}.png").exists() for name in plots)
+    assert all(report.plot(name).axes for name in plots)

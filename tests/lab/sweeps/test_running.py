@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import pytest
@@ -83,38 +84,33 @@ def start_command(folder, sizes):
     return processes.start(f"import sys, abnkit.cli; sys.exit(abnkit.cli.main({arguments}))")
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_a_stopped_sweep_leaves_no_process_and_resumes(tmp_path, stop, status):
-    diary, out = tmp_path / "diary", tmp_path / "out"
-    command = start_command(tmp_path, [1, 2, 3, 4])
-    try:
-        wait_until(lambda: len(starts(diary)) == 3 or command.poll() is not None)
-    finally:
-        command.send_signal(stop)
-    processes.finish(command, status)
-    wait_until(lambda: has_ended(starts(diary)[-1][1]))
-    stopped = read_sweep(out).cells
-    assert [cell.status for cell in stopped] == ["ok", "ok", "pending", "pending"]
-    if stop == signal.SIGKILL:
-        (tmp_path / "gate").touch()
-        resumed = sweep(tmp_path / "a.toml", out).cells
-        assert [size for size, _ in starts(diary)] == [1, 2, 3, 3, 4]
-        assert resumed[:2] == stopped[:2]
-        assert [cell.rows[0]["area"] for cell in resumed] == [1, 4, 9, 16]
+def test_runs_share_a_folder_and_take_over_from_one_that_is_stopped(tmp_path):
+    diary, out, sizes = tmp_path / "diary", tmp_path / "out", [1, 2, 3, 4, 5, 6]
+    killed = start_command(tmp_path, sizes)
+    interrupted = processes.start(killed.args[-1])
 
+    def wait_for_starts(count):
+        wait_until(lambda: len(starts(diary)) == count or killed.poll() or interrupted.poll())
 
-def test_two_runs_share_a_folder(tmp_path):
-    sizes, diary = list(range(3, 11)), tmp_path / "diary"
-    commands = [start_command(tmp_path, sizes)]
-    commands.append(processes.start(commands[0].args[-1]))
-    try:
-        # Each run is now inside a cell, which the other has to pass over.
-        wait_until(lambda: len(starts(diary)) == 2 or any(c.poll() for c in commands))
-    finally:
-        (tmp_path / "gate").touch()
-    for command in commands:
-        assert "8 cells (8 ok)" in processes.finish(command)[0]
-    assert sorted(size for size, _ in starts(diary)) == sizes
+    with ThreadPoolExecutor() as threads:
+        try:
+            # Each run comes to wait inside a cell, which the others have to pass over.
+            wait_for_starts(4)
+            cells = [pid for size, pid in starts(diary) if size >= 3]
+            last = threads.submit(sweep, tmp_path / "a.toml", out)
+            wait_for_starts(5)
+            killed.kill()
+            interrupted.send_signal(signal.SIGINT)
+            processes.finish(killed, -9)
+            assert "the same command resumes" in processes.finish(interrupted, 130)[1]
+            wait_until(lambda: all(map(has_ended, cells)))
+            stopped = read_sweep(out).cells
+        finally:
+            (tmp_path / "gate").touch()
+    assert [cell.status for cell in stopped] == ["ok"] * 2 + ["pending"] * 4
+    assert sorted(size for size, _ in starts(diary)) == [1, 2, 3, 3, 4, 4, 5, 6]
+    assert last.result().cells[:2] == stopped[:2]
+    assert [row["area"] for row in last.result().rows()] == [size**2 for size in sizes]
 
 
 def test_a_folder_holds_one_study(tmp_path):
@@ -161,7 +157,10 @@ def test_a_result_that_cannot_be_written_stays_pending(tmp_path):
     assert len(sweep(source, tmp_path, dry_run=True).planned) == 2
 
 
-@pytest.mark.parametrize(("study", "device"), [("memory", "meta"), ("speed", "cpu")])
+@pytest.mark.parametrize(
+    ("study", "device"),
+    [("memory", "meta"), pytest.param("speed", "cpu", marks=pytest.mark.exhaustive)],
+)
 def test_the_memory_and_speed_studies(tmp_path, study, device):
     grid = {"model": "ResNet8", "method": ["stock", "recompute"], "batch": 2, "resolution": 16}
     report = sweep({"study": study, "grid": grid | {"device": device}}, tmp_path)

@@ -13,10 +13,10 @@ from abnkit.lab.common.measure import relative_error
 from abnkit.lab.common.parameters import parameters_of
 from abnkit.lab.data import load_data
 from abnkit.lab.models.building import ACTIVATIONS, build_model
+from abnkit.lab.studies.ranks import run_on_ranks
 from abnkit.lab.workload.methods import METHODS
 from abnkit.precision import Policy
 from abnkit.reports.figures import png_bytes
-from tests.sync.ranks import Ranks
 from tests.sync.test_experiments import torchrun
 
 OWN = "tests.lab.training.models:"
@@ -66,7 +66,9 @@ def test_checkpointing_has_the_losses_of_stock_layers(stock):
     assert [e.train_loss for e in report.epochs] == [e.train_loss for e in stock[0].epochs]
 
 
-@pytest.mark.parametrize("method", ["inplace", "recompute"])
+@pytest.mark.parametrize(
+    "method", [pytest.param("inplace", marks=pytest.mark.exhaustive), "recompute"]
+)
 def test_sync_replicas_follow_one_device(best, stock, tmp_path, method):
     path = tmp_path / "weights.pt"
     report = short_run(method=method, ranks=4, sync=True, save=path, augment=True)
@@ -88,11 +90,7 @@ def local_run(path):
 
 
 def test_local_processes_follow_local_replicas_and_not_one_device(stock, tmp_path):
-    ranks = Ranks(2)
-    try:
-        first, second = ranks.run(local_run, tmp_path / "processes.pt")
-    finally:
-        ranks.close()
+    first, second = run_on_ranks(partial(local_run, tmp_path / "processes.pt"), 2)
     assert timeless(first) == timeless(second)
     replicas = local_run(tmp_path / "replicas.pt"), tmp_path / "replicas.pt"
     assert_follows(first.rows(), tmp_path / "processes.pt", replicas)
@@ -132,7 +130,7 @@ def test_a_seed_repeats_its_run_and_leaves_the_callers_generator():
     ("settings", "policy"),
     [
         ({"optimizer": "adamw", "policy": "O2", "dtype": "float32"}, "O0 float32"),
-        ({"policy": "O1"}, "O1 float16"),
+        pytest.param({"policy": "O1"}, "O1 float16", marks=pytest.mark.exhaustive),
         ({"dtype": "bf16"}, "O1 bfloat16"),
         ({"policy": "O2", "dtype": "half", "ranks": 2, "sync": True}, "O2 float16"),
         ({"policy": "O3", "dtype": "bfloat16", "method": "inplace"}, "O3 bfloat16"),
@@ -149,6 +147,10 @@ def test_every_policy_learns(best_or_gpu, settings, policy):
     with torch.device("cpu"):
         report = training.run(**model, **recipe | settings, device=device)
     assert report.policy == policy and report.test_accuracy > 0.8
+
+
+def test_a_policy_alone_means_float16():
+    assert training.run(model=OWN + "linear", epochs=1, policy="O1").policy == "O1 float16"
 
 
 def test_divergence_is_reported_and_scores_nothing():
