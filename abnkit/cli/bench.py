@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from abnkit.cli.arguments import add_device_and_out, add_flag, positive
 from abnkit.cli.output import machine, print_written, shown_progress
+from abnkit.lab.bench.budget import BudgetBenchmark, benchmark_budgets
 from abnkit.lab.bench.card import CardBenchmark, benchmark_card_steps
 from abnkit.lab.bench.host import HostBenchmark, benchmark_host
 from abnkit.lab.bench.layers import DTYPES, LAYOUTS, PEERS, LayerBenchmark, benchmark_layers
@@ -12,7 +13,7 @@ from abnkit.lab.bench.steps import StepBenchmark, benchmark_steps
 from abnkit.lab.common import results
 from abnkit.lab.common.parameters import one_of
 
-_PARTS = ("layers", "steps", "card", "host")
+_PARTS = ("layers", "steps", "card", "host", "budget")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batch",
         type=positive,
-        help="default: 32 for layers, 16 for steps, and each case's own for card",
+        help="default: 32 for layers, 16 for steps, and each case's own for card and budget",
     )
     parser.add_argument("--rounds", type=positive, default=9, help="for each case (default: 9)")
     for name, choices in (("layouts", LAYOUTS), ("dtypes", DTYPES)):
@@ -53,13 +54,15 @@ def run(options: argparse.Namespace) -> int:
 
 def _measure(
     part: str, batch: int | None, options: argparse.Namespace
-) -> LayerBenchmark | StepBenchmark | CardBenchmark | HostBenchmark:
+) -> LayerBenchmark | StepBenchmark | CardBenchmark | HostBenchmark | BudgetBenchmark:
     layouts = list(dict.fromkeys(one_of("layout", name, LAYOUTS) for name in options.layouts))
     dtypes = list(dict.fromkeys(one_of("dtype", name, DTYPES) for name in options.dtypes))
     with shown_progress() as progress:
         rest = (options.peers, options.device, progress)
         if part == "host":
             return benchmark_host(options.rounds, options.device, progress)
+        if part == "budget":
+            return benchmark_budgets(batch, options.rounds, *rest)
         if part == "card" or batch is None:
             return benchmark_card_steps(batch, options.rounds, layouts, *rest)
         if part == "layers":

@@ -13,10 +13,12 @@ from abnkit.cli.workload import (
     workload_from,
 )
 from abnkit.lab.common import naive_statistics, results
+from abnkit.lab.common.parameters import one_of
 from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
 from abnkit.lab.compare.report import Comparison
+from abnkit.lab.workload.budgets import DEFAULT_BUDGETS
 from abnkit.lab.workload.description import DTYPES
-from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
+from abnkit.lab.workload.methods import METHODS
 from abnkit.reports.report import text_table
 
 
@@ -42,23 +44,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "budget",
         nargs="+",
-        type=float,
-        metavar="SHARE",
-        help=f"adds compile with these memory budgets (default: {DEFAULT_BUDGET})",
+        default=[],
+        metavar="BUDGET",
+        help="adds compile with these shares; if --method names planned, they are for that, and "
+        "may be sizes such as 8GiB, min or auto "
+        "(default: {planned} for planned, {compile} for compile)".format(**DEFAULT_BUDGETS),
     )
     add("steps", type=natural, default=3, metavar="N", help="to time, or 0 (default: 3)")
 
 
 def run(options: argparse.Namespace) -> int:
     workload = workload_from(options, default_activation="leaky_relu")
-    methods = listed_names(options.methods or DEFAULT_METHODS) + ["compile"] * bool(options.budget)
+    named = [one_of("method", name, METHODS) for name in listed_names(options.methods or ())]
+    budgets, plans = options.budget, "planned" in named
+    methods = [*(named or DEFAULT_METHODS), *["compile"] * bool(budgets and not plans)]
     results.prepare_folder(options.out)
     with shown_progress() as progress:
         comparison = compare(
             workload,
             methods,
             listed_names(options.dtype),
-            budgets=options.budget or [DEFAULT_BUDGET],
+            budgets=budgets if plans else {"compile": budgets},
             steps=options.steps,
             memory=options.memory,
             progress=progress,

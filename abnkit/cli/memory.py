@@ -18,8 +18,9 @@ from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
 from abnkit.lab.compare.comparing import memory_limit, settings_of
+from abnkit.lab.workload.budgets import BUDGETED, DEFAULT_BUDGET, budget_for, method_label
 from abnkit.lab.workload.description import DTYPES, is_out_of_memory, precision_named, profile_step
-from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
+from abnkit.lab.workload.methods import METHODS
 from abnkit.memory.step import OPTIMIZERS, Precision
 from abnkit.precision import Policy
 from abnkit.reports import format_bytes
@@ -35,10 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("method", default="stock", metavar="NAME", help=f"{', '.join(METHODS)} (default: stock)")
     add(
         "budget",
-        type=float,
         default=DEFAULT_BUDGET,
-        metavar="SHARE",
-        help="of compile (default: %(default)s)",
+        metavar="BUDGET",
+        help="of planned or compile: a share, or for planned a size such as 8GiB, min or auto "
+        "(default: %(default)s)",
     )
     add(
         "dtype",
@@ -57,12 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     workload, precision = workload_from(options), _precision(options.policy, options.dtype)
     method = one_of("method", options.method, METHODS)
+    budget = budget_for(method, options.budget)
+    used = budget if method in BUDGETED else None
     optimizer = one_of("optimizer", options.optimizer, [*OPTIMIZERS, "none"])
     limit = memory_limit(options.memory, workload.device)
     results.prepare_folder(options.out)
     with shown_progress() as progress:
         progress("building the model", 0)
-        step = workload.step(method, precision, options.budget)
+        step = workload.step(method, precision, budget)
         progress("profiling a training step", 0.2)
         try:
             with workload.explaining_failures():
@@ -73,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
             if not is_out_of_memory(error):
                 raise
             raise InputError("out of memory: use a smaller --batch, or --device meta") from error
-    report = replace(report, model=f"{workload.model} ({method})")
+    report = replace(report, model=f"{workload.model} ({method_label(method, used)})")
     largest = report.largest_batch(limit)
 
     print(report, f"Largest batch in {format_bytes(limit)}: {largest:,}.", sep="\n")
@@ -81,11 +84,9 @@ def run(options: argparse.Namespace) -> int:
     print(f"{method} wraps {wrapped}.\n" if wrapped else "")
     rows = [{"op": op.name, "held": format_bytes(op.saved_bytes)} for op in report.ops]
     print("Held for backward, by op", text_table(rows), "", sep="\n")
-    settings = {"method": method, "optimizer": optimizer, "memory_bytes": limit}
+    settings = {"method": method, "optimizer": optimizer, "memory_bytes": limit, "budget": used}
     content = {
-        "settings": settings_of(workload)
-        | settings
-        | {"budget": options.budget if method == "compile" else None},
+        "settings": settings_of(workload) | settings,
         "environment": results.environment(torch.device(workload.device)),
         "largest_batch": largest,
         "wrapped": wrapped,

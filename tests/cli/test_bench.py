@@ -12,6 +12,7 @@ from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
+from abnkit.lab.bench import budget
 from abnkit.lab.bench import card as card_steps
 from abnkit.lab.bench import layers as speed
 from abnkit.lab.bench import steps as step_speed
@@ -30,7 +31,7 @@ def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):
     )
     assert len(layers["timings"]) == 2 * 2 * 3 + 3
     assert [row["compile"] for row in layers["summary"]] == [None] * 9
-    assert steps["summary"][0]["planar"] == 1 and len(steps["summary"]) == 4
+    assert steps["summary"][0]["planar"] == 1 and len(steps["summary"]) == 5
     assert all((tmp_path / f"bench-{part}.png").stat().st_size for part in ("layers", "steps"))
 
 
@@ -48,8 +49,20 @@ def test_whole_steps(best, tmp_path, monkeypatch, capsys):
     )
     rows = json.loads((tmp_path / "bench-card.json").read_text())["summary"]
     assert [row["method"] for row in rows] == [*step_speed.METHODS]
-    stock, _, exact, packed = (row["peak_bytes"] for row in rows)
-    assert max(packed, exact) < stock and rows[2]["peak_share"] == exact / stock
+    stock, _, exact, packed, planned = (row["peak_bytes"] for row in rows)
+    assert max(packed, exact, planned) < stock and rows[2]["peak_share"] == exact / stock
+
+
+def test_steps_within_a_budget(best, tmp_path, monkeypatch, capsys):
+    small = card_steps.Case("resnet20", 2, 32, "channels-last")
+    monkeypatch.setattr(budget, "CASES", {small: (0.45, "min"), small._replace(model="vgg11"): ()})
+    monkeypatch.setattr(card_steps, "find_spec", lambda _: None)
+    flags = ["--only", "budget", "--batch", "16", "--rounds", "1", "--peers"]
+    assert main(["bench", *flags, "--out", str(tmp_path)]) == 0
+    assert "vgg11, 16 at 32 px, channels-last, which needs torchvision" in capsys.readouterr().out
+    *_, exact, share, least = json.loads((tmp_path / "bench-budget.json").read_text())["summary"]
+    assert (exact["method"], share["budget"], least["budget"]) == ("recompute", 0.45, "min")
+    assert least["peak_share"] < share["peak_share"] < 1.1 * 0.45 < exact["peak_share"]
 
 
 def test_the_hosts_time(best, tmp_path, monkeypatch):

@@ -31,8 +31,8 @@ def test_compare(best, tmp_path, capsys):
     assert "resnet50 with leaky_relu" in out and "held for backward" in out and "528,392" in out
     assert "timing training steps" in err
 
-    stock, checkpoint, inplace, recompute, recompute8 = results["methods"]
-    for row in (checkpoint, inplace, recompute):
+    stock, checkpoint, inplace, recompute, recompute8, planned = results["methods"]
+    for row in (checkpoint, inplace, recompute, planned):
         assert row["held_bytes"] <= 0.60 * stock["held_bytes"]
         assert row["largest_batch"] > 1.5 * stock["largest_batch"] and row["step_seconds"] > 0
         assert 0 < row["gradient_error"] < min(1e-3, 2 * stock["gradient_error"])

@@ -118,6 +118,6 @@ os.wait()
 def test_whole_step_table(monkeypatch):
     monkeypatch.setattr(card_steps, "CASES", [card_steps.Case("resnet18", 32, 128, "planar")])
     report = card_steps.benchmark_card_steps(None, 1, ["planar"], [], torch.device("cuda", 0))
-    stock, _, converted, _ = report.costs
-    assert converted.peak_bytes < stock.peak_bytes
+    stock, _, converted, _, planned = report.costs
+    assert max(converted.peak_bytes, planned.peak_bytes) < stock.peak_bytes
     assert all(cost.launches > 100 and cost.busy_seconds > 0 for cost in report.costs)

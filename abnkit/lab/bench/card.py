@@ -2,11 +2,11 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from torch.autograd.profiler import profile
 from abnkit.lab.bench.layers import LAYOUTS
 from abnkit.lab.bench.steps import METHODS
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
-from abnkit.lab.models.building import build_model
+from abnkit.lab.models.building import MODELS, build_model
+from abnkit.lab.workload.budgets import DEFAULT_BUDGETS
 from abnkit.lab.workload.methods import apply_method
 from abnkit.memory._private import allocator_events
 from abnkit.memory.allocator import quiet_kineto
@@ -24,6 +25,8 @@ from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Cost = TypeVar("Cost")
 
 
 class Case(NamedTuple):
@@ -87,7 +90,8 @@ class CardBenchmark(Report):
         ]
 
     def notes(self) -> list[str]:
-        return [f"Left out: {case}." for case in self.left_out]
+        left_out = [f"Left out: {case}." for case in self.left_out]
+        return [f"The budget of planned is {DEFAULT_BUDGETS['planned']}.", *left_out]
 
     def plot(self) -> "Figure":
         from abnkit.lab.bench.plots import cost_figure
@@ -106,27 +110,40 @@ def benchmark_card_steps(
     """`batch`, if given, replaces that of every case."""
     methods = [*METHODS, *(["compile"] if "compile" in peers else [])]
     cases = (case._replace(batch=batch or case.batch) for case in CASES if case.layout in layouts)
+    measure = partial(_measure, methods=methods, rounds=rounds, device=device, progress=progress)
+    return CardBenchmark(*measure_cases(dict.fromkeys(cases), measure))
+
+
+def measure_cases(
+    cases: Iterable[Case], measure: Callable[[Case], list[Cost]]
+) -> tuple[list[Cost], list[str]]:
+    """The costs, and the cases that were left out."""
     costs, left_out = [], []
-    for case in dict.fromkeys(cases):
-        if case.model == _DEEPLAB and find_spec("torchvision") is None:
+    for case in cases:
+        if case.model not in MODELS and find_spec("torchvision") is None:
             left_out.append(f"{case}, which needs torchvision")
             continue
         try:
-            costs += _measure(case, methods, rounds, device, progress)
+            costs += measure(case)
         except torch.OutOfMemoryError:
             left_out.append(f"{case}, which does not fit; try a smaller --batch")
-    return CardBenchmark(costs, left_out)
+    return costs, left_out
+
+
+def case_on(case: Case, device: torch.device) -> tuple[nn.Module, Tensor]:
+    """The stock model and its batch."""
+    form = LAYOUTS[case.layout]
+    stock = _build(case.model).to(device, memory_format=form)  # type: ignore[call-overload]
+    x = torch.randn(case.batch, 3, case.resolution, case.resolution, device=device)
+    return stock, x.contiguous(memory_format=form)
 
 
 def _measure(
     case: Case, methods: Sequence[str], rounds: int, device: torch.device, progress: Progress
 ) -> list[StepCost]:
-    form = LAYOUTS[case.layout]
-    stock = _build(case.model).to(device, memory_format=form)  # type: ignore[call-overload]
-    x = torch.randn(case.batch, 3, case.resolution, case.resolution, device=device)
-    x, steps = x.contiguous(memory_format=form), {}
+    (stock, x), steps = case_on(case, device), {}
     for method in methods:
-        model = apply_method(copy.deepcopy(stock), method)
+        model = apply_method(copy.deepcopy(stock), method, budget=DEFAULT_BUDGETS.get(method, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
         steps[method] = partial(_steps, model, optimizer, x)
     timers = {
@@ -137,17 +154,17 @@ def _measure(
     costs = []
     for method, step in steps.items():
         wall = times[method] / _STEPS_BETWEEN_WAITS
-        peak, busy, launches = _profiled(step, device)
+        peak, busy, launches = profiled(step, device)
         costs.append(StepCost(str(case), method, peak, wall, busy, launches))
     return costs
 
 
 def _build(name: str) -> nn.Module:
-    if name != _DEEPLAB:
+    if name in MODELS:
         return build_model(name)
     from torchvision.models import get_model
 
-    model: nn.Module = get_model(name, weights_backbone=None)
+    model: nn.Module = get_model(name, **{"weights_backbone": None} if name == _DEEPLAB else {})
     return model
 
 
@@ -160,7 +177,7 @@ def _steps(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, count:
         optimizer.zero_grad()
 
 
-def _profiled(step: Callable[[], None], device: torch.device) -> tuple[int, Any, Any]:
+def profiled(step: Callable[[], None], device: torch.device) -> tuple[int, Any, Any]:
     """The peak, the time in kernels, and their number."""
     if device.type != "cuda":
         with quiet_kineto(), profile(profile_memory=True) as trace:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
+from abnkit.lab.workload.methods import apply_method
 from abnkit.nn import ABN, InPlaceABN, InPlaceABNSync
 from abnkit.reports import Report, Row
 from abnkit.rewrite import convert
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 WIDTH, SHAPE = 8, (2, 8, 4, 4)
 CHAIN = 50
+BUDGET = "min"  # which replays the most
 STEPS_A_ROUND = 10
 
 
@@ -73,12 +75,15 @@ class HostBenchmark(Report):
         ]
 
     def plot(self) -> "Figure":
-        from abnkit.reports.figures import new_figure
+        from abnkit.reports.figures import look_of, new_figure
 
         rows = [row for row in self.rows() if row["method"] != "stock"]
         figure = new_figure(6, 1.2 + 0.4 * len(rows))
         axes = figure.subplots()
-        axes.barh([row["method"] for row in rows], [row["share of stock"] for row in rows])
+        for row in rows:
+            look = look_of(row["method"].replace("convert", "recompute"))
+            name = f"{row['network']}, {row['method']}"
+            axes.barh(name, row["share of stock"], color=look.colour, hatch=look.hatch)
         axes.axvline(1, color="black", linewidth=1)
         axes.set(xlabel="host time, as a share of stock layers'")
         axes.invert_yaxis()
@@ -92,6 +97,8 @@ def narrow_networks() -> dict[tuple[str, str], nn.Module]:
     return {
         ("ResNet-50", "stock"): resnet,
         ("ResNet-50", "convert"): convert(copy.deepcopy(resnet)),
+        ("ResNet-50", "checkpoint"): apply_method(copy.deepcopy(resnet), "checkpoint"),
+        ("ResNet-50", "planned"): convert(copy.deepcopy(resnet), budget=BUDGET),
         ("chain", "stock"): _chain(nn.BatchNorm2d, lambda _: nn.LeakyReLU(inplace=True)),
         **{("chain", kind.__name__): _chain(kind) for kind in (ABN, InPlaceABN, InPlaceABNSync)},
     }

@@ -68,17 +68,25 @@ def step_figure(seconds: Mapping[str, Mapping[str, float]], batch: int) -> Figur
 
 def cost_figure(rows: Sequence[Row]) -> Figure:
     cases = list(dict.fromkeys(row["case"] for row in rows)) or ["nothing was measured"]
-    figure = new_figure(3.6 * len(cases) + 1.5)
-    panels = figure.subplots(1, len(cases), sharex=True, sharey=True, squeeze=False)[0]
+    lines = math.ceil(len(cases) / 3)
+    columns = math.ceil(len(cases) / lines)
+    figure = new_figure(3.4 * columns + 1.8, 0.6 + 3 * lines)
+    panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).ravel()
     points = {}
-    for axes, case in zip(panels, cases, strict=True):
+    for axes, case in zip(panels, cases, strict=False):
         for row in (row for row in rows if row["case"] == case):
-            look = look_of(row["method"])
-            points[row["method"]] = axes.scatter(
-                row["peak_share"], row["wall_share"], color=look.colour, marker=look.marker
-            )
+            look, place = look_of(row["method"]), (row["peak_share"], row["wall_share"])
+            points[row["method"]] = axes.scatter(*place, 70, color=look.colour, marker=look.marker)
+            if row.get("budget") is not None:
+                text = str(row["budget"])
+                axes.annotate(text, place, (0, 7), textcoords="offset points", ha="center", size=8)
         axes.set_title(case, fontsize="small")
+        axes.tick_params(labelbottom=True)
+        axes.margins(y=0.15)
         axes.grid(alpha=0.3)
+    for spare in panels[len(cases) :]:
+        spare.remove()
+    panels[0].set_xlim(left=0)
     figure.supxlabel("peak memory (share of stock)")
     figure.supylabel("wall time (share of stock)")
     figure.legend(points.values(), points, loc="outside right center")

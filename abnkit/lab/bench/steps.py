@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from abnkit.lab.bench.layers import LAYOUTS
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.models.building import build_model
+from abnkit.lab.workload.budgets import DEFAULT_BUDGETS
 from abnkit.lab.workload.methods import apply_method
 from abnkit.reports import Report, Row
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MODEL, RESOLUTION = "resnet50", 224
-METHODS = ("stock", "checkpoint", "recompute", "recompute8")
+METHODS = ("stock", "checkpoint", "recompute", "recompute8", "planned")
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class StepBenchmark(Report):
             for row in self.rows()
         ]
 
+    def notes(self) -> list[str]:
+        return [f"The budget of planned is {DEFAULT_BUDGETS['planned']}."]
+
     def plot(self) -> "Figure":
         from abnkit.lab.bench.plots import step_figure
 
@@ -77,7 +81,8 @@ def benchmark_steps(
         for method in methods:
             model = copy.deepcopy(stock).to(memory_format=LAYOUTS[layout])  # type: ignore[call-overload]
             optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
-            step = partial(_step, apply_method(model, method), optimizer, x, labels)
+            model = apply_method(model, method, budget=DEFAULT_BUDGETS.get(method, 1))
+            step = partial(_step, model, optimizer, x, labels)
             timers[f"{method} {layout}"] = partial(seconds, step, device)
     times = interleaved_medians(timers, rounds, lambda _, share: progress("training steps", share))
     return StepBenchmark(

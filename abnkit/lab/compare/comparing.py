@@ -1,6 +1,6 @@
 """Training steps of one model under each way of saving memory, side by side."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from abnkit.lab.common import naive_statistics, results
 from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
-from abnkit.lab.common.parameters import Range, one_of
+from abnkit.lab.common.parameters import one_of
 from abnkit.lab.compare.gradient_error import GradientCheck
 from abnkit.lab.compare.measurement import MethodReport
 from abnkit.lab.compare.report import Comparison, Measurement
@@ -26,6 +26,14 @@ from abnkit.lab.workload.arguments import (
     Shape,
     Weights,
 )
+from abnkit.lab.workload.budgets import (
+    BUDGETED,
+    DEFAULT_BUDGET,
+    DEFAULT_BUDGETS,
+    MethodBudget,
+    budget_for,
+    read_budget,
+)
 from abnkit.lab.workload.description import (
     DEFAULT_BATCH,
     DTYPES,
@@ -36,14 +44,14 @@ from abnkit.lab.workload.description import (
     study_workload,
     trainer,
 )
-from abnkit.lab.workload.methods import DEFAULT_BUDGET, METHODS
+from abnkit.lab.workload.methods import METHODS
 from abnkit.memory.step import Step
 from abnkit.remat.sizes import parse_size
 
 DEFAULT_METHODS = tuple(method for method in METHODS if method != "compile")
 
 Dtype = Literal["float32", "float16", "bfloat16"]
-Budget = Annotated[float, Range(0, 1), "the compiler's activation_memory_budget"]
+Budgets = Sequence[float | str]
 
 
 def compare(
@@ -51,18 +59,21 @@ def compare(
     methods: Sequence[str] = DEFAULT_METHODS,
     dtypes: Sequence[str] = ("float32",),
     *,
-    budgets: Sequence[float] = (DEFAULT_BUDGET,),
+    budgets: Budgets | Mapping[str, Budgets] = (),
     steps: int = 3,
     memory: int | str | None = None,
     progress: Progress = no_progress,
 ) -> Comparison:
-    """Stock layers are always measured. With `steps=0` nothing is timed; on meta, only bytes."""
+    """Stock layers are always measured. With `steps=0` nothing is timed; on meta, only bytes.
+
+    `budgets` are for `planned` and `compile`, of which the latter takes only the shares. A dict
+    gives each its own.
+    """
     methods = list(dict.fromkeys(one_of("method", name, METHODS) for name in ("stock", *methods)))
     dtypes = list(dict.fromkeys(one_of("dtype", name, DTYPES) for name in dtypes))
     for method in methods:
         workload.check_method(method)
-    if not all(0 <= budget <= 1 for budget in budgets):
-        raise InputError(f"a memory budget must be from 0 to 1, got {list(budgets)}")
+    cases = _with_budgets(methods, budgets)
     limit, device = memory_limit(memory, workload.device), torch.device(workload.device)
     progress("preparing the batch", 0)
     description = workload.describe()
@@ -73,11 +84,7 @@ def compare(
         def within(doing: str, share: float, index: int = index) -> None:
             progress(f"{dtypes[index]}, {doing}", (index + share) / len(dtypes))
 
-        trials = [
-            _Trial(Measurement(method, dtype, budget))
-            for method in methods
-            for budget in (dict.fromkeys(budgets) if method == "compile" else [None])
-        ]
+        trials = [_Trial(Measurement(method, dtype, budget)) for method, budget in cases]
         _run_trials(trials, workload, steps, limit, within)
         rows += (trial.row for trial in trials)
     return Comparison(
@@ -87,6 +94,25 @@ def compare(
         rows,
         [] if device.type == "meta" else naive_statistics.sum_over_size(device),
     )
+
+
+def _with_budgets(
+    methods: Sequence[str], budgets: Budgets | Mapping[str, Budgets]
+) -> list[tuple[str, float | str | None]]:
+    if not isinstance(budgets, Mapping):
+        given = list(map(read_budget, budgets))
+        shares = [budget for budget in given if not isinstance(budget, str)]
+        budgets = {"planned": given, "compile": shares if "planned" in methods else given}
+    for name in budgets:
+        one_of("method with a budget", name, BUDGETED, exact=True)
+    cases: list[tuple[str, float | str | None]] = []
+    for method in methods:
+        if method in BUDGETED:
+            own = budgets.get(method) or [DEFAULT_BUDGETS[method]]
+            cases += [(method, budget_for(method, budget)) for budget in own]
+        else:
+            cases.append((method, None))
+    return list(dict.fromkeys(cases))
 
 
 def memory_limit(memory: int | str | None, device: str) -> int:
@@ -204,7 +230,7 @@ def measure_memory(
     inputs: Inputs = None,
     loss: Loss = None,
     channels_last: bool = False,
-    budget: Budget = DEFAULT_BUDGET,
+    budget: MethodBudget = DEFAULT_BUDGET,
     blocks: BlockNames = (),
     memory: Annotated[str | None, "for the largest batch: the GPU's, or 16GiB"] = None,
     seed: int = 0,
@@ -246,7 +272,7 @@ def measure_speed(
     inputs: Inputs = None,
     loss: Loss = None,
     channels_last: bool = False,
-    budget: Budget = DEFAULT_BUDGET,
+    budget: MethodBudget = DEFAULT_BUDGET,
     blocks: BlockNames = (),
     steps: Annotated[Count, "to time, after one to warm up"] = 5,
     seed: int = 0,

@@ -6,6 +6,7 @@ percent, whatever the layers, and would hide the layers' own error. So the float
 branches that the measured model took.
 """
 
+import warnings
 from dataclasses import replace
 
 import torch
@@ -48,7 +49,9 @@ def _gradients(step: Step, mode: TorchFunctionMode, scale: float = 1.0) -> dict[
     with replace(step, optimizer=None).rehearsal() as step:
         for module in filter(_is_random, step.model.modules()):
             module.eval()
-        with mode:
+        with mode, warnings.catch_warnings():
+            # The branches that the mode holds would count against a model's budget.
+            warnings.filterwarnings("ignore", "abnkit cannot meet budget")
             loss = step.forward()
         step.backward(loss * scale)
         return {

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abnkit.lab.common import naive_statistics, results
+from abnkit.lab.workload.budgets import method_label
 from abnkit.reports import Report, Row, format_bytes
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ class Measurement:
 
     method: str
     dtype: str
-    budget: float | None = None  # the compiler's
+    budget: float | str | None = None
     held_bytes: int | None = None
     peak_bytes: int | None = None
     allocator_peak_bytes: int | None = None
@@ -30,7 +31,7 @@ class Measurement:
 
     @property
     def label(self) -> str:
-        return self.method if self.budget is None else f"{self.method} {self.budget:g}"
+        return method_label(self.method, self.budget)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from abnkit.lab.sweeps.series import Key, Table, grouped, is_number
-from abnkit.lab.workload.methods import BUDGETED, METHODS
+from abnkit.lab.workload.budgets import BUDGETED
+from abnkit.lab.workload.methods import METHODS
 from abnkit.reports.figures import as_text
 from abnkit.reports.report import format_value
 

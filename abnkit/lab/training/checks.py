@@ -11,7 +11,7 @@ from abnkit.lab.training.loop import Feed
 from abnkit.lab.training.placement import Placement
 from abnkit.nn import ABN
 
-_OWN_METHODS = ("inplace", "recompute", "recompute8")
+_OWN_METHODS = ("inplace", "recompute", "recompute8", "planned")
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, ABN)
 
 

@@ -18,10 +18,11 @@ from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, Trainin
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
 from abnkit.lab.workload.arguments import BlockNames, Count, ModelArgs, model_keywords
+from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget, budget_for
 from abnkit.lab.workload.methods import apply_method
 from abnkit.precision import Policy
 
-Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "compile"]
+Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "planned", "compile"]
 Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 Activation = Literal["relu", "leaky_relu", "elu", "relu6", "silu", "gelu", "hardswish", "mish"]
@@ -38,6 +39,7 @@ def run(
     activation: Annotated[Activation | None, "replaces the model's ReLUs"] = None,
     weights: Annotated[Path | None, "a state dict to start from"] = None,
     method: Annotated[Method, "how activations are kept for backward"] = "stock",
+    budget: MethodBudget = DEFAULT_BUDGET,
     blocks: BlockNames = (),
     sync: Annotated[bool, "normalise over all ranks"] = False,
     ranks: Annotated[int, Range(1, 1024), "replicas in this process"] = 1,
@@ -67,6 +69,7 @@ def run(
     """
     placement = Placement.of(device, ranks)
     check_placement(placement, method, sync, batch)
+    budget = budget_for(method, budget)
     precision = _policy(policy, dtype, cudnn)
     if save is not None and save.is_dir():
         raise InputError(f"save must name a file, and {save} is a folder")
@@ -95,7 +98,9 @@ def run(
         channels = 3 if _takes_colour(network) else dataset.channels
         feed = Feed(dataset, *chosen, placement.device, channels)
         check_fit(network, model, feed, batch if sync else batch // placement.ranks)
-        network = apply_method(network, method, sync=sync and placement.ranks > 1, blocks=blocks)
+        network = apply_method(
+            network, method, sync=sync and placement.ranks > 1, budget=budget, blocks=blocks
+        )
         trainer = ClassifierTrainer(network, feed, recipe, precision, placement)
         if save is not None:
             prepare_folder(save.parent)

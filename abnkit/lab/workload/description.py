@@ -17,8 +17,9 @@ from abnkit.lab.models import stereo
 from abnkit.lab.models.building import MODELS, build_model, built_in_name, find_function
 from abnkit.lab.workload.arguments import batch_and_sample, model_keywords, shape_text
 from abnkit.lab.workload.blocks import named_blocks
+from abnkit.lab.workload.budgets import DEFAULT_BUDGET
 from abnkit.lab.workload.losses import label_loss, random_target_loss
-from abnkit.lab.workload.methods import DEFAULT_BUDGET, apply_method, wrapped_by
+from abnkit.lab.workload.methods import apply_method, wrapped_by
 from abnkit.memory import MemoryReport, profile_memory
 from abnkit.memory.batches import batch_size
 from abnkit.memory.step import OPTIMIZERS, Precision, Step
@@ -102,7 +103,7 @@ class Workload:
             raise InputError("compile needs a real device, not meta: use cpu or cuda")
 
     def step(
-        self, method: str, precision: Precision = None, budget: float = DEFAULT_BUDGET
+        self, method: str, precision: Precision = None, budget: float | str = DEFAULT_BUDGET
     ) -> Step:
         """On a model of its own. Every method's starts from the same weights."""
         self.check_method(method)

@@ -6,7 +6,6 @@ from typing import Any
 from torch import nn
 
 import abnkit
-from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of
 from abnkit.lab.workload.blocks import (
     add_checkpoints,
@@ -14,11 +13,10 @@ from abnkit.lab.workload.blocks import (
     describe_checkpoints,
     named_blocks,
 )
+from abnkit.lab.workload.budgets import DEFAULT_BUDGET, budget_for
 from abnkit.memory._private import BudgetedInductor, allow_recompiles
 
-METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "compile")
-BUDGETED = ("planned", "compile")
-DEFAULT_BUDGET = 0.5
+METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "planned", "compile")
 
 _CONVERSIONS: dict[str, dict[str, Any]] = {
     "inplace": {"strategy": "inplace"},
@@ -32,29 +30,28 @@ def apply_method(
     method: str,
     *,
     sync: bool = False,
-    budget: float = DEFAULT_BUDGET,
+    budget: float | str = DEFAULT_BUDGET,
     blocks: Sequence[str] = (),
 ) -> nn.Module:
     """Changes and returns the model, which keeps its parameters and state-dict keys.
 
     With `sync`, the methods that are not abnkit's use `nn.SyncBatchNorm`, which needs GPUs.
-    `budget` is the compiler's `activation_memory_budget`. `blocks` are the modules that
-    `checkpoint` and `compile` wrap, in place of the usual blocks and the whole model.
+    `budget` is that of `planned`, or the compiler's `activation_memory_budget`. `blocks` are the
+    modules that `checkpoint` and `compile` wrap, in place of the usual blocks and the whole model.
     """
     one_of("method", method, METHODS, exact=True)
-    if method in _CONVERSIONS:
-        converted: nn.Module = abnkit.convert(model, sync=sync, **_CONVERSIONS[method])
+    budget = budget_for(method, budget)
+    if settings := {"budget": budget} if method == "planned" else _CONVERSIONS.get(method):
+        converted: nn.Module = abnkit.convert(model, sync=sync, **settings)
         return converted
     if sync:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if method == "checkpoint":
         add_checkpoints(model, blocks)
     elif method == "compile":
-        if not 0 <= budget <= 1:
-            raise InputError(f"the memory budget must be from 0 to 1, not {budget}")
         allow_recompiles()
         for block in named_blocks(model, blocks).values() or [model]:
-            block.compile(backend=BudgetedInductor(budget), dynamic=False)
+            block.compile(backend=BudgetedInductor(float(budget)), dynamic=False)
     return model
 
 

@@ -60,6 +60,14 @@ def test_same_seed_follows_stock_layers(best, stock, tmp_path, method, channels_
     assert_follows(report.rows(), path, stock)
 
 
+@pytest.mark.parametrize("placement", [{}, {"ranks": 2, "sync": True}], ids=["alone", "replicas"])
+def test_a_budget_follows_stock_layers(stock, tmp_path, placement):
+    path = tmp_path / "weights.pt"
+    with pytest.warns(UserWarning, match="cannot meet budget=1 KiB"):
+        report = short_run(method="planned", budget="1KiB", save=path, augment=True, **placement)
+    assert_follows(report.rows(), path, stock)
+
+
 def test_checkpointing_has_the_losses_of_stock_layers(stock):
     """Not their accuracy: recomputing updates the running statistics a second time."""
     report = short_run(method="checkpoint", augment=True)
