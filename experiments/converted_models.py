@@ -1,4 +1,4 @@
-"""What abnkit.convert saves on models from torchvision, timm and transformers.
+"""What abnkit.convert saves on models from torchvision, timm, transformers, diffusers and MONAI.
 
 Bytes are counted on the meta device. With --rounds, it also times a step on the CPU or GPU.
 """
@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import timm
 import torch
 import transformers
+from monai.networks import nets
 from torch import nn
 from torchvision.models import get_model
 
 import abnkit
 from abnkit.lab.common import results
 from abnkit.lab.common.measure import interleaved_medians, seconds
+from abnkit.lab.models import build_model
 from abnkit.memory.trees import tensors_in
 from abnkit.reports.report import text_table
 
@@ -35,6 +38,71 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
         transformers.ResNetConfig()
     ),
 }
+
+
+class Denoiser(nn.Module):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.unet = diffusers.UNet2DModel(**settings)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.unet(x, torch.arange(len(x), device=x.device)).sample
+
+
+_DDPM = {
+    "down_block_types": (*["DownBlock2D"] * 4, "AttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "AttnUpBlock2D", *["UpBlock2D"] * 4),
+    "block_out_channels": (128, 128, 256, 256, 512, 512),
+    "attention_head_dim": None,
+}
+_STABLE_DIFFUSION = {
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "block_out_channels": (128, 256, 512, 512),
+    "layers_per_block": 2,
+}
+_STRIDES, _VOLUMES = (1, 2, 2, 2, 2), (2, 1, 96, 96, 96)
+
+# Models with group or instance norms, each with the shape of a usual batch.
+SMALL_BATCH_MODELS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] = {
+    "abnkit's unet": (partial(build_model, "unet", classes=3), (4, 3, 64, 64)),
+    "diffusers UNet2DModel": (partial(Denoiser, **_DDPM), (2, 3, 256, 256)),
+    "diffusers AutoencoderKL": (
+        partial(diffusers.AutoencoderKL, **_STABLE_DIFFUSION),
+        (2, 3, 256, 256),
+    ),
+    "MONAI BasicUNet": (nets.BasicUNet, _VOLUMES),
+    "MONAI DynUNet": (
+        partial(nets.DynUNet, 3, 1, 2, [3] * 5, _STRIDES, _STRIDES[1:], res_block=True),
+        _VOLUMES,
+    ),
+    "MONAI SegResNet": (nets.SegResNet, _VOLUMES),
+    "MONAI UNet (PReLU)": (
+        partial(nets.UNet, 3, 1, 2, (16, 32, 64, 128), (2, 2, 2), num_res_units=2),
+        _VOLUMES,
+    ),
+}
+
+
+def measure_small_batch(name: str) -> dict[str, Any]:
+    """Peak bytes as shares of stock's, in float32 and under a GPU's autocast."""
+    build, shape = SMALL_BATCH_MODELS[name]
+    with torch.device("meta"):
+        model, x = build(), torch.empty(shape)
+
+    def peak(precision: torch.dtype | None = None) -> int:
+        return abnkit.profile_memory(model, x, precision=precision).peak_bytes
+
+    stock, mixed = peak(), peak(torch.bfloat16)
+    abnkit.convert(model)
+    row = {
+        "stock MiB": stock / 2**20,
+        "peak": peak() / stock,
+        "autocast": peak(torch.bfloat16) / mixed,
+    }
+    sites = abnkit.summary(model).sites
+    counts = {"norms": len(sites), "fused": sum(site.fused for site in sites)}
+    return {"model": name, "input": str(shape), **counts, **row}
 
 
 def measure(name: str, batch: int, resolution: int) -> dict[str, Any]:
@@ -84,9 +152,11 @@ def main() -> None:
     rows = [measure(name, **sizes) for name in MODELS]
     for row in rows if options.rounds else ():
         row["step time"] = step_time(row["model"], **sizes, rounds=options.rounds)
-    print(text_table(rows))
+    others = [*map(measure_small_batch, SMALL_BATCH_MODELS)]
+    print(text_table(rows), text_table(others), sep="\n\n")
     if options.out:
-        results.write_json(options.out, "converted_models", {**sizes, "rows": rows})
+        content = {**sizes, "rows": rows, "small_batch_rows": others}
+        results.write_json(options.out, "converted_models", content)
 
 
 if __name__ == "__main__":

@@ -107,8 +107,11 @@ def run_batch_norm_with_prelu(call: LayerCall, slope: Tensor) -> Tensor:
     check_tensors(call)
     if options.training and x.numel() == x.size(1):
         raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
-    x, settings = dense(x), (options.training, options.momentum, options.eps, 0, 1.0, None, None)
+    x, settings = dense(x), (options.momentum, options.eps, 0, 1.0, None, None)
     with torch.no_grad():
-        table = ops.forward(x, None, None, None, None, None, running, *settings)[1]
+        # Forward on no values, like that of a rank with an empty batch, writes only the table.
+        moments = ops.kernels_for(x).moments(x) if options.training else None
+        operands = x[:0], None, None, None, moments, False, running, options.training
+        table = ops.forward(*operands, *settings)[1]
     tensors = x, residual, weight, bias, slope
     return run_group_layer(GroupCall(*tensors, x.size(1), options, x.dtype, table[:2, None]))

@@ -1,6 +1,7 @@
 """`abnkit bench`, on tiny shapes."""
 
 import json
+import statistics
 import sys
 import types
 
@@ -14,6 +15,7 @@ import abnkit
 from abnkit.cli import main
 from abnkit.lab.bench import budget
 from abnkit.lab.bench import card as card_steps
+from abnkit.lab.bench import group_norms
 from abnkit.lab.bench import layers as speed
 from abnkit.lab.bench import steps as step_speed
 from abnkit.lab.bench.layers import LayerBenchmark, Timing
@@ -33,6 +35,16 @@ def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):
     assert [row["compile"] for row in layers["summary"]] == [None] * 9
     assert steps["summary"][0]["planar"] == 1 and len(steps["summary"]) == 5
     assert all((tmp_path / f"bench-{part}.png").stat().st_size for part in ("layers", "steps"))
+
+
+def test_group_norms(tmp_path, monkeypatch):
+    monkeypatch.setattr(group_norms, "SHAPES", [(32, 4), (64, 3)])
+    flags = "--only group-norms --rounds 1 --dtypes bf16 --peers --out"
+    assert main(["bench", *flags.split(), str(tmp_path)]) == 0
+    saved = json.loads((tmp_path / "bench-group-norms.json").read_text())
+    speeds = [t["seconds"]["stock"] / t["seconds"]["abnkit"] for t in saved["timings"]]
+    assert [t["shape"] for t in saved["timings"]] == [[8, 32, 4, 4], [8, 64, 3, 3]] * 2
+    assert saved["summary"][-1]["stock"] == pytest.approx(statistics.geometric_mean(speeds))
 
 
 def test_whole_steps(best, tmp_path, monkeypatch, capsys):

@@ -395,3 +395,22 @@ def test_a_unet_peaks_at_about_half():
         model, x = UNet(), torch.empty(8, 3, 64, 64)
     stock = abnkit.profile_memory(model, x).peak_bytes
     assert abnkit.profile_memory(abnkit.convert(model), x).peak_bytes <= 0.55 * stock
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("act", [nn.SiLU, lambda: nn.PReLU(4)])
+def test_within_a_budget(norm, act):
+    model = nn.Sequential(*(Block(NORMS[norm], act) for _ in range(4)))
+    (stock, converted), x = pair(model, budget="min"), images(2, 4, 16, 16)
+    for _ in range(2):
+        assert_close(step(converted, x), step(stock, x))
+    assert held(converted, x) < 0.6 * held(abnkit.convert(stock), x)
+
+
+@pytest.mark.parametrize("norm", ["group", "instance"])
+def test_excluded_after_it_was_converted(best, norm):
+    stock, converted = pair(nn.Sequential(*(Block(NORMS[norm], nn.SiLU) for _ in range(2))))
+    abnkit.convert(converted, exclude=["0", "1.norm"])
+    assert_same(stock, converted)
+    assert fused(converted) == {"1.norm2": "add silu", "1.norm3": "identity"}
+    assert [site.reason for site in abnkit.summary(converted).sites[:4]] == ["excluded"] * 4

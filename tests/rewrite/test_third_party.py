@@ -12,7 +12,7 @@ from abnkit.lab.workload.methods import apply_method
 from tests.processes import ROOT
 from tests.rewrite.same import images, scrambled, step
 
-for _package in ("torchvision", "timm", "transformers"):
+for _package in ("torchvision", "timm", "transformers", "diffusers", "monai"):
     pytest.importorskip(_package)
 
 _spec = importlib.util.spec_from_file_location("zoo", ROOT / "experiments/converted_models.py")
@@ -30,6 +30,15 @@ EXPECTED = {
     "timm regnetx_032 (BatchNormAct2d)": (0.57, 0),
     "transformers ResNet-50": (0.57, 0),
 }
+# Settings that make each model narrow, a small input, and the most that it peaks at in full size.
+SMALL_BATCH = {
+    "diffusers UNet2DModel": ({"block_out_channels": (32,) * 6}, (2, 3, 32, 32), 0.5),
+    "diffusers AutoencoderKL": ({"block_out_channels": (32, 32, 64, 64)}, (2, 3, 16, 16), 0.45),
+    "MONAI BasicUNet": ({"features": (4,) * 6}, (1, 1, 32, 16, 16), 0.72),
+    "MONAI DynUNet": ({"filters": (4, 4, 8, 8, 8)}, (2, 1, 32, 16, 16), 0.65),
+    "MONAI SegResNet": ({}, (1, 1, 16, 16, 16), 0.65),
+    "MONAI UNet (PReLU)": ({}, (2, 1, 16, 16, 16), 0.65),
+}
 
 
 def assert_same_step(stock, converted, x):
@@ -42,7 +51,8 @@ def assert_same_step(stock, converted, x):
 
 
 def _as_vector(tree):
-    return torch.cat([leaf.flatten() for leaf in torch.utils._pytree.tree_leaves(tree)])
+    leaves = [leaf.flatten() for leaf in torch.utils._pytree.tree_leaves(tree) if leaf is not None]
+    return torch.cat([torch.zeros(1), *leaves])
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -62,6 +72,16 @@ def test_same_function(name):
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_saving(name):
     assert zoo.measure(name, batch=32, resolution=224)["held"] <= EXPECTED[name][0]
+
+
+@pytest.mark.parametrize("name", SMALL_BATCH)
+def test_group_and_instance_norms(name):
+    settings, shape, most = SMALL_BATCH[name]
+    stock = scrambled(zoo.SMALL_BATCH_MODELS[name][0](**settings))
+    converted = abnkit.convert(copy.deepcopy(stock))
+    assert_same_step(stock, converted, images(*shape))
+    row = zoo.measure_small_batch(name)
+    assert row["peak"] <= most and row["fused"] >= 0.65 * row["norms"]
 
 
 def test_checkpointed_hrnet_peaks_no_higher():
