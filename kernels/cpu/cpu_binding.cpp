@@ -3,7 +3,7 @@
 #include "../binding/ops.h"
 #include "backend.h"
 #include "channel_array.h"
-#include "huge_pages.h"
+#include "fresh_tensors.h"
 #include "packed_groups.h"
 
 namespace abnkit::cpu {
@@ -14,9 +14,7 @@ struct Backend {
   };
 
   static at::Tensor empty_like(const at::Tensor& x, at::ScalarType dtype) {
-    at::Tensor fresh = x.new_empty_strided(x.sizes(), x.strides(), x.options().dtype(dtype));
-    advise_huge_pages(fresh);
-    return fresh;
+    return fresh_like(x, dtype);
   }
 
   static void moments(const at::Tensor& x, const Shape& shape, double* out) {
@@ -69,3 +67,11 @@ struct GroupBackend : Backend {
 
 ABN_REGISTER(ABN_NAMESPACE, CPU, abnkit::cpu::Backend)
 ABN_REGISTER_GROUPS(ABN_NAMESPACE, CPU, abnkit::cpu::GroupBackend)
+
+// For the autograd node, which allocates a layer's output itself.
+#define ABN_DEFINE_FRESH(name)                                                                    \
+  TORCH_LIBRARY_FRAGMENT(name, library) {                                                         \
+    library.def("fresh_like(Tensor x) -> Tensor",                                                 \
+                [](const at::Tensor& x) { return abnkit::cpu::fresh_like(x, x.scalar_type()); }); \
+  }
+ABN_DEFINE_FRESH(ABN_NAMESPACE)

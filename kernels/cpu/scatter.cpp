@@ -6,7 +6,7 @@
 #include "../binding/scatter.h"
 
 #include "channel_array.h"
-#include "huge_pages.h"
+#include "fresh_tensors.h"
 #include "scatter_groups.h"
 #include "scatter_loops.h"
 
