@@ -103,7 +103,7 @@ class ActivatedGroupNorm(torch.autograd.Function):
                 )
             # Weakly, since a node's attributes outlive its backward.
             ctx.output = weakref.ref(scope.announce(out, rebuild, sources, saved))
-        return out  # type: ignore[no-any-return]
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:

@@ -32,9 +32,8 @@ def _results(
     if bits:
         return table, _octets(x), _codes(x) if bits == 8 else slots
     outer, inner = outer_and_inner(x)
-    kept_channels = 0 if keep_limit is None else capacity
-    if kept_channels is None:
-        kept_channels = data_dependent_size(x)
+    known = 0 if keep_limit is None else capacity
+    kept_channels = data_dependent_size(x) if known is None else known
     return table, x.new_empty((outer, kept_channels, inner)), slots
 
 

@@ -13,9 +13,8 @@ from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
-from abnkit.lab.bench import budget
+from abnkit.lab.bench import budget, group_norms
 from abnkit.lab.bench import card as card_steps
-from abnkit.lab.bench import group_norms
 from abnkit.lab.bench import layers as speed
 from abnkit.lab.bench import steps as step_speed
 from abnkit.lab.bench.layers import LayerBenchmark, Timing

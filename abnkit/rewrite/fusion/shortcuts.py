@@ -38,7 +38,8 @@ class QuickEvaluator(Evaluator):
             return Evaluator.call(self, target, *args, **kwargs)
         if is_observed(target):
             return Evaluator.call(self, target, *args, **kwargs)
-        forward, state = getattr(kind, "forward", NotImplemented), target.__dict__  # if scripted
+        forward: Any = getattr(kind, "forward", NotImplemented)  # a scripted module has none
+        state = target.__dict__
         if "forward" in state:
             if (copy := self._converted_forward(state, forward)) is not None:
                 return self.follow(copy, target, args, kwargs)
