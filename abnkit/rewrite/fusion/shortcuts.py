@@ -38,8 +38,7 @@ class QuickEvaluator(Evaluator):
             return Evaluator.call(self, target, *args, **kwargs)
         if is_observed(target):
             return Evaluator.call(self, target, *args, **kwargs)
-        forward: Any = getattr(kind, "forward", NotImplemented)  # a scripted module has none
-        state = target.__dict__
+        forward, state = getattr(kind, "forward", NotImplemented), target.__dict__  # if scripted
         if "forward" in state:
             if (copy := self._converted_forward(state, forward)) is not None:
                 return self.follow(copy, target, args, kwargs)
@@ -48,7 +47,7 @@ class QuickEvaluator(Evaluator):
             if forward is _NORM_FORWARD:
                 if type(item) is Deferred and item.fresh and self._defers(target, item):
                     return self.waiting[-1]
-            elif forward is known.READING_LAYERS.get(kind):
+            elif kind in known.READING_LAYERS and forward is known.READING_LAYERS[kind]:
                 if type(item) is Deferred and item.site is not None and kind in known.PRODUCERS:
                     item.site.reader = target
                 with unguarded():
