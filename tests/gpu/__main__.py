@@ -25,14 +25,17 @@ from tests.processes import ROOT
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
 # Only these import nothing optional.
 FOLDERS = [
-    f"tests/{name}" for name in ("gpu", "nn", "ops", "remat", "functional", "sync/test_nccl.py")
+    f"tests/{name}"
+    for name in ("gpu", "nn", "groups", "ops", "remat", "functional", "sync/test_nccl.py")
 ]
 # The checks at first use cover every dtype, layout, plan and reduction, on small tensors.
 SMALL_CASES = """
 import abnkit, torch
+from abnkit.ops.groups import FAMILY
 from abnkit.ops.scatter import kernels_on
 assert abnkit.backend("cuda") == "cuda"
 assert kernels_on(torch.device("cuda", 0)).scatter.namespace == "abnkit_cuda"
+assert FAMILY.on(torch.device("cuda", 0)).forward.namespace == "abnkit_cuda"
 """
 
 
@@ -64,7 +67,7 @@ def sanitizer_stages():
         command = [program, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=abnkit"]
         # Without the caching allocator, each tensor's end is the end of an allocation.
         command += [sys.executable, "-c", SMALL_CASES]
-        yield tool, stage(command, 60, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        yield tool, stage(command, 120, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
 
 def benchmark_stage(command, seconds):
@@ -78,7 +81,7 @@ def benchmark_stage(command, seconds):
 
 def stages(wanted):
     if "tests" in wanted:
-        yield "tests", stage([*PYTEST, *FOLDERS], 300)
+        yield "tests", stage([*PYTEST, *FOLDERS], 540)
     if "sanitizer" in wanted:
         yield from sanitizer_stages()
     if "benchmark" in wanted:

@@ -2,13 +2,15 @@
 
 import contextlib
 import copy
+import math
 
 import pytest
 import torch
 
 import abnkit
-from abnkit import ABN, InPlaceABN
+from abnkit import ABN, GroupNormAct, InPlaceABN
 from abnkit.lab.bench import card as card_steps
+from tests.groups import oracle as group_oracle
 from tests.oracle import LAYOUTS, assert_close, check_layer, randomise, sample
 from tests.processes import run
 
@@ -19,14 +21,18 @@ SHAPES = [(8, 512, 7, 7), (32, 256, 14, 14), (4, 3, 257, 255)]
 
 
 def every_path(test):
-    for name, values in {"kind": [ABN, InPlaceABN], "shape": SHAPES, "layout": LAYOUTS}.items():
+    kinds = [ABN, InPlaceABN, GroupNormAct]
+    for name, values in {"kind": kinds, "shape": SHAPES, "layout": LAYOUTS}.items():
         test = pytest.mark.parametrize(name, values)(test)
     return test
 
 
 def case(kind, shape, layout, device="cuda"):
     assert abnkit.backend(device) == "cuda"
-    layer = randomise(kind(shape[1]))
+    if kind is GroupNormAct:
+        layer = group_oracle.randomised(kind(math.gcd(shape[1], 32), shape[1]))
+    else:
+        layer = randomise(kind(shape[1]))
     layer.weight.data[1] = 0
     tensors = (sample(shape, torch.float16, layout).to(device) for _ in range(3))
     return layer.to(device), *tensors
@@ -50,8 +56,9 @@ def no_host_wait():
 @every_path
 def test_paths_of_a_full_size_card(kind, shape, layout):
     layer, x, residual, _ = case(kind, shape, layout)
+    check = group_oracle.check_layer if kind is GroupNormAct else check_layer
     for _ in range(2):  # the first call counts kept channels, and the second has room for them
-        check_layer(layer, x, residual)
+        check(layer, x, residual)
 
 
 @every_path
@@ -92,8 +99,9 @@ def test_graph_capture(kind, shape, layout):
         graph.replay()
         for value, truth in zip(results, step(eager, x, residual, grad), strict=True):
             assert_close(value, truth, 1e-2)
-    assert layer.num_batches_tracked == 3
-    assert_close(layer.running_var, eager.running_var, 1e-6)
+    if kind is not GroupNormAct:
+        assert layer.num_batches_tracked == 3
+        assert_close(layer.running_var, eager.running_var, 1e-6)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
