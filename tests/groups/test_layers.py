@@ -155,7 +155,7 @@ def test_exported_with_no_op_of_ours():
 
 @pytest.mark.slow
 def test_the_ops_say_what_they_do():
-    x, weight = sample((2, 4, 3, 3), layout="interleaved"), torch.rand(4)
+    x, weight = sample((2, 4, 3, 2), layout="interleaved"), torch.rand(4)
     ops, checks = torch.ops.abnkit, ("test_schema", "test_faketensor")
     forward = x, x + 1, weight, weight, weight, 2, 1e-5, 1, 1.0, True
     rebuild = x, x + 1, *ops.group_forward(*forward)[1:], 1, 1.0

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from abnkit import ABN, InPlaceABN
 from abnkit.memory.saved import bytes_held
 from abnkit.ops.backends import backend_for
+from tests.emulation.card import CARDS
 from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample
 
 SHAPE = (4, 6, 10, 10)
@@ -52,7 +53,9 @@ def test_abn_saves_its_input_and_not_its_output(backend):
     before = x.clone()
     out = ABN(6)(x, residual)
     assert torch.equal(x, before)
-    assert held(ABN(6)) == ({"x", "residual"}, False)
+    assert held(ABN(6, activation="silu")) == ({"x", "residual"}, False)
+    sides_serve = backend in ("cuda", *CARDS)  # a bit for each value, in place of the residual
+    assert held(ABN(6)) == ({"x"} if sides_serve else {"x", "residual"}, False)
     out.mul_(2).sum().backward()
 
 

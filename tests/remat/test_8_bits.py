@@ -1,6 +1,7 @@
 """`recompute(bits=8)`: an exact forward, and gradients within the rounding to 127 steps."""
 
 import copy
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -159,9 +160,11 @@ def test_double_backward_is_refused(best):
         torch.autograd.grad(ABN(5)(x).sum(), x, create_graph=True)
 
 
+@pytest.mark.skipif(not find_spec("timm"), reason="needs timm")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradient_of_a_pretrained_resnet50(best, layout):
-    timm = pytest.importorskip("timm")
+    import timm
+
     from abnkit.lab.data.photos import crop_batch, sample_photos
 
     stock = timm.create_model("hf_hub:timm/resnet50.a1_in1k", pretrained=True)

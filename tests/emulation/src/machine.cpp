@@ -202,7 +202,9 @@ UNCHECKED inline void check_access(uintptr_t at, size_t size, bool writes, bool 
     if (abnkit_machine.checks_races) check_races(shared_history, at, size, writes);
     return;
   }
-  if (at % (size < 16 ? size : 16) != 0) fail("misaligned access");
+  // A type's alignment divides its size: three doubles are copied one by one.
+  const size_t width = size & -size;
+  if (at % (width < 16 ? width : 16) != 0) fail("misaligned access");
   for (const Buffer* buffer = buffers; buffer < buffers + buffer_count; ++buffer) {
     if (at < buffer->start || at + size > buffer->end || (writes && !buffer->writable)) continue;
     if (buffer->scratch) {
