@@ -3,7 +3,7 @@
 #include "../binding/ops.h"
 #include "backend.h"
 #include "channel_array.h"
-#include "fresh_tensors.h"
+#include "huge_pages.h"
 #include "packed_groups.h"
 
 namespace abnkit::cpu {
@@ -14,7 +14,9 @@ struct Backend {
   };
 
   static at::Tensor empty_like(const at::Tensor& x, at::ScalarType dtype) {
-    return fresh_like(x, dtype);
+    at::Tensor fresh = x.new_empty_strided(x.sizes(), x.strides(), x.options().dtype(dtype));
+    advise_huge_pages(fresh);
+    return fresh;
   }
 
   static void moments(const at::Tensor& x, const Shape& shape, double* out) {
@@ -67,11 +69,3 @@ struct GroupBackend : Backend {
 
 ABN_REGISTER(ABN_NAMESPACE, CPU, abnkit::cpu::Backend)
 ABN_REGISTER_GROUPS(ABN_NAMESPACE, CPU, abnkit::cpu::GroupBackend)
-
-// For the autograd node, which allocates a layer's output itself.
-#define ABN_DEFINE_FRESH(name)                                                                    \
-  TORCH_LIBRARY_FRAGMENT(name, library) {                                                         \
-    library.def("fresh_like(Tensor x) -> Tensor",                                                 \
-                [](const at::Tensor& x) { return abnkit::cpu::fresh_like(x, x.scalar_type()); }); \
-  }
-ABN_DEFINE_FRESH(ABN_NAMESPACE)

@@ -6,7 +6,7 @@
 #include "../binding/scatter.h"
 
 #include "channel_array.h"
-#include "fresh_tensors.h"
+#include "huge_pages.h"
 #include "scatter_groups.h"
 #include "scatter_loops.h"
 

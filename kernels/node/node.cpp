@@ -32,12 +32,6 @@ using BackwardOp = std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor
 struct Kernels {
   c10::TypedOperatorHandle<ForwardOp> forward;
   c10::TypedOperatorHandle<BackwardOp> backward;
-  std::optional<c10::OperatorHandle> fresh_like;  // if the backend has a better way to allocate
-
-  Tensor empty_like(const Tensor& x) const {
-    if (!fresh_like) return x.new_empty_strided(x.sizes(), x.strides());
-    return fresh_like->typed<Tensor(const Tensor&)>().call(x);
-  }
 };
 
 // Never moved, since other threads may be reading.
@@ -50,10 +44,8 @@ c10::OperatorHandle find_op(const std::string& name) {
 
 int64_t attach(const std::string& library) {
   const int64_t number = attached++;
-  backends.at(number) =
-      Kernels{find_op(library + "::forward").typed<ForwardOp>(),
-              find_op(library + "::backward").typed<BackwardOp>(),
-              c10::Dispatcher::singleton().findSchema({library + "::fresh_like", ""})};
+  backends.at(number) = Kernels{find_op(library + "::forward").typed<ForwardOp>(),
+                                find_op(library + "::backward").typed<BackwardOp>()};
   return number;
 }
 
@@ -136,7 +128,7 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
     Tensor out;
     {
       const at::AutoDispatchBelowADInplaceOrView below;
-      out = call->overwrite ? x : backends[call->backend]->empty_like(x);
+      out = call->overwrite ? x : x.new_empty_strided(x.sizes(), x.strides());
       std::tie(call->table, call->kept, call->slots) = backends[call->backend]->forward.call(
           x, residual, weight, bias, std::nullopt, out, running.mean, running.var, running.batches,
           running.skipped, call->training, call->momentum, call->eps, call->activation, call->param,
