@@ -35,6 +35,10 @@ def speeds_of(device: torch.device, threads: int) -> Speeds:
     return Speeds(1e-5, bandwidth, {2: flops, 4: flops / 3, 8: flops / 16})
 
 
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 # Tensors of the result's size that an op's backward makes, besides the gradients that it returns.
 _BACKWARD_TEMPORARIES = {"div": 2, "pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "neg": 0}
 _PASSING = {"add", "add_", "cat", "stack", "clone"}
@@ -51,11 +55,11 @@ def estimate(
     traffic = sum(tensor.nbytes for tensor in (*inputs, *outputs))
     flops, forward, backward = 0, 0, _BACKWARD_TEMPORARIES.get(name, 0) * out.nbytes
     if name == "convolution":
-        x, weight, transposed, groups = args[0], args[1], args[6], args[8]
+        x, weight, padding, transposed, groups = args[0], args[1], args[4], args[6], args[8]
         flops = 2 * (x if transposed else out).numel() * (weight.numel() // max(len(weight), 1))
         if groups > 1 or x.size(1) < 8:  # these reach a small share of a device's speed
             flops, traffic = 2 * flops, 2 * traffic
-        forward, backward = _convolution_workspaces(x, weight, out, transposed)
+        forward, backward = _convolution_workspaces(x, weight, out, transposed, any(padding))
     elif name in _MATRIX_PRODUCTS:
         flops = 2 * out.numel() * args[_MATRIX_PRODUCTS[name]].size(-1)
     elif name.startswith("_scaled_dot_product"):
@@ -71,16 +75,27 @@ def estimate(
     return Estimate(speeds.call + seconds, forward, backward, name in _PASSING)
 
 
+def _is_interleaved(tensor: Tensor) -> bool:
+    return tensor.dim() > 2 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
 def _convolution_workspaces(
-    x: Tensor, weight: Tensor, out: Tensor, transposed: bool
+    x: Tensor, weight: Tensor, out: Tensor, transposed: bool, is_padded: bool
 ) -> tuple[int, int]:
-    is_interleaved = out.dim() > 2 and out.stride(1) == 1 and not out.is_contiguous()
     if x.is_cpu and x.dtype == torch.float64:  # it unfolds its input
         positions = (x if transposed else out).numel() // max(len(weight), 1)
         columns = positions * weight.numel() // max(len(weight), 1) * x.element_size()
         unfolds = weight.shape[2:].numel() > 1 or x.shape[2:] != out.shape[2:]
         return columns * unfolds, columns * unfolds
-    if is_interleaved or (not x.is_cpu and x.element_size() > 2):
+    if _is_interleaved(out):
+        # Channels-last weights make it copy a planar input, in forward and again in backward.
+        copies = weight.nbytes + x.nbytes * (x.stride(1) != 1 and x.size(1) > 1)
+        if x.is_cpu and x.dim() == 5 and is_padded and x.numel() and not _has_avx512():
+            # oneDNN then transposes one sample, and unfolds one slice of it.
+            columns = weight.shape[1:].numel() * out.shape[3:].numel() * x.element_size()
+            return copies, copies + x.nbytes // len(x) + columns
+        return copies, copies
+    if not x.is_cpu and x.element_size() > 2:
         return weight.nbytes, weight.nbytes
     # The libraries work in another layout, and copy to it and back.
     return max(x.nbytes + weight.nbytes, out.nbytes), x.nbytes + out.nbytes + weight.nbytes

@@ -81,6 +81,37 @@ def test_a_budget_that_cannot_be_met_gives_the_least_and_says_so_once():
     assert warning.filename == __file__
 
 
+class Planar(nn.Module):
+    """As a concatenation of tensors in both layouts is."""
+
+    def forward(self, x):
+        return torch.cat([x.contiguous(), x], 1)
+
+
+@pytest.mark.parametrize(
+    ("conv", "shape", "layout"),
+    [
+        (nn.Conv2d, (2, 16, 96, 96), torch.channels_last),
+        pytest.param(
+            *(nn.Conv3d, (2, 16, 16, 32, 32), torch.channels_last_3d),
+            marks=pytest.mark.skipif(
+                torch.backends.cpu.get_cpu_capability() != "AVX2",
+                reason="it checks the workspace of oneDNN's AVX2 kernels",
+            ),
+        ),
+    ],
+)
+def test_the_stated_peak_counts_a_convolutions_copies(conv, shape, layout):
+    blocks = [(Planar(), conv(32, 16, 3, padding=1), nn.Tanh()) for _ in range(3)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block), conv(16, 1, 1))
+    model, x = model.to(memory_format=layout), torch.randn(shape).contiguous(memory_format=layout)
+    abnkit.convert(model, budget=0.01)
+    with pytest.warns(UserWarning, match="cannot meet") as caught:
+        peak = peak_bytes(model, x, step)
+    stated = parse_size(re.search(r"a peak of ([\d.]+ \w+)", str(caught[0].message))[1])
+    assert peak == pytest.approx(stated, rel=0.1)
+
+
 def ops_in_backward(model, x):
     loss = model(x).sum()
     with Census(0) as census:
