@@ -17,7 +17,9 @@ struct SavedTensor {
   template <class Tile, class Visit>
   static ABN_DEVICE void for_each(const Tile& tile, const Backward& problem, const Visit& visit) {
     using A = typename Tile::A;
-    constexpr int kBatch = kStash == Stash::Use ? 1 : kResidual ? 2 : Tile::kBatch;
+    constexpr bool kTight = kStash == Stash::Ignore && Tile::kBatchOfTwo < Tile::kBatch;
+    constexpr int kBatchOfThree = kTight ? 1 : 2;
+    constexpr int kBatch = kStash == Stash::Use ? 1 : kResidual ? kBatchOfThree : Tile::kBatchOfTwo;
     const void* addend = kResidual ? problem.residual : nullptr;
     tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {
       typename Tile::Values source[kBatch], grad[kBatch], residual[kBatch];
@@ -79,9 +81,10 @@ struct SavedTensor {
     const unsigned elements = wanted(tile, problem, place);
     if (!elements) return;
     const auto* kept = static_cast<const typename Tile::T*>(problem.kept);
-#pragma unroll
+    // Unrolled, this rare case would hold each element's address in registers throughout.
+#pragma unroll 1
     for (int e = 0; e < Tile::kPack; ++e) {
-      if (has(elements, e)) pack.set_raw(e, kept[tile.kept_index(place, e)]);
+      if (has(elements, e)) pack.replace(e, kept[tile.kept_index(place, e)]);
     }
   }
 };

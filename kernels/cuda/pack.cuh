@@ -61,6 +61,11 @@ struct Pack {
   ABN_DEVICE void set_raw(int e, Part value) {
     memcpy(reinterpret_cast<char*>(&bits) + e * sizeof(Part), &value, sizeof(Part));
   }
+  // For an `e` that is known only at run time, with which set_raw would put the pack in memory.
+  ABN_DEVICE void replace(int e, T value) {
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) set_raw(k, k == e ? value : raw(k));
+  }
   ABN_DEVICE Wide<T> operator[](int e) const {
     if constexpr (std::is_same_v<T, __nv_bfloat16>) {  // one instruction, where widen takes two
       const unsigned pair = raw<unsigned>(e / 2);

@@ -157,7 +157,7 @@ ABN_DEVICE Place as_octet(Place place, const Shape& shape) {
 template <class Tile>
 ABN_DEVICE void pack(const Tile& tile, const Forward& problem, const Coefficients<float>& next) {
   using Values = typename Tile::Values;
-  constexpr int kBatch = Tile::kBatch;
+  constexpr int kBatch = Tile::kBatchOfTwo;
   const Shape& shape = problem.layer.shape;
   const Codec codec(problem.layer.activation);
   tile.template for_each_batch<kBatch>([&](const Place(&places)[kBatch]) {

@@ -40,6 +40,8 @@ class Tile {
   // The packs of each tensor that a thread has in flight. The other activations are bound by their
   // arithmetic, which is compiled once for each.
   static constexpr int kBatch = (kRectifier ? 4 : 2) * kPackBytes / int(sizeof(Values));
+  // The same for a loop over two tensors. Eight sets of coefficients leave it fewer registers.
+  static constexpr int kBatchOfTwo = kEach > 4 && kBatch > 3 ? 3 : kBatch;
   static constexpr bool kTakesSmallPlanes = !kPlanar && kPack > 2;
 
   struct Scratch {
