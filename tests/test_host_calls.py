@@ -28,4 +28,4 @@ def test_calls_beyond_stocks(network, method, most_added):
 def test_report():
     report = benchmark_host(1, torch.device("cpu"))
     assert [row["share of stock"] for row in report.rows() if row["method"] == "stock"] == [1, 1]
-    assert "InPlaceABNSync" in str(report) and len(report.plot().axes[0].patches) == 4
+    assert "InPlaceABNSync" in str(report) and len(report.plot().axes[0].patches) == 6

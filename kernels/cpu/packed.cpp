@@ -103,7 +103,7 @@ class CoefficientRows {
       const auto row = [&](int k) {
         return kPlanar ? V(rows[k * pitch + c]) : V::loadu(rows + k * pitch + c);
       };
-      return Coefficients<V>{row(0), row(1), row(2), row(3), row(4)};
+      return Coefficients<V>{row(0), row(1), row(2), row(3), row(4), V(0), V(0)};
     };
     int64_t along = chunk.begin % length,
             plane = kPlanar ? chunk.begin / length % shape.channels : 0;

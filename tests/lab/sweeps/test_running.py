@@ -87,7 +87,9 @@ def start_command(folder, sizes):
 def test_runs_share_a_folder_and_take_over_from_one_that_is_stopped(tmp_path):
     diary, out, sizes = tmp_path / "diary", tmp_path / "out", [1, 2, 3, 4, 5, 6]
     killed = start_command(tmp_path, sizes)
-    interrupted = processes.start(killed.args[-1])
+    # A shell's background job inherits an ignored SIGINT.
+    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    interrupted = processes.start(listen + killed.args[-1])
 
     def wait_for_starts(count):
         wait_until(lambda: len(starts(diary)) == count or killed.poll() or interrupted.poll())

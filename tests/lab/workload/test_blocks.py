@@ -72,11 +72,11 @@ def test_stacks_are_opened():
         named_blocks(resnet, ["bottleneck"])
 
 
-def test_the_compiler_takes_blocks_too_and_compiles_them_all(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 8)
-    model = apply_method(Named(), "compile", blocks=["Up"])
+def test_the_compiler_takes_blocks_too_and_compiles_them_all():
+    with torch._dynamo.config.patch(recompile_limit=8):
+        model = apply_method(Named(), "compile", blocks=["Up"])
+        assert torch._dynamo.config.recompile_limit > 100
     assert has_compiled_parts(model.up) and not has_compiled_parts(model.first)
-    assert torch._dynamo.config.recompile_limit > 100
     assert wrapped_by("compile", model) == "the whole model"
 
 
