@@ -36,7 +36,7 @@ class Tile {
   static constexpr int kPack = kValues;
   static constexpr int kEach = kPlanar ? 1 : kPack;  // coefficients and sums for a pack
   static constexpr int kMostColumns = kPlanar ? 1 : kMostTilePacks * kPack;
-  static constexpr int kResidentBlocks = kPlanar || kRectifier ? 2 : 1;
+  static constexpr int kResidentBlocks = kRectifier || (kPlanar && sizeof(A) == 4) ? 2 : 1;
   // The packs of each tensor that a thread has in flight. The other activations are bound by their
   // arithmetic, which is compiled once for each.
   static constexpr int kBatch = (kRectifier ? 4 : 2) * kPackBytes / int(sizeof(Values));
