@@ -35,10 +35,6 @@ def speeds_of(device: torch.device, threads: int) -> Speeds:
     return Speeds(1e-5, bandwidth, {2: flops, 4: flops / 3, 8: flops / 16})
 
 
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
 # Tensors of the result's size that an op's backward makes, besides the gradients that it returns.
 _BACKWARD_TEMPORARIES = {"div": 2, "pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "neg": 0}
 _PASSING = {"add", "add_", "cat", "stack", "clone"}
@@ -75,10 +71,6 @@ def estimate(
     return Estimate(speeds.call + seconds, forward, backward, name in _PASSING)
 
 
-def _is_interleaved(tensor: Tensor) -> bool:
-    return tensor.dim() > 2 and tensor.stride(1) == 1 and not tensor.is_contiguous()
-
-
 def _convolution_workspaces(
     x: Tensor, weight: Tensor, out: Tensor, transposed: bool, is_padded: bool
 ) -> tuple[int, int]:
@@ -87,10 +79,11 @@ def _convolution_workspaces(
         columns = positions * weight.numel() // max(len(weight), 1) * x.element_size()
         unfolds = weight.shape[2:].numel() > 1 or x.shape[2:] != out.shape[2:]
         return columns * unfolds, columns * unfolds
-    if _is_interleaved(out):
+    if out.dim() > 2 and out.stride(1) == 1 and not out.is_contiguous():  # channels-last
         # Channels-last weights make it copy a planar input, in forward and again in backward.
         copies = weight.nbytes + x.nbytes * (x.stride(1) != 1 and x.size(1) > 1)
-        if x.is_cpu and x.dim() == 5 and is_padded and x.numel() and not _has_avx512():
+        is_padded_volume = x.dim() == 5 and is_padded and x.numel() > 0
+        if x.is_cpu and is_padded_volume and torch.backends.cpu.get_cpu_capability() != "AVX512":
             # oneDNN then transposes one sample, and unfolds one slice of it.
             columns = weight.shape[1:].numel() * out.shape[3:].numel() * x.element_size()
             return copies, copies + x.nbytes // len(x) + columns

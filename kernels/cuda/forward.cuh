@@ -186,7 +186,8 @@ ABN_KERNEL(Tile::kResidentBlocks)
 forward_on_chip_kernel(const Run run, const Forward problem) {
   Tile tile(run.plan);
   const Shape& shape = run.plan.shape;
-  const auto sums = survey<Stash::Fill, Tile::kRectifier ? Tile::kBatchOfTwo : 4>(tile, shape, problem.x, problem.residual);
+  constexpr int kBatch = Tile::kRectifier ? Tile::kBatchOfTwo : 4;
+  const auto sums = survey<Stash::Fill, kBatch>(tile, shape, problem.x, problem.residual);
   Spread spread{};
   if (tile.leads()) {
     const int64_t c = tile.channel();

@@ -20,7 +20,7 @@ ABN_DEVICE Wide<T> channel_centre(const void* x, const Shape& shape, int64_t c) 
 
 // Leaders get their column's sums of d, d^2 and residual^2, where d = x - channel_centre.
 // It shares the centres with the tile, so the rules of `share` and `reduce` hold.
-template <Stash kStash, int kBatch = 4, class Tile>
+template <Stash kStash, int kBatch, class Tile>
 ABN_DEVICE Sums<double, 3> survey(Tile& tile, const Shape& shape, const void* x,
                                   const void* residual) {
   using A = typename Tile::A;

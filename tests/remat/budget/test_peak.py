@@ -68,6 +68,10 @@ def test_a_size_holds_as_the_batch_changes(settings, best):
     assert replays(model)
 
 
+def stated_peak(warning):
+    return parse_size(re.search(r"a peak of ([\d.]+ \w+)", str(warning.message))[1])
+
+
 def test_a_budget_that_cannot_be_met_gives_the_least_and_says_so_once():
     model, x = case("resnet", torch.channels_last)
     least = peak_bytes(abnkit.convert(copy.deepcopy(model), budget="min"), x, step)
@@ -75,7 +79,7 @@ def test_a_budget_that_cannot_be_met_gives_the_least_and_says_so_once():
     with pytest.warns(UserWarning, match="cannot meet budget=0.01") as caught:
         peaks = [peak_bytes(model, x, step) for _ in range(2)]
     (warning,) = (w for w in caught if "budget" in str(w.message))
-    stated = parse_size(re.search(r"a peak of ([\d.]+ \w+)", str(warning.message))[1])
+    stated = stated_peak(warning)
     assert [*peaks, stated] == pytest.approx([least] * 3, rel=0.1)
     assert re.search(r"the result of \w+ in layer1\.\d", str(warning.message))
     assert warning.filename == __file__
@@ -108,8 +112,7 @@ def test_the_stated_peak_counts_a_convolutions_copies(conv, shape, layout):
     abnkit.convert(model, budget=0.01)
     with pytest.warns(UserWarning, match="cannot meet") as caught:
         peak = peak_bytes(model, x, step)
-    stated = parse_size(re.search(r"a peak of ([\d.]+ \w+)", str(caught[0].message))[1])
-    assert peak == pytest.approx(stated, rel=0.1)
+    assert peak == pytest.approx(stated_peak(caught[0]), rel=0.1)
 
 
 def ops_in_backward(model, x):
