@@ -10,7 +10,7 @@ import abnkit
 from abnkit.jit.spec import best_instruction_set, cpu_spec
 from abnkit.ops import backends
 from tests.emulation.card import CARDS, emulated_card
-from tests.tiers import sort_into_tiers
+from tests.tiers import BACKEND_FIXTURES, sort_into_tiers
 
 # The GPU command runs where there is little but torch and pytest.
 collect_ignore = [] if find_spec("hypothesis") else ["nn/test_properties.py"]
@@ -79,6 +79,7 @@ def use_backend(name, monkeypatch):
 def backend_fixture(*names):
     @pytest.fixture(params=names)
     def fixture(request, monkeypatch):
+        assert request.fixturename in BACKEND_FIXTURES, "list this fixture in tests/tiers.py"
         yield from use_backend(request.param, monkeypatch)
 
     return fixture

@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 
-BACKEND_FIXTURES = ("backend", "native", "best", "best_or_gpu", "emulated", "asynchronous")
+BACKEND_FIXTURES = ("backend", "native", "best", "best_or_gpu", "emulated", "asynchronous", "card")
 # These start processes, compilers or kernels of Jupyter, or train.
 SLOW_FILES = re.compile(
     r"tests/(cli|emulation|gpu|jit|lab|sync)/|test_(docs|distributed|properties|tracing|training)\.py"

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class Holders:
         pack, unpack = outer or (Tensor.detach, lambda tensor: tensor)
 
         def note(tensor: Tensor) -> Any:
-            by_checkpoint = sys._getframe(1).f_globals.get("__name__") == "torch.utils.checkpoint"
+            by_checkpoint = _is_checkpoint(sys._getframe(1))
             saver = self._ledger.layer(), None if by_checkpoint else private.newest_node_number()
             for block in self._ledger.adopt([tensor], "save"):
                 self._savers.setdefault(id(block), saver)
@@ -72,6 +73,13 @@ class Holders:
                 continue
             holdings.append(Holding(layer, op, block.size))
         return holdings
+
+
+def _is_checkpoint(caller: FrameType) -> bool:
+    """Looks past `Function.apply`, through which torch 2.11 saves a checkpoint's inputs."""
+    if caller.f_globals.get("__name__") == "torch.autograd.function":
+        caller = caller.f_back or caller
+    return caller.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def _graph(loss: Tensor) -> set[Node]:

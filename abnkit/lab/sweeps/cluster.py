@@ -118,7 +118,7 @@ def _run_job(task: SweepTask, config: Config) -> None:
     lifeline, cut = os.pipe()
     signal.signal(signal.SIGTERM, lambda *_: os.write(cut, b"."))
     # At its warning of the job's end, submitit would fail the job, whatever was ending it.
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signal.signal(signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"], signal.SIG_IGN)
     try:
         supervise(task, [config], lifeline=lifeline)
     except (InputError, OSError) as error:

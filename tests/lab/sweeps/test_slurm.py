@@ -105,6 +105,24 @@ def test_a_preempted_job_stores_nothing_and_runs_when_requeued(slurm, tmp_path, 
     assert report.rows()[0]["area"] == 9 and not report.unfinished
 
 
+@pytest.mark.parametrize("name", ["USR1", "USR2"])
+def test_a_job_outlasts_submitits_warning(slurm, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", name)
+    diary, gate = tmp_path / "diary", tmp_path / "gate"
+
+    def warn_while_it_runs():
+        job = slurm.start("1")
+        wait_until(lambda: (diary.exists() and diary.read_text()) or job.poll() is not None)
+        job.send_signal(signal.Signals[f"SIG{name}"])
+        gate.touch()
+        assert job.wait(300) == 0
+
+    slurm.schedule = warn_while_it_runs
+    report = sweep(toy(size=3, diary=diary, gate=gate), tmp_path, executor="slurm")
+    assert report.rows()[0]["area"] == 9 and slurm.minutes == 1
+
+
 def test_slurm_must_be_there(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="needs sbatch"):
