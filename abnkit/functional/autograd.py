@@ -237,7 +237,7 @@ def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[Part]:
             raise
         raise modified_error(ctx.options.owner, ctx.inverts) from error
     for forecast in ctx.forecasts:
-        forecast.end_step()
+        forecast.end_step(grads)
     return [
         after_writes(Part(grad, Saved(*saved), ctx.options), output and output(), ctx.inverts)
         for grad, saved, output in zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)

@@ -13,7 +13,15 @@ from abnkit.ops import formulas, packing
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import channel_sum, moments, per_channel
 from abnkit.ops.layout import as_three_dims
-from abnkit.ops.schemas import FEWEST_TO_INVERT, INVERTED, LOST, NOT_FINITE, OVER_CAPACITY
+from abnkit.ops.schemas import (
+    CONSTANT,
+    FEWEST_TO_INVERT,
+    GAIN_MARGIN,
+    INVERTED,
+    MARGINAL,
+    NOT_FINITE,
+    OVER_CAPACITY,
+)
 
 __all__ = [
     "backward",
@@ -64,11 +72,21 @@ def forward(
     slots = x.new_full((x.size(1),), INVERTED, dtype=torch.int32)
     order = slots.new_zeros(0 if keep_limit is None else capacity or 0)
     if keep_limit is not None and moments is not None and x.numel() > 0:
-        signal = _deviation(moments, mean) * inv_std * weight.abs()
-        gain = _inversion_noise(signal, y, residual, bias, x.dtype, activation, param) / signal
+        deviation = _deviation(moments, mean)
+        signal = deviation * inv_std * weight.abs()
+        saturation = torch.zeros_like(mean)
+        if activation == CODES["elu"]:
+            saturation = _mean_square(torch.expm1(-y.clamp(max=0)))
+        added = bias.abs() + (0 if residual is None else _mean_square(residual.to(y.dtype)).sqrt())
+        noise = torch.sqrt(signal**2 + added**2 + saturation)
+        slope = 1.0 if activation == CODES["identity"] else min(param, 1.0)
+        # This is inversion_gain of kernels/common/channel.h.
+        gain = (noise + torch.finfo(x.dtype).smallest_normal / slope) / signal
         if training:
             gain = gain.masked_fill(moments[0] < FEWEST_TO_INVERT, torch.inf)
-        slots, order = _assign_slots(gain, keep_limit, capacity, x.dtype)
+        constant = (gain > keep_limit) & (deviation == 0) & (saturation <= keep_limit**2)
+        slots, order = _assign_slots(gain.masked_fill(constant, 0), keep_limit, capacity)
+        slots = slots.masked_fill(constant, CONSTANT)
     if bits == 8:
         kept, slots = _encode(x, y, table, activation)
     elif bits == 1:
@@ -124,15 +142,13 @@ def _affine(
     return y if residual is None else y + residual.to(dtype)
 
 
-def _assign_slots(
-    gain: Tensor, limit: float, capacity: int | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _assign_slots(gain: Tensor, limit: float, capacity: int | None) -> tuple[Tensor, Tensor]:
     """Each channel's slot, and each slot's channel."""
     wanted = gain > limit
     order = torch.where(wanted, gain, 0).argsort(descending=True, stable=True)
     rank = order.argsort()
     count = int(wanted.sum()) if capacity is None else capacity
-    left_out = torch.where(gain * torch.finfo(dtype).eps > 2, LOST, OVER_CAPACITY)
+    left_out = torch.where(gain > GAIN_MARGIN * limit, OVER_CAPACITY, MARGINAL)
     slots = torch.where(wanted, torch.where(rank < count, rank, left_out), INVERTED)
     slots = slots.masked_fill(gain.isnan(), NOT_FINITE)
     return slots.int(), order[:count]
@@ -142,28 +158,8 @@ def _deviation(batch: Tensor, mean: Tensor) -> Tensor:
     return torch.sqrt(batch[2] / batch[0] + (batch[1] - mean) ** 2)
 
 
-def _inversion_noise(
-    signal: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    bias: Tensor,
-    dtype: torch.dtype,
-    activation: int,
-    param: float,
-) -> Tensor:
-    """The numerator of inversion_gain in kernels/common/channel.h."""
-
-    def mean_square(values: Tensor) -> Tensor:
-        return channel_sum(values.to(y.dtype).square()) / (y.numel() // y.size(1))
-
-    added = bias.abs()
-    if residual is not None:
-        added = added + mean_square(residual).sqrt()
-    square = signal**2 + added**2
-    if activation == CODES["elu"]:
-        square = square + mean_square(torch.expm1(-y.clamp(max=0)))
-    slope = 1.0 if activation == CODES["identity"] else min(param, 1.0)
-    return square.sqrt() + torch.finfo(dtype).smallest_normal / slope
+def _mean_square(values: Tensor) -> Tensor:
+    return channel_sum(values.square()) / (values.numel() // values.size(1))
 
 
 def recover(
@@ -202,7 +198,7 @@ def recover(
         y = act.inverse(saved.to(formulas.wide_dtype(saved.dtype)), param)
         normalised = y if residual is None else y - residual.to(saved.dtype)
         normalised = (normalised - per_channel(bias, y)) / per_channel(weight, y)
-        normalised = normalised.masked_fill(per_channel(slots, y) == LOST, 0)
+        normalised = normalised.masked_fill(per_channel(slots, y) == CONSTANT, 0)
         if kept.size(1) > 0:
             x = torch.empty_like(saved)
             as_three_dims(x).copy_(kept.index_select(1, slots.clamp(min=0)))

@@ -18,9 +18,10 @@ forward(...) -> table, kept, slots
     inversion would magnify rounding errors by more than that is returned in `kept`,
     (outer, K, inner). `slots`, int32 (C), gives each channel's place there, or INVERTED.
     K is the number of such channels, which a GPU has to wait for, unless a `capacity` fixes it.
-    Then the worst channels get the slots, and the rest get OVER_CAPACITY, or LOST if their inverse
-    would be pure noise: backward takes the normalised input of those as 0. A GPU marks a batch's
-    channels NOT_FINITE if it is, since that says nothing of the capacity that the next needs.
+    Then the worst channels get the slots. The rest are MARGINAL up to GAIN_MARGIN times the limit,
+    and beyond it OVER_CAPACITY, for which backward is inaccurate. A GPU gives no slot to a
+    CONSTANT channel, whose normalised input backward takes as 0. It marks a batch's channels
+    NOT_FINITE if it is, since that says nothing of the capacity that the next needs.
     With `bits`, it leaves backward one of the forms of packing.py. That needs `can_pack(x)`, an
     `out` that is not `x`, and no `keep_limit`. With 1, for an activation that is made of straight
     pieces and has a kink, `kept` is the sides. With 8, it is the scales, and the codes come back
@@ -56,7 +57,8 @@ from functools import cache
 
 import torch
 
-INVERTED, OVER_CAPACITY, LOST, NOT_FINITE = -1, -2, -3, -4
+INVERTED, OVER_CAPACITY, CONSTANT, NOT_FINITE, MARGINAL = -1, -2, -3, -4, -6
+GAIN_MARGIN = 1.4
 FEWEST_TO_INVERT = 8  # values a channel, in training
 
 _SETTINGS = (

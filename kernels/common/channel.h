@@ -87,10 +87,8 @@ ABN_INLINE double smallest_normal(DType dtype) {
   return dtype == DType::Float16 ? 0x1p-14 : dtype == DType::Float64 ? 0x1p-1022 : 0x1p-126;
 }
 
-ABN_INLINE double unit_roundoff(DType dtype) {
-  if (dtype == DType::Float16) return 0x1p-11;
-  return dtype == DType::BFloat16 ? 0x1p-8 : dtype == DType::Float32 ? 0x1p-24 : 0x1p-53;
-}
+// A gain of up to this many times the limit still meets the tolerances of docs/method.md.
+constexpr double kGainMargin = 1.4;
 
 // By how much inverting magnifies the output's rounding error, relative to the normalised input.
 // docs/method.md derives it. NaN for a non-finite batch, whose gradients are lost either way.
@@ -103,6 +101,12 @@ ABN_INLINE double inversion_gain(const Layer& layer, const Channel& channel, con
   const double underflow = smallest_normal(layer.dtype) / at_most(layer.param, 1.0);
   const double noise = std::sqrt(signal * signal + added * added + spread.saturation_square);
   return (noise + underflow) / signal;
+}
+
+// Whether the normalised input is 0 throughout, and the output still gives the activation's slope.
+ABN_INLINE bool is_constant(const Channel& channel, const Spread& spread, double keep_limit) {
+  return spread.input.m2 == 0 && spread.input.mean == channel.mean &&
+         spread.saturation_square <= keep_limit * keep_limit;
 }
 
 template <class A>
@@ -119,7 +123,7 @@ struct Normaliser {
 
 template <class A>
 ABN_INLINE Normaliser normaliser(const Channel& channel, int32_t slot) {
-  if (slot == kLost) return {0, 0};
+  if (slot == kConstant) return {0, 0};
   if (slot == kNormalised) return {1, 0};
   if (slot < 0) return {1 / channel.weight, 0};
   return {channel.inv_std, (A(channel.mean) - channel.mean) * channel.inv_std};

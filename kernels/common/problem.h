@@ -27,10 +27,11 @@ struct ChannelArray {
 
 // A channel's slot is its place among the kept channels, or one of these.
 constexpr int32_t kInverted = -1;
-constexpr int32_t kOverCapacity = -2;  // inverted for want of a slot, though not accurately
-constexpr int32_t kLost = -3;        // no slot, and its inverse would be nothing but rounding error
-constexpr int32_t kNotFinite = -4;   // inverted, since the batch is not finite
-constexpr int32_t kNormalised = -5;  // never stored: backward starts from the input's codes
+constexpr int32_t kOverCapacity = -2;  // got no slot, and its inverse is outside the tolerance
+constexpr int32_t kConstant = -3;      // needs no slot, since its normalised input is 0
+constexpr int32_t kNotFinite = -4;     // inverted, since the batch is not finite
+constexpr int32_t kNormalised = -5;    // never stored: backward starts from the input's codes
+constexpr int32_t kMarginal = -6;      // got no slot, but its inverse is within the tolerance
 
 // Forward writes each channel's mean, inv_std, weight and bias to a table. Later passes read only
 // that, since the parameters may have been changed or freed by then.

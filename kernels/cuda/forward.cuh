@@ -73,7 +73,9 @@ ABN_DEVICE bool must_keep(const Run& run, const Forward& problem, int64_t c, con
   if (problem.invert && run.plan.shape.count() > 0) {
     gain = inversion_gain(problem.layer, channel_at(problem, c), spread);
   }
-  const float risk = gain <= problem.keep_limit ? 0 : float(gain);
+  float risk = gain <= problem.keep_limit ? 0 : float(gain);
+  // A blank batch would otherwise want a slot for every channel at once.
+  if (risk > 0 && is_constant(channel_at(problem, c), spread, problem.keep_limit)) risk = -1;
   run.work.risk[c] = risk;
   return risk > 0;
 }
@@ -81,12 +83,12 @@ ABN_DEVICE bool must_keep(const Run& run, const Forward& problem, int64_t c, con
 // The leaders' slots. The worst channels get the places, and only a channel that wants one pays
 // for the search. Every thread of the block must call this.
 template <class Tile>
-ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, DType dtype, int64_t capacity) {
+ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, double limit, int64_t capacity) {
   // A planar block has one channel, so all its threads search for it.
   if (!Tile::kPlanar && !tile.leads()) return kInverted;
   const int64_t c = Tile::kPlanar ? tile.channel_at(0) : tile.channel();
   const float risk = run.work.risk[c];
-  if (!(risk > 0)) return risk == 0 ? kInverted : kNotFinite;
+  if (!(risk > 0)) return risk == 0 ? kInverted : risk < 0 ? kConstant : kNotFinite;
   Sums<int32_t, 1> worse[1] = {};
   const int first = Tile::kPlanar ? threadIdx.x : 0, stride = Tile::kPlanar ? kThreads : 1;
   for (int64_t other = first; other < run.plan.shape.channels; other += stride) {
@@ -94,7 +96,7 @@ ABN_DEVICE int32_t find_slot(const Tile& tile, const Run& run, DType dtype, int6
   }
   if constexpr (Tile::kPlanar) worse[0] = tile.reduce(worse);
   if (worse[0].of[0] < capacity) return worse[0].of[0];
-  return risk * unit_roundoff(dtype) > 1 ? kLost : kOverCapacity;
+  return risk > kGainMargin * limit ? kOverCapacity : kMarginal;
 }
 
 template <class Tile>
@@ -214,10 +216,10 @@ normalise_kernel(const Run run, const Forward problem, const Kept kept) {
   count_settled_batch(run, problem);
   Tile tile(run.plan, Order::Backwards);
   const int32_t slot =
-      problem.invert ? find_slot(tile, run, problem.layer.dtype, kept.capacity) : kInverted;
+      problem.invert ? find_slot(tile, run, problem.keep_limit, kept.capacity) : kInverted;
   if (tile.leads() && tile.first_of_channel()) problem.slots[tile.channel()] = slot;
   // On chip, the tiles that `must_keep` found nothing to keep in are finished already.
-  const bool deferred = tile.leads() && slot != kInverted && slot != kNotFinite;
+  const bool deferred = tile.leads() && (slot >= 0 || slot == kOverCapacity || slot == kMarginal);
   if (run.plan.on_chip() && !__syncthreads_or(deferred)) return;
   const Channel channel = find_channel(tile, run, problem);
   tile.share(tile.leads() ? forward_coefficients<A>(channel) : Coefficients<A>{}, slot,

@@ -15,7 +15,7 @@ struct Workspace {
   double* spread;         // (4, channels): a batch's moments, and the residual's mean square
   double* centres;        // (channels): what the survey took off, which x may no longer tell
   int64_t* counters;      // the batches, and those that any channel skipped, before this one
-  float* risk;       // (channels): the inversion gain where it is over the limit or NaN, else 0
+  float* risk;       // (channels): a gain that is over the limit or NaN, -1 if constant, else 0
   int32_t* skipped;  // (channels): whether the running statistics left this batch out
 
   static int64_t doubles(const Plan& plan) {
