@@ -22,6 +22,7 @@ HOMES = {
     "compat.ABN": "compat.abn:ABN",
     "compat.InPlaceABN": "compat.abn:InPlaceABN",
     "compat.InPlaceABNSync": "compat.abn:InPlaceABNSync",
+    "norm proxy": "nn.proxy:NormProxy",
     "DataParallel": "nn.data_parallel:DataParallel",
     "capacities": "functional.kept_channels:Capacities",
     "group": "sync.groups:GroupChoice",

@@ -10,10 +10,12 @@ import torch
 from torch import _C, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]  # pack, unpack
+BatchNorm = _BatchNorm
 
 
 def in_backward() -> bool:
@@ -148,6 +150,12 @@ def replace_module_call(call: Callable[..., Any]) -> Any:
 def is_replica(module: object) -> bool:
     """Whether a DataParallel made this module."""
     return "_is_replica" in getattr(module, "__dict__", ())
+
+
+def is_managed_by_a_wrapper(module: nn.Module) -> bool:
+    """Whether FSDP, or the mixed precision of DistributedDataParallel, swaps its parameters."""
+    is_cast = hasattr(module._parameters.get("weight"), "_mp_param")
+    return is_cast or "_is_fsdp_managed_module" in vars(module)
 
 
 def in_data_parallel_thread() -> bool:

@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from abnkit import InPlaceABN, InPlaceABNSync
+
 # Relative L2 error allowed in the output and in the gradients.
 TOLERANCES = {
     torch.float64: (1e-12, 1e-10),
@@ -16,6 +18,18 @@ LAYOUTS = ["planar", "interleaved"]
 INVERTIBLE = ["identity", "leaky_relu", "elu"]
 ACTIVATIONS = [*INVERTIBLE, "relu", "relu6", "silu", "gelu", "hardswish", "mish"]
 KINKS = {"leaky_relu": [0], "elu": [0], "relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
+
+
+class OverwritingABN(InPlaceABN):
+    """The harder case of an `InPlaceABN`, for tests that take a layer's class."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, inplace=True, **options)
+
+
+class OverwritingABNSync(InPlaceABNSync):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, inplace=True, **options)
 
 
 def activate(y, name, param=None):

@@ -214,3 +214,13 @@ def test_replicas():
     assert replica[0].weight is tensors[id(model[0].weight)]
     assert replica[1].running_var is tensors[id(norm.running_var)]
     assert replica[1] is replica[2] and replica[1].weight is None
+
+
+def test_is_managed_by_a_wrapper():
+    """tests/sync/test_sharded.py covers FSDP's mark."""
+    from torch.nn.parallel import distributed
+
+    layer = nn.Linear(2, 2)
+    assert not private.is_managed_by_a_wrapper(layer)
+    distributed._setup_mixed_precision_params(distributed._MixedPrecision(torch.float16), layer)
+    assert private.is_managed_by_a_wrapper(layer)

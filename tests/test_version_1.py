@@ -31,6 +31,9 @@ def test_pickled_model(best, name):
         assert len([*model.buffers(), *model.parameters()]) == len(model.state_dict())
         skipped = {m.skipped_batches for m in model.modules() if hasattr(m, "skipped_batches")}
         assert skipped == (set() if name == "reverted" else {1})
+        for layer in (m for m in model.modules() if isinstance(m, abnkit.ABN)):
+            assert layer.norm_proxy.layer is layer
+            assert not isinstance(layer, abnkit.InPlaceABN) or layer.inplace
         model.train()(x).sum().backward()
         patterns = [site.pattern for site in abnkit.summary(model).sites]
         assert [p for p in patterns if p.startswith("norm")] == FUSED.get(name, [])

@@ -20,6 +20,7 @@ class ABN(nn.ABN):
     """
 
     _scale: ClassVar[str] = "signed"
+    inplace: bool
 
     def __init__(
         self,
@@ -47,6 +48,8 @@ class ABN(nn.ABN):
             *(activation, activation_param),
             scale=self._scale,
         )
+        if isinstance(self, nn.InPlaceABN):
+            self.inplace = True  # that package's programs may ignore the returned tensor
 
     @property
     def slope(self) -> float | None:
@@ -71,13 +74,13 @@ class ABN(nn.ABN):
 
 
 class InPlaceABN(ABN, nn.InPlaceABN):
-    """`abnkit.InPlaceABN` with that package's arguments and its `|weight| + eps`."""
+    """`abnkit.InPlaceABN` with that package's arguments and scale. It overwrites its input."""
 
     _scale = "abs"
 
 
 class InPlaceABNSync(ABN, nn.InPlaceABNSync):
-    """`abnkit.InPlaceABNSync` with that package's arguments and its `|weight| + eps`."""
+    """`abnkit.InPlaceABNSync` with that package's arguments and scale. It overwrites its input."""
 
     _scale = "abs"
 

@@ -47,9 +47,9 @@ def inplace_abn(
     *,
     residual: Tensor | None = None,
     scale: str | None = None,
-    inplace: bool = True,
+    inplace: bool = False,
 ) -> Tensor:
-    """As `abn`, but writes over `x` and saves the result for backward. See `abnkit.InPlaceABN`."""
+    """As `abn`, but saves its result for backward in place of `x`. See `abnkit.InPlaceABN`."""
     options = checked_options(
         "inplace_abn", training, momentum, eps, activation, activation_param, scale
     )

@@ -12,6 +12,7 @@ from torch import nn
 from abnkit import _torch_private as private
 from abnkit._pickles import pickled_stably
 from abnkit.nn import batches
+from abnkit.nn.layers import ABN
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat.scope import active_scope, recompute
 from abnkit.sync.replicas import current_replica, run_replicas
@@ -84,7 +85,11 @@ class DataParallel(nn.DataParallel[Module]):
             tensors = {id(weight): weight.to(device) for weight in self.module.parameters()}
             for buffer in self.module.buffers():
                 tensors[id(buffer)] = buffer.to(device, copy=number != keeps_buffers)
-            yield private.replica_of(self.module, tensors)
+            replica = private.replica_of(self.module, tensors)
+            for layer in replica.modules():
+                if isinstance(layer, ABN):
+                    layer._attach_proxy()
+            yield replica
 
     def _check_placement(self) -> None:
         state = itertools.chain(self.module.named_parameters(), self.module.named_buffers())

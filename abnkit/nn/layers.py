@@ -1,15 +1,18 @@
 """ABN and InPlaceABN."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from abnkit import _torch_private as private
 from abnkit.functional.call import LayerCall, Options, checked_options
 from abnkit.functional.layer import warn_not_invertible
 from abnkit.nn import marks
+from abnkit.nn.proxy import PROXY, NormProxy
 from abnkit.nn.state import NormState
-from abnkit.sync.groups import GroupChoice
+from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
 
 
@@ -28,6 +31,9 @@ class ABN(NormState):
         dtype: of the weight and bias. Running statistics are at least float32.
         bias: False leaves it out, and keeps the weight.
     """
+
+    _identity: Identity | None = None  # only a layer that synchronises has one
+    _group_choice: GroupChoice
 
     def __init__(
         self,
@@ -51,6 +57,7 @@ class ABN(NormState):
         self.activation_param = activation_param
         self.scale = scale
         self._options(training=True)  # refuses bad arguments here rather than in the first call
+        self._attach_proxy()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         running, training = self._running()
@@ -59,6 +66,41 @@ class ABN(NormState):
         inplace = invert and bool(self.inplace)
         call = LayerCall(x, residual, self.weight, self.bias, running, options, invert, inplace)
         return self._run(call, self._sync())
+
+    def set_group(self, group: Group) -> None:
+        """Sets the ranks that a synchronised layer joins, from its next forward on."""
+        if self._identity is not None:
+            self._group_choice = GroupChoice(group)
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Leaves `recurse=False` to the proxy, so that a walk over modules meets each one once."""
+        is_left = not recurse and not private.is_managed_by_a_wrapper(self)
+        return iter(()) if is_left else super().parameters(recurse)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if name == PROXY:
+            setattr(self, name, module)
+        else:
+            super().add_module(name, module)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Keeps the proxy, which is never called. A SyncBatchNorm for it synchronises the layer."""
+        if name != PROXY:
+            super().__setattr__(name, value)
+        elif private.is_replica(self):
+            self._attach_proxy()  # it is being given a copy of the original's
+        elif isinstance(value, nn.SyncBatchNorm) and (
+            self._identity is None or value.process_group is not None
+        ):
+            self._synchronise(value.process_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach_proxy()  # older pickles have none, and a shallow copy has the original's
+
+    def __repr__(self) -> str:
+        has_children = any(name != PROXY for name in self._modules)
+        return super().__repr__() if has_children else f"{self._get_name()}({self.extra_repr()})"
 
     def extra_repr(self) -> str:
         names = ["eps", "momentum", "affine", "track_running_stats", "activation"]
@@ -76,7 +118,17 @@ class ABN(NormState):
         return False
 
     def _sync(self) -> tuple[GroupChoice, Identity] | None:
-        return None
+        # Not options.training, which is also true in eval if there are no running statistics.
+        if self._identity is None or not self.training:
+            return None
+        return self._group_choice, self._identity
+
+    def _synchronise(self, group: Group) -> None:
+        self._group_choice = GroupChoice(group)
+        self._identity = self._identity or Identity()
+
+    def _attach_proxy(self) -> None:
+        self._modules = {**self._modules, PROXY: NormProxy(self)}
 
     def _options(self, training: bool) -> Options:
         return checked_options(
@@ -103,17 +155,17 @@ class ABN(NormState):
 
 
 class InPlaceABN(ABN):
-    """An `ABN` that writes over its input and saves only its output, which backward inverts.
+    """An `ABN` that saves only its output, which backward inverts.
 
     The next layer saves that output anyway, so the pair holds one tensor instead of two. The
     input of the few channels that cannot be inverted accurately is kept. Identity, leaky_relu
     and elu can be inverted; with another activation the layer works as `ABN` does, and warns.
 
-    Always use the returned tensor, and do not modify it in place.
+    Do not modify the returned tensor in place.
 
     Args:
-        inplace: False leaves the input alone, for when something else reads it, as in
-            `conv(layer(x)) + x`. It saves the same memory for backward.
+        inplace: True also writes the output over the input, which nothing else may then read.
+            That spares one allocation, and saves no more memory for backward.
     """
 
     _warned = False
@@ -132,7 +184,7 @@ class InPlaceABN(ABN):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         bias: bool = True,
-        inplace: bool = True,
+        inplace: bool = False,
     ) -> None:
         super().__init__(
             *(num_features, eps, momentum, affine, track_running_stats),
@@ -151,4 +203,4 @@ class InPlaceABN(ABN):
         return True
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + ("" if self.inplace else ", inplace=False")
+        return super().extra_repr() + (", inplace=True" if self.inplace else "")

@@ -29,7 +29,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @pickled_stably
 class NormState(nn.Module):
-    """Not a `_BatchNorm`: `convert_sync_batchnorm` replaces those and drops the activation."""
+    """Holds the parameters and running statistics of a layer, and runs its calls."""
 
     _version = 2  # as BatchNorm's, whose loader takes it to mean that num_batches_tracked is there
     _owns_forward = False  # whether it is a converted norm with its own, which may need 16 bits

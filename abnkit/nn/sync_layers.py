@@ -4,7 +4,6 @@ import torch
 
 from abnkit.nn.layers import ABN, InPlaceABN
 from abnkit.sync.groups import Group, GroupChoice
-from abnkit.sync.pairing import Identity
 
 
 class ABNSync(ABN):
@@ -42,8 +41,7 @@ class ABNSync(ABN):
             dtype=dtype,
             bias=bias,
         )
-        self.group = group
-        self._identity = Identity()
+        self._synchronise(group)
 
     @property
     def group(self) -> Group:
@@ -52,14 +50,6 @@ class ABNSync(ABN):
     @group.setter
     def group(self, group: Group) -> None:
         self._group_choice = GroupChoice(group)
-
-    def set_group(self, group: Group) -> None:
-        """Takes effect from the next forward. A backward uses the group of its forward."""
-        self.group = group
-
-    def _sync(self) -> tuple[GroupChoice, Identity] | None:
-        # Not options.training, which is also true in eval if there are no running statistics.
-        return (self._group_choice, self._identity) if self.training else None
 
 
 class InPlaceABNSync(ABNSync, InPlaceABN):
@@ -80,7 +70,7 @@ class InPlaceABNSync(ABNSync, InPlaceABN):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         bias: bool = True,
-        inplace: bool = True,
+        inplace: bool = False,
     ) -> None:
         super().__init__(
             *(num_features, eps, momentum, affine, track_running_stats),

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from abnkit.nn import ABN, ABNSync
 from abnkit.nn.group_layers import SampleNormAct
+from abnkit.nn.proxy import NormProxy
 from abnkit.remat.budgets import parse_budget
 from abnkit.remat.planner import Planner
 from abnkit.remat.scope import check_bits
@@ -123,7 +124,7 @@ def why_not_followed(caller: nn.Module) -> str | None:
 def is_batch_norm(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
         return "BatchNorm" in str(module.original_name)
-    return isinstance(module, BatchNorm)
+    return isinstance(module, BatchNorm) and not isinstance(module, NormProxy)
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -240,7 +241,7 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
         if sync and not isinstance(module, ABNSync):
             set_class(module, extended(type(module), as_sync_layer))
             vars(module)["_identity"] = Identity()
-            module.group = None  # type: ignore[assignment]
+            module.group = None
     elif is_batch_norm(module) or is_sample_norm(module):
         if why_left_alone(module) is None:
             convert_norm(module, settings, sync)

@@ -9,6 +9,7 @@ from torch import nn
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
 from abnkit.nn.group_layers import SampleNormAct
+from abnkit.nn.proxy import PROXY
 from abnkit.nn.state import STATISTICS, NormState
 from abnkit.rewrite._private import buffers_of, children_of, is_observed
 from abnkit.rewrite.budgeting import PLANNER
@@ -117,6 +118,7 @@ def _replace_layer(layer: Any, usage: Usage) -> None:
             layer.weight.copy_(scale_of(layer.weight, options))
     for key in _LAYER_STATE + _LAYER_SETTINGS:
         vars(layer).pop(key, None)
+    children_of(layer).pop(PROXY, None)
     if isinstance(layer, SampleNormAct):
         set_class(layer, GroupNormAddActivate)
         layer.act = activation

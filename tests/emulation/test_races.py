@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from abnkit import ABN, InPlaceABN, ops, recompute
+from abnkit import ABN, ops, recompute
 from abnkit.ops.activations import CODES
 from tests.emulation.card import checking_races
-from tests.oracle import check_layer, randomise, sample
+from tests.oracle import OverwritingABN, check_layer, randomise, sample
 
 # Each has several splits where it is streamed.
 WALKS = {
@@ -21,7 +21,7 @@ every_walk = pytest.mark.parametrize("shape", WALKS.values(), ids=WALKS)
 
 @every_walk
 @pytest.mark.parametrize(
-    ("kind", "activation"), [(ABN, "relu"), (InPlaceABN, "leaky_relu"), (InPlaceABN, "elu")]
+    ("kind", "activation"), [(ABN, "relu"), (OverwritingABN, "leaky_relu"), (OverwritingABN, "elu")]
 )
 def test_layers(emulated, shape, kind, activation):
     layer = randomise(kind(shape[1], activation=activation))

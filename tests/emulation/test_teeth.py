@@ -86,7 +86,7 @@ def faulty_sources(tmp_path_factory):
 
 def layer_test(build):
     for layout in LAYOUTS:
-        check_layer(InPlaceABN(7), sample((9, 7, 9, 9), layout=layout))
+        check_layer(InPlaceABN(7, inplace=True), sample((9, 7, 9, 9), layout=layout))
     unaligned = sample((1 + 8 * 16,))[1:].view(8, 16)
     InPlaceABN(16)(unaligned)
     with checking_races(*build):

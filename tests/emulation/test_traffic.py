@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from abnkit import ABN, InPlaceABN, convert, ops, recompute
+from abnkit import ABN, convert, ops, recompute
 from abnkit.ops.activations import CODES
 from tests.emulation.card import emulated_backend
-from tests.oracle import LAYOUTS, sample
+from tests.oracle import LAYOUTS, OverwritingABN, sample
 
 SHAPE = (4, 32, 16, 16)
 RELU = (CODES["relu"], 1.0)
@@ -49,8 +49,8 @@ def forward(x):
     [
         (ABN, "relu", (2, 3)),
         (ABN, "silu", (2, 3)),
-        (InPlaceABN, "leaky_relu", (3, 3)),
-        (InPlaceABN, "elu", (5, 4)),
+        (OverwritingABN, "leaky_relu", (3, 3)),
+        (OverwritingABN, "elu", (5, 4)),
     ],
 )
 def test_passes_and_launches(emulated, layout, dtype, kind, activation, streaming):

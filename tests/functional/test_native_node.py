@@ -14,7 +14,7 @@ from abnkit import ABN, InPlaceABN, InPlaceABNSync
 from abnkit.functional import abn
 from abnkit.jit.errors import BuildError
 from abnkit.ops import backends, node
-from tests.oracle import LAYOUTS, randomise, sample
+from tests.oracle import LAYOUTS, OverwritingABN, randomise, sample
 from tests.rewrite.same import assert_close, blocks, conv, images, scrambled, step
 
 SHAPE = (4, 6, 5, 3)
@@ -39,7 +39,7 @@ def results(layer, layout, adds, dtype):
     return is_native(out), [out, *gradients, *layer.buffers()]
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN, InPlaceABNSync])
+@pytest.mark.parametrize("kind", [ABN, OverwritingABN, InPlaceABNSync])
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_kept_output_of_a_converted_model_keeps_no_input(best):
 
 @pytest.mark.slow
 def test_compiled_autograd(best):
-    model = nn.Sequential(randomise(ABN(4)), randomise(InPlaceABN(4))).double()
+    model = nn.Sequential(randomise(ABN(4)), randomise(OverwritingABN(4))).double()
     x, expected = images(), copy.deepcopy(model)
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         got = step(model, x)

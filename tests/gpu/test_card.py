@@ -11,7 +11,7 @@ import abnkit
 from abnkit import ABN, GroupNormAct, InPlaceABN
 from abnkit.lab.bench import card as card_steps
 from tests.groups import oracle as group_oracle
-from tests.oracle import LAYOUTS, assert_close, check_layer, randomise, sample
+from tests.oracle import LAYOUTS, OverwritingABN, assert_close, check_layer, randomise, sample
 from tests.processes import run
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +21,7 @@ SHAPES = [(8, 512, 7, 7), (32, 256, 14, 14), (4, 3, 257, 255)]
 
 
 def every_path(test):
-    kinds = [ABN, InPlaceABN, GroupNormAct]
+    kinds = [ABN, InPlaceABN, OverwritingABN, GroupNormAct]
     for name, values in {"kind": kinds, "shape": SHAPES, "layout": LAYOUTS}.items():
         test = pytest.mark.parametrize(name, values)(test)
     return test

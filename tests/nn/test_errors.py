@@ -7,12 +7,12 @@ import torch
 
 from abnkit import ABN, InPlaceABN
 from abnkit.functional import abn, inplace_abn
-from tests.oracle import sample
+from tests.oracle import OverwritingABN, sample
 
 SHAPE = (2, 4, 3, 3)
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 @pytest.mark.parametrize(
     ("x", "residual", "settings", "message"),
     [

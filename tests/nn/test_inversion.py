@@ -29,7 +29,7 @@ SHAPE = (4, 6, 12, 12)
 
 
 def with_parameters(weight, bias, channels=6, **arguments):
-    layer = InPlaceABN(channels, **arguments)
+    layer = InPlaceABN(channels, inplace=True, **arguments)
     layer.weight.data[:] = torch.as_tensor(weight)
     layer.bias.data[:] = torch.as_tensor(bias)
     return layer

@@ -8,11 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from abnkit import ABN, InPlaceABN
+from abnkit import ABN
 from abnkit.memory.saved import bytes_held
-from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample
+from tests.oracle import (
+    LAYOUTS,
+    Oracle,
+    OverwritingABN,
+    assert_close,
+    check_layer,
+    randomise,
+    sample,
+)
 
-both = pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+both = pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 SHAPE = (4, 5, 6, 7)
 
 
@@ -91,7 +99,7 @@ def test_meta_device(kind, layout):
     assert (out.device.type, out.dtype, out.stride()) == ("meta", torch.float16, leaf.stride())
     assert leaf.grad.shape == SHAPE
     assert layer.weight.grad.dtype == torch.float16
-    per_channel = 4 * 8 + 4 * (kind is InPlaceABN)  # the table, and a slot
+    per_channel = 4 * 8 + 4 * (kind is OverwritingABN)  # the table, and a slot
     assert bytes_held(layer, lambda: layer(leaf * 2)) == leaf.nbytes + 5 * per_channel
 
 
@@ -101,7 +109,7 @@ def test_meta_device(kind, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_over_two_to_the_31_elements(best_or_gpu, layout):
     """Copies of one sample have that sample's statistics, so it serves as the oracle."""
-    layer, copies = randomise(InPlaceABN(8, track_running_stats=False)), 4100
+    layer, copies = randomise(OverwritingABN(8, track_running_stats=False)), 4100
     layer.weight.data[7] = 0
     one = sample((1, 8, 256, 256), torch.float16, layout)
     oracle = Oracle(layer, one)

@@ -13,7 +13,7 @@ from tests.oracle import randomise
 KINDS = {
     "ABN": lambda **options: abnkit.ABN(4, activation="identity", scale="signed", **options),
     "InPlaceABNSync": lambda **options: abnkit.InPlaceABNSync(
-        4, activation="identity", scale="signed", inplace=False, **options
+        4, activation="identity", scale="signed", **options
     ),
     "converted": lambda **options: abnkit.convert(nn.BatchNorm2d(4, **options)),
 }

@@ -2,20 +2,32 @@
 
 import contextlib
 import weakref
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from abnkit import ABN, InPlaceABN
+from abnkit import ABN, InPlaceABN, InPlaceABNSync
+from abnkit.functional import inplace_abn
 from abnkit.memory.saved import bytes_held
 from abnkit.ops.backends import backend_for
 from tests.emulation.card import CARDS
-from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample
+from tests.oracle import (
+    LAYOUTS,
+    Oracle,
+    OverwritingABN,
+    assert_close,
+    check_layer,
+    randomise,
+    sample,
+)
 
 SHAPE = (4, 6, 10, 10)
+every_kind = pytest.mark.parametrize("kind", [ABN, InPlaceABN, OverwritingABN])
 
 
 def bytes_allocated(run, device):
@@ -45,7 +57,7 @@ def held(layer, layout="planar"):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_place_layer_overwrites_and_saves_its_output(backend, layout):
-    assert held(InPlaceABN(6), layout) == ({"x", "out", "residual"}, True)
+    assert held(InPlaceABN(6, inplace=True), layout) == ({"x", "out", "residual"}, True)
 
 
 def test_abn_saves_its_input_and_not_its_output(backend):
@@ -59,8 +71,8 @@ def test_abn_saves_its_input_and_not_its_output(backend):
     out.mul_(2).sum().backward()
 
 
-def test_inplace_false_spares_the_input_and_holds_as_little(backend):
-    layer, conv = InPlaceABN(6, inplace=False), nn.Conv2d(6, 6, 1)
+def test_the_default_spares_the_input_and_holds_as_little(backend):
+    layer, conv = InPlaceABN(6), nn.Conv2d(6, 6, 1)
     x = sample(SHAPE)
     before = x.clone()
     held = bytes_held(nn.ModuleList([layer, conv]), lambda: conv(layer(x)) + x)
@@ -69,8 +81,26 @@ def test_inplace_false_spares_the_input_and_holds_as_little(backend):
     check_layer(randomise(layer), x)
 
 
+@pytest.mark.parametrize("form", ["InPlaceABN", "InPlaceABNSync", "inplace_abn"])
+def test_pre_activation_block_with_default_arguments(backend, form):
+    layer = randomise((InPlaceABNSync if form == "InPlaceABNSync" else InPlaceABN)(6)).double()
+    weight, bias, leaf = layer.weight, layer.bias, sample(SHAPE, torch.float64).requires_grad_()
+    ours = partial(inplace_abn, weight=weight, bias=bias) if form == "inplace_abn" else layer
+
+    def stock(x):
+        return F.leaky_relu(F.batch_norm(x, None, None, weight, bias, training=True))
+
+    def results(norm):
+        x = leaf * 2
+        out = norm(x).sin() + x
+        return out, *torch.autograd.grad(out.square().sum(), [leaf, weight, bias])
+
+    for found, truth in zip(results(ours), results(stock), strict=True):
+        assert_close(found, truth, 1e-10)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@every_kind
 @pytest.mark.parametrize("with_residual", [False, True])
 def test_backward_allocates_only_its_gradients(native, layout, kind, with_residual):
     layer = kind(16)
@@ -99,7 +129,7 @@ HOOKS = {
 
 @pytest.mark.parametrize("how", HOOKS)
 def test_modified_output_is_an_error_that_names_the_layer(backend, how):
-    model = nn.ModuleDict({"stem": nn.Sequential(nn.Conv2d(6, 6, 1), InPlaceABN(6))})
+    model = nn.ModuleDict({"stem": nn.Sequential(nn.Conv2d(6, 6, 1), InPlaceABN(6, inplace=True))})
 
     def block(x):
         out = model["stem"](x)
@@ -131,7 +161,7 @@ def test_modified_output_is_an_error_that_names_the_layer(backend, how):
     ids=["leaf", "expanded", "cropped", "batch slice", "chunk", "transposed"],
 )
 def test_leaves_and_views_are_not_overwritten(backend, view):
-    layer = randomise(InPlaceABN(6))
+    layer = randomise(InPlaceABN(6, inplace=True))
     base = sample(SHAPE).requires_grad_()
     before = base.detach().clone()
     x = view(base)
@@ -146,7 +176,7 @@ def test_part_of_a_tensor_is_not_overwritten_in_inference_mode(backend):
     with torch.inference_mode():
         base = sample(SHAPE)
         before = base.clone()
-        InPlaceABN(6).eval()(base[:2])
+        InPlaceABN(6, inplace=True).eval()(base[:2])
     assert torch.equal(base, before)
 
 
@@ -154,12 +184,12 @@ def test_inference_tensor_outside_inference_mode(backend):
     with torch.inference_mode():
         x = sample(SHAPE)
     with torch.no_grad():
-        assert InPlaceABN(6)(x) is not x
+        assert InPlaceABN(6, inplace=True)(x) is not x
 
 
 @pytest.mark.parametrize("alias", [lambda x: x, lambda x: x.transpose(2, 3)])
 def test_residual_that_overlaps_the_input(backend, alias):
-    layer, leaf = randomise(InPlaceABN(6)), sample(SHAPE).requires_grad_()
+    layer, leaf = randomise(InPlaceABN(6, inplace=True)), sample(SHAPE).requires_grad_()
     x = leaf.clone()
     oracle, out = Oracle(layer, x, alias(x)), layer(x, alias(x))
     grad = oracle.cotangent(out)
@@ -172,7 +202,7 @@ def test_residual_that_overlaps_the_input(backend, alias):
 def test_no_grad_spares_a_tensor_that_requires_grad(backend):
     x = sample(SHAPE).requires_grad_().clone()
     with torch.no_grad():
-        assert InPlaceABN(6)(x) is not x
+        assert InPlaceABN(6, inplace=True)(x) is not x
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
@@ -180,14 +210,14 @@ def test_no_grad_spares_a_tensor_that_requires_grad(backend):
 def test_overwriting_is_seen_by_whoever_saved_the_input(backend, mode, training):
     x = sample(SHAPE)
     loss = nn.Conv2d(6, 1, 1)(x).sum()
-    layer = InPlaceABN(6).train(training).requires_grad_(False)
+    layer = InPlaceABN(6, inplace=True).train(training).requires_grad_(False)
     with mode():
         assert layer(x) is x
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@every_kind
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_first_in_a_checkpointed_segment(backend, kind, reentrant):
     layer = randomise(kind(6))
@@ -202,7 +232,11 @@ def test_first_in_a_checkpointed_segment(backend, kind, reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointed_segment_that_closes_over_data(backend, reentrant):
-    layer, data, residual = randomise(InPlaceABN(6)), sample(SHAPE), sample(SHAPE).requires_grad_()
+    layer, data, residual = (
+        randomise(InPlaceABN(6, inplace=True)),
+        sample(SHAPE),
+        sample(SHAPE).requires_grad_(),
+    )
     oracle = Oracle(layer, data, residual)
     out = checkpoint(lambda residual: layer(data, residual), residual, use_reentrant=reentrant)
     grad = oracle.cotangent(out)
@@ -211,7 +245,7 @@ def test_checkpointed_segment_that_closes_over_data(backend, reentrant):
 
 
 def test_checkpoint_still_frees_the_output(backend):
-    layer, storages = InPlaceABN(6), []
+    layer, storages = InPlaceABN(6, inplace=True), []
 
     def block(x):
         out = layer(x * 2)
@@ -223,7 +257,7 @@ def test_checkpoint_still_frees_the_output(backend):
     loss.backward()
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@every_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradient_of_a_sum(backend, kind, layout):
     layer, x = randomise(kind(6)), sample((2, 6, 5, 5), layout=layout)

@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from abnkit import ABN, InPlaceABN
+from abnkit import ABN
 from tests.oracle import (
     ACTIVATIONS,
     DTYPES,
     HALVES,
     LAYOUTS,
+    OverwritingABN,
     assert_close,
     check_layer,
     randomise,
@@ -18,7 +19,7 @@ from tests.oracle import (
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("kind", [ABN, InPlaceABN]),
+    pytest.mark.parametrize("kind", [ABN, OverwritingABN]),
 ]
 
 

@@ -41,7 +41,7 @@ STRIDES = st.sampled_from([*LAYOUTS, "unaligned", "cropped", "transposed"])
     space=st.lists(st.integers(1, 7), max_size=3),
     dtype=st.sampled_from(DTYPES),
     weight_dtype=st.sampled_from(DTYPES),
-    layer=st.sampled_from(LAYERS) | st.sampled_from(LAYERS[-3:]),
+    layer=st.sampled_from(LAYERS) | st.sampled_from(LAYERS[-6:]),
     strides=st.tuples(STRIDES, st.none() | STRIDES, STRIDES),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     zero_every=st.sampled_from([None, 2, 5]),

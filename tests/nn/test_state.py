@@ -106,15 +106,12 @@ def test_batchnorm_checkpoint_gives_the_same_function_both_ways(best):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
 )
-def test_copies(best, duplicate):
-    layer = randomise(InPlaceABN(4, activation="elu", inplace=False)).half()
+@pytest.mark.parametrize("inplace", [False, True])
+def test_copies(best, duplicate, inplace):
+    layer = randomise(InPlaceABN(4, activation="elu", inplace=inplace)).half()
     layer(torch.full((3, 4), torch.nan))
     twin = duplicate(layer)
-    assert repr(twin) == repr(layer)
+    assert repr(twin) == repr(layer) and twin.inplace is inplace
     assert twin.skipped_batches == 1
     check_layer(twin, sample((30, 4), torch.float16))
     assert layer.num_batches_tracked == 1
-
-
-def test_convert_sync_batchnorm_leaves_the_activation_in():
-    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(InPlaceABN(4))) is InPlaceABN

@@ -6,11 +6,11 @@ import torch._inductor.config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from abnkit import ABN, InPlaceABN
+from abnkit import ABN
 from abnkit.memory.saved import bytes_held
-from tests.oracle import Oracle, assert_close, check_layer, randomise, sample
+from tests.oracle import Oracle, OverwritingABN, assert_close, check_layer, randomise, sample
 
-both = pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+both = pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 SHAPE = (4, 6, 5, 5)
 
 
@@ -56,7 +56,7 @@ def test_graph_break_before_the_layer(best_or_gpu, kind):
 
 
 def test_dynamic_shapes(best):
-    first, second = with_a_kept_channel(InPlaceABN), with_a_kept_channel(InPlaceABN)
+    first, second = with_a_kept_channel(OverwritingABN), with_a_kept_channel(OverwritingABN)
     compiled = torch.compile(
         lambda x, r: (first(x.clone()), second(x.clone()))[1], fullgraph=True, dynamic=True
     )
@@ -65,14 +65,14 @@ def test_dynamic_shapes(best):
 
 
 def test_compiled_layer_still_saves_only_its_output(best):
-    layer, x = InPlaceABN(6), sample((8, 6, 20, 20)).requires_grad_()
+    layer, x = OverwritingABN(6), sample((8, 6, 20, 20)).requires_grad_()
     compiled = torch.compile(lambda x: layer(x + 1).square().sum())
     assert bytes_held(layer, lambda: compiled(x)) < 1.05 * x.nbytes
 
 
 @pytest.mark.parametrize("inside", [True, False])
 def test_compiled_and_checkpointed_updates_once(best, inside):
-    layer = with_a_kept_channel(InPlaceABN)
+    layer = with_a_kept_channel(OverwritingABN)
     inner = layer if inside else torch.compile(layer, backend="aot_eager")
 
     def call(x, residual):
@@ -106,7 +106,7 @@ def test_export(kind, training, strict):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_jit_trace():
-    layer, x = randomise(InPlaceABN(6)).eval(), sample(SHAPE)
+    layer, x = randomise(OverwritingABN(6)).eval(), sample(SHAPE)
     traced = torch.jit.trace(nn.Sequential(layer), sample(SHAPE))
     assert_close(traced(x), Oracle(layer, x).out, 1e-5)
 

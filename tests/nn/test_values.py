@@ -1,5 +1,7 @@
 """Outputs, gradients and statistics against the oracle, over everything that a call can vary."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from tests.oracle import (
     INVERTIBLE,
     LAYOUTS,
     Oracle,
+    OverwritingABN,
     assert_close,
     check_layer,
     in_layout,
@@ -20,7 +23,9 @@ from tests.oracle import (
 
 pytestmark = pytest.mark.usefixtures("backend")
 
-LAYERS = [(ABN, name) for name in ACTIVATIONS] + [(InPlaceABN, name) for name in INVERTIBLE]
+LAYERS = [(ABN, name) for name in ACTIVATIONS] + [
+    (kind, name) for kind in (InPlaceABN, OverwritingABN) for name in INVERTIBLE
+]
 
 
 @pytest.mark.parametrize(("kind", "activation"), LAYERS)
@@ -51,7 +56,7 @@ def test_every_activation(kind, activation, dtype, layout):
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_work_split_over_threads(shape, layout, count, threads):
     threads(count)
-    layer = randomise(InPlaceABN(shape[1]))
+    layer = randomise(OverwritingABN(shape[1]))
     layer.weight.data[1::4] = 0
     x, residual, grad = (sample(shape, layout=layout, mean=0.5) for _ in range(3))
     check_layer(layer, x, residual)
@@ -96,7 +101,7 @@ def test_gradcheck(function, activation, training):
     assert torch.autograd.gradcheck(run, (x, residual, weight, bias), check_batched_grad=False)
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 @pytest.mark.parametrize("name", ["x", "residual", "weight", "bias"])
 @pytest.mark.parametrize("training", [True, False])
 def test_only_one_gradient_wanted(kind, name, training):
@@ -111,7 +116,7 @@ def test_only_one_gradient_wanted(kind, name, training):
     assert_close(target.grad, oracle.gradients(grad)[name], 1e-4)
 
 
-@pytest.mark.parametrize("function", [abn, inplace_abn])
+@pytest.mark.parametrize("function", [abn, inplace_abn, partial(inplace_abn, inplace=True)])
 def test_functional_forms_update_running_statistics(function):
     layer = randomise(ABN(5, eps=1e-3, momentum=0.3, activation="elu", activation_param=0.5))
     state = layer.weight, layer.bias, layer.running_mean, layer.running_var

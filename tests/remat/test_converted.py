@@ -153,7 +153,7 @@ RESIDUAL_WRITES = {
     "aten": lambda skip: torch.ops.aten.neg_.default(skip),
     "foreach": lambda skip: torch._foreach_mul_([skip], -1),
     "data": WRITES["data"],
-    "in-place layer": lambda skip: abnkit.functional.inplace_abn(skip),
+    "in-place layer": lambda skip: abnkit.functional.inplace_abn(skip, inplace=True),
 }
 
 

@@ -16,7 +16,7 @@ def test_importing_abnkit_leaves_the_lifetime_of_groups_alone():
 
 def leave_a_model_in_a_cycle():
     forbid_stray_gloo_threads()
-    model = DistributedDataParallel(InPlaceABNSync(3, inplace=False))
+    model = DistributedDataParallel(InPlaceABNSync(3))
     model(torch.randn(4, 3)).sum().backward()
     model.own_forward = model.forward
     return gloo_threads()

@@ -20,7 +20,10 @@ from tests.sync.ranks import DIED, Ranks
 def model_of(*channels, **options):
     names = ("first", "second")
     return nn.ModuleDict(
-        {n: InPlaceABNSync(c, **options) for n, c in zip(names, channels, strict=False)}
+        {
+            n: InPlaceABNSync(c, inplace=True, **options)
+            for n, c in zip(names, channels, strict=False)
+        }
     )
 
 

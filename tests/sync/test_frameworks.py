@@ -9,6 +9,7 @@ from torch import nn
 
 import abnkit
 from tests.rewrite.same import assert_close, blocks, held, images, scrambled
+from tests.sync.joined import StockTwin, small_model
 from tests.sync.ranks import Ranks
 from tests.sync.test_sharded import shard, whole
 
@@ -55,11 +56,11 @@ class Joined(lightning.fabric.plugins.environments.LightningEnvironment):
     world_size = staticmethod(dist.get_world_size)
 
 
-def by_lightning(model, batches):
+def by_lightning(model, batches, **options):
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     ranks = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "plugins": [Joined()]}
     ranks["use_distributed_sampler"] = False
-    trainer = lightning.Trainer(max_epochs=1, precision="64-true", **ranks, **quiet)
+    trainer = lightning.Trainer(max_epochs=1, precision="64-true", **ranks, **quiet, **options)
     trainer.fit(task := Task(model), torch.utils.data.DataLoader(batches, batch_size=None))
     return task.gradient, task.held
 
@@ -86,6 +87,19 @@ def test_resnet50_has_stocks_gradients_and_saves_memory(name):
     with Ranks(2) as ranks:
         for error, share in ranks.run(two_steps, name, timeout=300):
             assert error < 1e-9 and share < 0.6
+
+
+def synchronised_by_lightning():
+    model, x = small_model(abnkit.InPlaceABN, scale="signed").double(), images(2, 1, 3, 3, 4, 4)
+    stock = StockTwin(model)
+    by_lightning(model, x[dist.get_rank()], sync_batchnorm=True)
+    stock(x.flatten(0, 2)).square().mean().backward()
+    stock.check(model, torch.float64)
+
+
+def test_lightnings_sync_batchnorm_synchronises_the_layers():
+    with Ranks(2) as ranks:
+        ranks.run(synchronised_by_lightning, timeout=300)
 
 
 def test_accelerate_loads_key_by_key():

@@ -15,6 +15,7 @@ from tests.oracle import (
     LAYOUTS,
     TOLERANCES,
     Oracle,
+    OverwritingABNSync,
     assert_close,
     in_layout,
     randomise,
@@ -33,7 +34,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a GPU and NCCL"),
 ]
-both = pytest.mark.parametrize("kind", [ABNSync, InPlaceABNSync])
+both = pytest.mark.parametrize("kind", [ABNSync, OverwritingABNSync])
 
 
 def started(size, backend):

@@ -21,12 +21,21 @@ from torch.utils.checkpoint import checkpoint
 from abnkit import ABNSync, DataParallel, InPlaceABNSync, compat
 from abnkit import _torch_private as private
 from abnkit.compat.functions import inplace_abn_sync
-from tests.oracle import DTYPES, HALVES, LAYOUTS, assert_close, check_layer, randomise, sample
+from tests.oracle import (
+    DTYPES,
+    HALVES,
+    LAYOUTS,
+    OverwritingABNSync,
+    assert_close,
+    check_layer,
+    randomise,
+    sample,
+)
 from tests.sync.joined import StockTwin, check_joined, collectives, small_model
 from tests.sync.ranks import Ranks
 from tests.sync.stock_replicas import in_stock_threads
 
-both = pytest.mark.parametrize("kind", [ABNSync, InPlaceABNSync])
+both = pytest.mark.parametrize("kind", [ABNSync, OverwritingABNSync])
 
 
 @pytest.fixture(scope="module")

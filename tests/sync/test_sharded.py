@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy, always_wrap_policy
 
 import abnkit
 from abnkit.precision import Policy
 from tests.rewrite.same import Block, assert_close, blocks, held, images, scrambled
+from tests.sync.joined import StockTwin, small_model
 
 UNITS = {"root": (), "blocks": (Block,), "layers": (nn.Conv2d, nn.BatchNorm2d)}
 
@@ -101,6 +102,39 @@ def in_16_bits(version, kind):
 @pytest.mark.parametrize("version", [1, 2])
 def test_mixed_precision(two, version, kind):
     assert max(two.run(in_16_bits, version, kind)) < 3e-2
+
+
+POLICIES = {
+    "mixed precision": {
+        "auto_wrap_policy": ModuleWrapPolicy([nn.Conv2d]),
+        "mixed_precision": fsdp.MixedPrecision(reduce_dtype=torch.float64),
+    },
+    "every module": {"auto_wrap_policy": always_wrap_policy, "use_orig_params": True},
+}
+
+
+def with_wrapped_proxies(policy):
+    """These policies pick every `_BatchNorm`, and so each layer's proxy, as a unit of its own."""
+    plain, x = small_model(abnkit.InPlaceABN, scale="signed").double(), images(4, 3, 5, 5)
+    stock, model = StockTwin(plain), copy.deepcopy(plain)
+    if policy in POLICIES:
+        model = fsdp.FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), **POLICIES[policy]
+        )
+    else:
+        model = shard(model, 2, (nn.modules.batchnorm._BatchNorm, abnkit.ABN))
+    for each in (model, stock):
+        optimizer = torch.optim.SGD(each.parameters(), 0.01)
+        each(x).sin().sum().backward()
+        optimizer.step()
+        torch.optim.swa_utils.update_bn([x, x + 1], each)
+    assert_close(model.eval()(x), stock.eval()(x))
+    assert list(model.state_dict()) == list(plain.state_dict())
+
+
+@pytest.mark.parametrize("policy", [*POLICIES, "fully_shard"])
+def test_policies_that_pick_batch_norms(two, policy):
+    two.run(with_wrapped_proxies, policy)
 
 
 def steps_with_one_bad_shard(version, options):

@@ -10,7 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from abnkit import ABNSync, InPlaceABNSync
-from tests.oracle import HALVES, TOLERANCES, Oracle, assert_close, randomise, sample
+from tests.oracle import (
+    HALVES,
+    TOLERANCES,
+    Oracle,
+    OverwritingABNSync,
+    assert_close,
+    randomise,
+    sample,
+)
 from tests.sync.joined import (
     StockTwin,
     assert_same_on_all_ranks,
@@ -20,7 +28,7 @@ from tests.sync.joined import (
 )
 from tests.sync.ranks import device
 
-both = pytest.mark.parametrize("kind", [ABNSync, InPlaceABNSync])
+both = pytest.mark.parametrize("kind", [ABNSync, OverwritingABNSync])
 
 
 class Checkpointed(nn.Module):

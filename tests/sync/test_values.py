@@ -7,7 +7,17 @@ import torch
 import torch.distributed as dist
 
 from abnkit import ABNSync, InPlaceABNSync
-from tests.oracle import DTYPES, HALVES, LAYOUTS, Oracle, assert_close, error, randomise, sample
+from tests.oracle import (
+    DTYPES,
+    HALVES,
+    LAYOUTS,
+    Oracle,
+    OverwritingABNSync,
+    assert_close,
+    error,
+    randomise,
+    sample,
+)
 from tests.sync.joined import (
     assert_same_on_all_ranks,
     check_joined,
@@ -17,7 +27,7 @@ from tests.sync.joined import (
 )
 from tests.sync.ranks import Ranks, device
 
-both = pytest.mark.parametrize("kind", [ABNSync, InPlaceABNSync])
+both = pytest.mark.parametrize("kind", [ABNSync, OverwritingABNSync])
 
 
 def with_options(kind, options):
@@ -34,7 +44,7 @@ def test_two_ranks(two, kind, dtype, layout, sizes):
 
 def test_one_rank():
     with Ranks(1) as one:
-        for kind in (ABNSync, InPlaceABNSync):
+        for kind in (ABNSync, InPlaceABNSync, OverwritingABNSync):
             one.run(joined_batch, kind, (4,), (5, 4, 7))
 
 
@@ -242,12 +252,12 @@ def test_eval_on_one_rank_has_no_collective(two, kind, tracks):
 
 def overwrites_and_saves_its_output():
     x = sample((4, 3, 5)).requires_grad_().clone()
-    out = InPlaceABNSync(3)(x)
+    out = InPlaceABNSync(3, inplace=True)(x)
     assert out.data_ptr() == x.data_ptr()
     large = [t for t in out.grad_fn.saved_tensors if t is not None and t.numel() >= x.numel()]
     assert [tensor.data_ptr() for tensor in large] == [out.data_ptr()]
     untouched = x.detach().clone()
-    InPlaceABNSync(3, inplace=False)(x)
+    InPlaceABNSync(3)(x)
     assert torch.equal(x, untouched)
 
 

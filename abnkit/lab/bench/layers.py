@@ -135,7 +135,7 @@ def time_contenders(x: Tensor, peers: Sequence[str], rounds: int, calls: int) ->
     # Float32 parameters, as under autocast, are what the stock kernels are tuned for.
     layers: dict[str, nn.Module] = {
         "stock": nn.Sequential(norm(channels), nn.LeakyReLU(inplace=True)),
-        "inplace": InPlaceABN(channels),
+        "inplace": InPlaceABN(channels, inplace=True),
         "stock_relu": nn.Sequential(norm(channels), nn.ReLU(inplace=True)),
         "abn_relu": ABN(channels, activation="relu"),
     }

@@ -45,7 +45,7 @@ def _check(device: torch.device, dtype: torch.dtype, layout: torch.memory_format
     ours = [t.requires_grad_() for t in (x, residual, weight, torch.full_like(weight, 0.5))]
     exact = [t.detach().cpu().double().requires_grad_() for t in ours]
 
-    out = inplace_abn(x.clone(), ours[2], ours[3], residual=residual)
+    out = inplace_abn(x.clone(), ours[2], ours[3], residual=residual, inplace=True)
     y = F.batch_norm(exact[0], None, None, exact[2], exact[3], training=True) + exact[1]
     expected = F.leaky_relu(y)
     grad = grad * (y.abs() > 1e-3).to(device)  # at the kink, either slope is right

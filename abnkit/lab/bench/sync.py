@@ -81,8 +81,8 @@ def _compare(
     # Float32 parameters, as under autocast, are what the stock kernels are tuned for.
     channels = x.size(1)
     layers: dict[str, nn.Module] = {
-        "abnkit": InPlaceABNSync(channels, device=x.device),
-        "unsynced": InPlaceABN(channels, device=x.device),
+        "abnkit": InPlaceABNSync(channels, device=x.device, inplace=True),
+        "unsynced": InPlaceABN(channels, device=x.device, inplace=True),
     }
     difference = None
     if not x.is_cpu:

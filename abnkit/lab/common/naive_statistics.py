@@ -25,7 +25,7 @@ def sum_over_size(device: torch.device) -> list[MeanAndVariance]:
     naive_variance = (x - naive_mean).square().sum() / (COUNT - 1)
 
     layer = InPlaceABN(1, momentum=1.0, device=device).half()
-    layer(x.clone())
+    layer(x)
     assert layer.running_mean is not None and layer.running_var is not None
     return [
         MeanAndVariance("sum / size in fp16", float(naive_mean), float(naive_variance)),

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.checkpoint import checkpoint
 
 from abnkit.lab.common.errors import InputError
+from abnkit.nn.proxy import PROXY
 
 Blocks = dict[str, nn.Module]
 
@@ -126,7 +127,8 @@ def describe_blocks(blocks: Blocks) -> str:
 
 
 def _children(module: nn.Module) -> list[nn.Module]:
-    return [child for name, child in module.named_children() if name != "parametrizations"]
+    unused = ("parametrizations", PROXY)
+    return [child for name, child in module.named_children() if name not in unused]
 
 
 def _is_layer(module: nn.Module) -> bool:

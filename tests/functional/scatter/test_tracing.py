@@ -98,7 +98,7 @@ def test_gradients_of_each_cloud_by_vmap(reduce):
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_between_layers_that_recompute_and_overwrite(best, reduce):
-    before, after = abnkit.ABN(4).double(), abnkit.InPlaceABN(4).double()
+    before, after = abnkit.ABN(4).double(), abnkit.InPlaceABN(4, inplace=True).double()
 
     def network(src, index, size, reduce):
         with abnkit.recompute():

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit.precision import Policy
+from tests.oracle import OverwritingABN
 from tests.precision.models import Apply, half, traced
 
 
@@ -185,7 +186,7 @@ def test_running_statistics():
     assert "O2" in report.first.cure
 
 
-@pytest.mark.parametrize("layer", [abnkit.ABN, abnkit.InPlaceABN])
+@pytest.mark.parametrize("layer", [abnkit.ABN, abnkit.InPlaceABN, OverwritingABN])
 @pytest.mark.parametrize("phase", ["forward", "backward", None])
 def test_abnkits_layers(backend, layer, phase):
     model = nn.Sequential(Apply(torch.clone), layer(3))

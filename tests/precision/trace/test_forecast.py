@@ -17,7 +17,7 @@ from tests.precision.models import Apply, traced
 def network():
     return nn.Sequential(
         *(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 32)),
-        *(abnkit.InPlaceABN(32), nn.Linear(32, 4)),
+        *(abnkit.InPlaceABN(32, inplace=True), nn.Linear(32, 4)),
     )
 
 

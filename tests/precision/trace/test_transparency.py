@@ -33,7 +33,12 @@ class Sequences(nn.Module):
 def convolutions():
     return nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True), nn.Dropout(0.3)),
-        *(nn.Conv2d(4, 4, 3), abnkit.InPlaceABN(4), nn.MaxPool2d(2), nn.GroupNorm(2, 4)),
+        *(
+            nn.Conv2d(4, 4, 3),
+            abnkit.InPlaceABN(4, inplace=True),
+            nn.MaxPool2d(2),
+            nn.GroupNorm(2, 4),
+        ),
     ).to(memory_format=torch.channels_last)
 
 
