@@ -27,7 +27,7 @@ HOMES = {
     "capacities": "functional.kept_channels:Capacities",
     "group": "sync.groups:GroupChoice",
     "identity": "sync.pairing:Identity",
-    "roll call": "sync.uneven_inputs:RollCall",
+    "roll call": "sync.uneven_inputs:JoinedRanksHook",
     "AddActivate": "rewrite.stock:AddActivate",
     "GroupNormAddActivate": "rewrite.stock:GroupNormAddActivate",
     "NormAddActivate": "rewrite.stock:NormAddActivate",

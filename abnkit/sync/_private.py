@@ -1,5 +1,7 @@
 """This package's uses of PyTorch's private interface. tests/sync/test_private.py pins each."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +43,25 @@ def unregistered_group(
 def running_ddp() -> DistributedDataParallel | None:
     """The one whose forward is running."""
     return DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
+
+
+@contextmanager
+def after_forward_collectives(
+    ddp: DistributedDataParallel, callback: Callable[[], object]
+) -> Iterator[None]:
+    """Makes DDP's join hook run `callback` between the collectives of forward and of backward."""
+    last = ddp._check_global_requires_backward_grad_sync
+
+    def followed(*arguments: Any, **options: Any) -> Any:
+        result = last(*arguments, **options)
+        callback()
+        return result
+
+    vars(ddp)["_check_global_requires_backward_grad_sync"] = followed
+    try:
+        yield
+    finally:
+        del vars(ddp)["_check_global_requires_backward_grad_sync"]
 
 
 def goes_on_without_joined_ranks(ddp: DistributedDataParallel) -> bool:

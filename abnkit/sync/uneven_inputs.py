@@ -1,7 +1,11 @@
 """Lets sync layers go on under `DistributedDataParallel.join()`, among the ranks that have data.
 
 A rank that has run out only runs DDP's join hook, which has no way to take part in more. So that
-hook is extended: in each step, every rank says whether it is still there.
+hook is extended: in each step, every rank says whether it still has data.
+
+NCCL needs every rank to start its collectives in one order. So this one runs on DDP's own group,
+right after the last that DDP starts before forward. The host waits for it, and so for all of those,
+before a layer uses another group.
 """
 
 import functools
@@ -10,13 +14,16 @@ from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import never_compiled
-from abnkit.sync._private import goes_on_without_joined_ranks, running_ddp
-from abnkit.sync.channels import channel_for
+from abnkit.sync._private import (
+    after_forward_collectives,
+    goes_on_without_joined_ranks,
+    running_ddp,
+)
 
 _joining: WeakSet[DistributedDataParallel] = WeakSet()
 _joined: set[int] = set()  # global ranks
@@ -43,17 +50,14 @@ def extend_join_hook() -> None:
 class _JoinHook:
     def __init__(self, ddp: DistributedDataParallel, inner: Any) -> None:
         self._ddp, self._inner = ddp, inner
-        channel_for(ddp.process_group, ddp.join_device)  # while every rank is here
         _joined.clear()
         if ddp not in _joining:  # it still is after a block that was disabled, or that failed
             _joining.add(ddp)
-            vars(ddp)["_abnkit_join"] = ddp.module.register_forward_pre_hook(RollCall())
+            vars(ddp)["_abnkit_join"] = ddp.module.register_forward_pre_hook(JoinedRanksHook())
 
     def main_hook(self) -> None:
-        # The others answer between DDP's collectives, which this rank has to match meanwhile.
-        work, _ = _answer(self._ddp, present=False)
-        self._inner.main_hook()
-        work.wait()
+        with after_forward_collectives(self._ddp, lambda: _gather_flags(self._ddp, False)):
+            self._inner.main_hook()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         _joined.clear()
@@ -69,40 +73,40 @@ def _sync_layers(ddp: DistributedDataParallel) -> list[Any]:
 
 def _catch_up(ddp: DistributedDataParallel, is_last_joiner: bool) -> None:
     """Gives all ranks the statistics of the last, as DDP does only if it broadcasts buffers."""
-    work, flags = _answer(ddp, present=is_last_joiner)
-    work.wait()
-    channel, last = channel_for(ddp.process_group, ddp.join_device), flags.tolist()
+    last = _gather_flags(ddp, is_last_joiner)
     for layer in () if all(last) else _sync_layers(ddp):
         group = getattr(layer, "process_group", None) or layer._group_choice.group
         for statistic in layer._statistics() if group in (None, ddp.process_group) else ():
             if statistic is not None:
                 wide = statistic.to(ddp.join_device, torch.float64, copy=True)
-                channel.broadcast(wide, last.index(1)).wait()
+                ddp.process_group.broadcast(wide, last.index(1)).wait()
                 statistic.copy_(wide)
 
 
 @pickled_stably
-class RollCall:
-    """A forward pre-hook, which a model that is saved inside `join()` takes along."""
+class JoinedRanksHook:
+    """Finds the joined ranks before forward. A model saved inside `join()` takes it along."""
 
     def __call__(self, module: nn.Module, _: object) -> None:
-        _ask_who_is_left(module)
+        _find_joined_ranks(module)
 
 
 @never_compiled
-def _ask_who_is_left(module: nn.Module) -> None:
+def _find_joined_ranks(module: nn.Module) -> None:
     ddp = running_ddp()
     if ddp is None or ddp not in _joining or ddp.module is not module:
         return
     if goes_on_without_joined_ranks(ddp):
-        work, flags = _answer(ddp, present=True)
-        work.wait()
+        flags = _gather_flags(ddp, True)
         ranks = dist.get_process_group_ranks(ddp.process_group)
-        _joined.update(rank for rank, flag in zip(ranks, flags.tolist(), strict=True) if not flag)
+        _joined.update(rank for rank, flag in zip(ranks, flags, strict=True) if not flag)
 
 
-def _answer(ddp: DistributedDataParallel, present: bool) -> tuple[Any, Tensor]:
-    channel = channel_for(ddp.process_group, ddp.join_device)
-    flags = torch.zeros(channel.size(), device=ddp.join_device)
-    flags[channel.rank()] = present
-    return dist.all_reduce(flags, dist.ReduceOp.SUM, channel, async_op=True), flags
+def _gather_flags(ddp: DistributedDataParallel, flag: bool) -> list[float]:
+    """Returns every rank's flag, in the order of DDP's group."""
+    group = ddp.process_group
+    flags = torch.zeros(group.size(), device=ddp.join_device)
+    flags[group.rank()] = flag
+    # As an asynchronous op it queues on NCCL's stream, behind DDP's that nothing has waited for.
+    dist.all_reduce(flags, dist.ReduceOp.SUM, group, async_op=True).wait()
+    return flags.tolist()

@@ -7,9 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import abnkit
 from tests.rewrite.same import assert_close, conv, images, scrambled
+from tests.sync.joined import StockTwin, small_model
 from tests.sync.ranks import Ranks
 
 
@@ -49,6 +51,70 @@ def uneven_epochs(counts, broadcast_buffers):
 @pytest.mark.parametrize("counts", [[1, 4, 2], [0, 2, 2]], ids=str)
 def test_join_finishes_with_the_joined_statistics(three, counts, broadcast_buffers):
     three.run(uneven_epochs, counts, broadcast_buffers)
+
+
+class CollectiveLog(TorchDispatchMode):
+    """Lists the collectives that this rank starts, each with its group's size."""
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            group = dist.ProcessGroup.unbox(args[1])
+            size = sum(tensor.numel() for tensor in args[0])
+            self.entries.append((group.size(), group is dist.group.WORLD, op.__name__, size))
+        return op(*args, **(kwargs or {}))
+
+
+def collectives_under_join(counts, options):
+    model = abnkit.convert(chain(), sync=True)
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=1e-4, **options)
+    with CollectiveLog() as log, wrapped.join():
+        for _ in range(counts[dist.get_rank()]):
+            wrapped(images()).sum().backward()
+    return log.entries
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"broadcast_buffers": False}, {"find_unused_parameters": True}], ids=str
+)
+@pytest.mark.parametrize("counts", [[1, 4, 3], [0, 2, 2]], ids=str)
+def test_join_starts_collectives_in_one_order_over_all_groups(three, counts, options):
+    """NCCL needs that. Rank 0 runs out first, so it is in no group of two."""
+    first, *others = three.run(collectives_under_join, counts, options)
+    assert others[0] == others[1] and any(size == 2 for size, *_ in others[0])
+    assert first == [entry for entry in others[0] if entry[0] == 3]
+
+
+def synchronised_by_torch(kind):
+    model, x, rank = (
+        small_model(kind, scale="signed").double(),
+        images(3, 2, 3, 4, 4),
+        dist.get_rank(),
+    )
+    stock = StockTwin(model)
+    wrapped = DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model))
+    (3 * wrapped(x[rank]).sin().sum()).backward()
+    stock(x.flatten(0, 1)).sin().sum().backward()
+    stock.check(model, torch.float64)
+
+    pair, layer = dist.new_group([0, 1]), model[1]
+    joined = x[:2].flatten(0, 1).repeat(1, 2, 1, 1) if rank < 2 else x[2].repeat(1, 2, 1, 1)
+    nn.SyncBatchNorm.convert_sync_batchnorm(model, pair)
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)  # which leaves a chosen group alone
+    layer.momentum = 1.0
+    layer(x[rank].repeat(1, 2, 1, 1))
+    assert_close(layer.running_mean, joined.mean((0, 2, 3)))
+    abnkit.set_active_group(model, None)
+    layer(x[rank].repeat(1, 2, 1, 1))
+    assert_close(layer.running_mean, x.mean((0, 1, 3, 4)).repeat(2))
+
+
+@pytest.mark.parametrize("kind", [abnkit.ABN, abnkit.InPlaceABN, abnkit.InPlaceABNSync])
+def test_convert_sync_batchnorm_synchronises_the_layers(three, kind):
+    three.run(synchronised_by_torch, kind)
 
 
 def join_that_throws_or_is_off():

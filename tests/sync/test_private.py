@@ -5,6 +5,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from abnkit.sync import _private as private
 
@@ -27,6 +28,24 @@ def ddp_state():
     for options in ({}, {"enable": False}, {"throw_on_early_termination": True}):
         with wrapped.join(**options):
             assert private.goes_on_without_joined_ranks(wrapped) == (not options)
+
+
+def place_in_the_join_hook():
+    wrapped, seen = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
+    wrapped.register_comm_hook(
+        None, lambda _, bucket: seen.append("bucket") or noop_hook(_, bucket)
+    )
+    with (
+        private.after_forward_collectives(wrapped, lambda: seen.append("callback")),
+        wrapped.join(),
+    ):
+        for _ in range(dist.get_rank()):
+            wrapped(torch.ones(1)).backward()
+    assert seen == ["callback", "bucket"]
+
+
+def test_after_forward_collectives(two):
+    two.run(place_in_the_join_hook, native=False)
 
 
 def test_unregistered_group(two):
