@@ -31,6 +31,8 @@ _MACROS = {
 }
 # The header leaves these out. The CPU's recurrent kernel stands for cuDNN's.
 _UNLISTED = {"binary_cross_entropy": "refused", "mkldnn_rnn_layer": "16 bits"}
+if hasattr(torch.ops.aten, "linalg_matrix_sqrth"):  # new in torch 2.14
+    _UNLISTED["linalg_matrix_sqrth"] = "float32"
 # A GPU runs these in their input's dtype, for which the CPU has no kernel in some torch versions.
 _NO_16_BIT_KERNEL = ("avg_pool3d", "trace")
 

@@ -93,6 +93,7 @@ def synchronised_by_lightning():
     model, x = small_model(abnkit.InPlaceABN, scale="signed").double(), images(2, 1, 3, 3, 4, 4)
     stock = StockTwin(model)
     by_lightning(model, x[dist.get_rank()], sync_batchnorm=True)
+    stock(x.flatten(0, 2))  # the task runs forward once more, to measure it
     stock(x.flatten(0, 2)).square().mean().backward()
     stock.check(model, torch.float64)
 
