@@ -29,6 +29,7 @@ CASES = {
     "resnet18": ("resnet18", (8, 3, 64, 64), "stock", "adam"),
     "resnet20": ("resnet20", (32, 3, 32, 32), "stock", "sgd"),
     "transformer": (f"{HERE}:transformer", (8, 128, 256), "stock", "adam"),
+    "deep": (f"{HERE}:deep", (32, 64), "stock", "adam"),
     "tiny": ("resnet8", (2, 3, 8, 8), "stock", "sgd"),
 }
 
@@ -36,6 +37,12 @@ CASES = {
 def transformer() -> nn.Module:
     layers = (nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4))
     return nn.Sequential(*layers)
+
+
+def deep() -> nn.Module:
+    """A network of 60 layers so small that the host sets its pace."""
+    blocks = ((nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(20))
+    return nn.Sequential(*(layer for block in blocks for layer in block))
 
 
 def measure(case: str, rounds: int, device: torch.device) -> Row:

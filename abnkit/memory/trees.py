@@ -1,23 +1,17 @@
 """Finds the tensors in a model's arguments and results, however they are nested."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from abnkit.memory._private import local_shard, tree_leaves
+from abnkit.memory._private import local_shard
+from abnkit.precision.trees import tensors_of
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif isinstance(leaf, Mapping):
-            yield from tensors_in(list(leaf.values()))
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            yield from tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
+    return iter(tensors_of(tree))
 
 
 def storages_in(tree: Any) -> dict[int, torch.UntypedStorage]:

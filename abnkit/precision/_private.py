@@ -1,19 +1,23 @@
 """This package's uses of PyTorch's private interface. tests/precision/test_private.py pins them."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.library import _scoped_library as scoped_library
 from torch.nn.modules.batchnorm import _NormBase as BatchNormBase
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["BatchNormBase", "scoped_library", "tree_leaves", "tree_map"]
+__all__ = ["BatchNormBase", "scoped_library", "tree_leaves", "tree_map", "without_modes"]
 
 RUN_BACKWARD = _engine_run_backward.__code__
+BACKWARD_NAME = _engine_run_backward.__name__  # in `torch.autograd`, for `backward` and `grad`
+APPLY = "_apply"  # the method through which a module is cast or moved
+BUFFERS = "_buffers"  # the attribute that holds a module's own
 
 current_node = torch._C._current_autograd_node
 current_backward_pass = torch._C._current_graph_task_id
@@ -31,6 +35,30 @@ class DispatchMode(TorchDispatchMode):
         return False  # the wrapper would add microseconds to every op
 
 
+class BackgroundMode(TorchDispatchMode):
+    """A mode that hooks turn on and off. Compiled code stays compiled under it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def start(self) -> None:
+        """Stays off under another mode, since the end of that mode's block would remove this."""
+        if not torch._C._len_torch_dispatch_stack():
+            torch._C._push_on_torch_dispatch_stack(self)
+
+    def stop(self) -> bool:
+        """Returns whether it was on. Modes that have been entered since then stay on."""
+        if not (modes := _get_current_dispatch_mode_stack()) or self not in modes:
+            return False
+        for mode in reversed([torch._C._pop_torch_dispatch_stack(None) for _ in modes]):
+            if mode is not self:
+                torch._C._push_on_torch_dispatch_stack(mode)
+        return True
+
+
 def node_number(node: Any) -> int:
     """What `next_node_number` was on the thread that made the node, just before it did."""
     return int(node._sequence_nr())
@@ -46,9 +74,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
-@contextmanager
-def callers_autocast(op: Any) -> Iterator[None]:
-    """Turns autocast back on for the ops inside `op`: a mode runs with it off."""
+def run_op(op: Any, args: Any, kwargs: Any, calls_others: bool = True) -> Any:
+    """Runs an op from a mode. A mode turns autocast off, so it goes back on for inner ops."""
+    if not calls_others:
+        return op(*args, **kwargs)
     keys = (torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA)
     with torch.overrides.enable_reentrant_dispatch():
         on = [key for key in keys if not torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
@@ -56,7 +85,7 @@ def callers_autocast(op: Any) -> Iterator[None]:
         for key in on:
             if not op.has_kernel_for_dispatch_key(key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        yield
+        return op(*args, **kwargs)
 
 
 def autocast_ops(device: str) -> set[str]:
@@ -78,6 +107,23 @@ def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def remove_forward_hook(module: torch.nn.Module, key: int) -> None:
+    """Unlike a handle's `remove`, it acts on the dicts that the module has now."""
+    for name, hooks in vars(module).items():
+        if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
+            hooks.pop(key, None)
+
+
+def call_in_progress(module: torch.nn.Module) -> tuple[Any, Any] | None:
+    """Returns the arguments and keywords of the module's innermost running call."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is module:
+            return frame.f_locals["args"], frame.f_locals["kwargs"]
+        frame = frame.f_back
+    return None
 
 
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:

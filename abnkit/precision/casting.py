@@ -1,17 +1,17 @@
 """Casts a model to a policy's dtype, and what goes in and out of it."""
 
-import copy
-import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit._pickles import pickled_stably
 from abnkit.nn import ABN
-from abnkit.precision._private import BatchNormBase, tree_map
+from abnkit.precision._private import BatchNormBase
+from abnkit.precision.trees import map_tensors
 
+HALVES = (torch.float16, torch.bfloat16)
 # These take 16-bit input with float32 parameters. On CUDA the others do not.
 _MIXING_NORMS = (BatchNormBase, ABN)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -40,8 +40,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
         for name, buffer in norm.named_buffers(recurse=False)
         if buffer.is_floating_point()
     ]
-    # `.to(dtype)` would drop the imaginary part of complex parameters.
-    {torch.float16: model.half, torch.bfloat16: model.bfloat16}.get(dtype, model.float)()
+    cast_weights(model, dtype)
     for parameter, values in parameters:
         parameter.grad = None
         parameter.data = values
@@ -61,6 +60,11 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
             set_boundary(norm, torch.float32, torch.float32 if norm is model else dtype)
     for module in inside:
         suspend_boundary(module, True)
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
+    """Unlike `model.to(dtype)`, it keeps the imaginary part of complex parameters."""
+    {torch.float16: model.half, torch.bfloat16: model.bfloat16}.get(dtype, model.float)()
 
 
 def _refuse_to_recast_buckets(model: nn.Module, dtype: torch.dtype, norms: list[nn.Module]) -> None:
@@ -108,16 +112,4 @@ def suspend_boundary(module: nn.Module, suspended: bool) -> None:
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
     """Casts the float tensors in nested tuples, lists, dicts and dataclasses."""
-
-    def cast(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(dtype) if leaf.is_floating_point() else leaf
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            leaf = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                if hasattr(leaf, field.name):
-                    value = cast_floats(getattr(leaf, field.name), dtype)
-                    object.__setattr__(leaf, field.name, value)  # it may be frozen
-        return leaf
-
-    return tree_map(cast, tree)
+    return map_tensors(tree, lambda x: x.to(dtype) if x.is_floating_point() else x)

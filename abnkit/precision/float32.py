@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._torch_private import never_compiled, version
+from abnkit.precision.casting import HALVES
 from abnkit.precision.trees import map_tensors, tensors_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_HALVES = (torch.float16, torch.bfloat16)
 _MARK = "abnkit.float32_op"
 
 
@@ -42,7 +42,7 @@ def float32_op(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         tensors = tensors_of((args, kwargs))
         places = ["cpu", "cuda", *(tensor.device.type for tensor in tensors)]
         casting = [place for place in dict.fromkeys(places) if _autocasts(place)]
-        if not casting and not any(tensor.dtype in _HALVES for tensor in tensors):
+        if not casting and not any(tensor.dtype in HALVES for tensor in tensors):
             return fn(*args, **kwargs)
         result: Result = _call_in_float32(fn, args, kwargs, tensors, casting)
         return result
@@ -65,7 +65,7 @@ def _autocasts(device_type: str) -> bool:
 def _call_in_float32(
     fn: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor], casting: list[str]
 ) -> Any:
-    halves = {id(tensor): tensor for tensor in tensors if tensor.dtype in _HALVES}
+    halves = {id(tensor): tensor for tensor in tensors if tensor.dtype in HALVES}
     copies = {key: _widened(tensor) for key, tensor in halves.items()}
     versions = {key: version(wide) for key, wide in copies.items()}
     args, kwargs = map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))

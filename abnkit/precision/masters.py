@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._torch_private import version
-
-_HALVES = (torch.float16, torch.bfloat16)
+from abnkit.precision.casting import HALVES
 
 
 @dataclass
@@ -74,7 +73,7 @@ class MasterWeights:
         state = self._optimizer.state
         for group in self._optimizer.param_groups if self._enabled else ():
             for index, parameter in enumerate(group["params"]):
-                if parameter.dtype not in _HALVES:
+                if parameter.dtype not in HALVES:
                     continue
                 master = group["params"][index] = nn.Parameter(parameter.detach().float())
                 self._pairs.append(_Pair(parameter, master, version(parameter)))
@@ -83,4 +82,4 @@ class MasterWeights:
 
 
 def _widened(value: object) -> object:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import nn
 
-from abnkit.precision.casting import cast_model
+from abnkit.precision.casting import HALVES, cast_model
 from abnkit.precision.stepper import Stepper, vendor_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,8 +46,7 @@ class Policy:
                 f"Policy: level must be one of {', '.join(self.LEVELS)} (with the letter O), "
                 f"got {self.level!r}"
             )
-        halves = (torch.float16, torch.bfloat16)
-        if self.dtype not in halves and (self.level, self.dtype) != ("O0", torch.float32):
+        if self.dtype not in HALVES and (self.level, self.dtype) != ("O0", torch.float32):
             raise ValueError(
                 f"Policy: {self.level} takes torch.float16 or torch.bfloat16, got {self.dtype!r}"
             )

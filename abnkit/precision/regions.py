@@ -1,11 +1,14 @@
 """`keep_float32`: modules that compute in float32 inside a 16-bit model."""
 
 import difflib
+import inspect
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from itertools import pairwise
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -14,13 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import never_compiled
-from abnkit.precision.casting import REGION, suspend_boundary
+from abnkit.precision._private import APPLY, remove_forward_hook
+from abnkit.precision.casting import HALVES, REGION, suspend_boundary
 from abnkit.precision.trees import map_tensors, tensors_of
 from abnkit.precision.wrappers import callable_parts, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_HALVES = (torch.float16, torch.bfloat16)
 _DEVICES = ("cpu", "cuda")
 
 
@@ -29,7 +32,8 @@ def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
 
     They run with autocast off, on float32 inputs, and any 16-bit weights of theirs become float32.
     Under autocast their results stay float32. In a 16-bit model they are cast back, unless the
-    next module of a Sequential is kept too. `abnkit.revert` undoes it.
+    next module of a Sequential is kept too. A later cast of the model leaves them in float32, so
+    call this first to keep a buffer's digits. `abnkit.revert` undoes it.
 
     Args:
         names: from `named_modules()`, or glob patterns such as "*.attention". "" is the model.
@@ -42,7 +46,7 @@ def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
     _check(model, kept)
     dtypes = [vars(module)[REGION].outside for module in earlier]
     dtypes += [tensor.dtype for tensor in (*model.parameters(), *model.buffers())]
-    outside = next((dtype for dtype in dtypes if dtype in _HALVES), None)
+    outside = next((dtype for dtype in dtypes if dtype in HALVES), None)
     for module in kept:
         if REGION not in vars(module):
             Float32Region(module, outside)
@@ -62,10 +66,51 @@ class _Entered(threading.local):
 _entered = _Entered()
 
 
+def in_float32_region() -> bool:
+    return bool(_entered.calls)
+
+
+@pickled_stably
+class KeptMethod:
+    """Replaces a method on one kept module, such as `generate`, which fires none of its hooks."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        # A strong reference would make a cycle, which holds the weights after `del model`.
+        self.module, self._name = weakref.ref(module), name
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self.module()
+        return MethodType(getattr(type(module), self._name), module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = self.__wrapped__
+        module, region = method.__self__, vars(method.__self__)[REGION]
+        if self._name == APPLY:
+            return region.apply(method, *args, **kwargs)
+        args, kwargs = region.before_part(module, args, kwargs) or (args, kwargs)
+        result = None
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            cast = region.after_part(module, args, result)
+        return result if cast is None else cast
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries inspect a method's name and code."""
+        if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeptMethod, (self.module(), self._name)
+
+
 @pickled_stably
 class Float32Region:
-    """Hooks on one module. They survive copying, pickling and `convert`."""
+    """Hooks on one module and its parts. They survive copying, pickling and `convert`."""
 
+    _part_hooks: tuple[int, ...] = ()  # their keys; a pickle of an earlier release has none
     hands_on = takes_over = False  # between two kept modules of a Sequential
 
     def __init__(self, module: nn.Module, outside: torch.dtype | None) -> None:
@@ -77,7 +122,7 @@ class Float32Region:
                 inner._unhook(part)
             suspend_boundary(part, True)
         for name, tensor in _tensors(module):
-            if tensor.dtype in _HALVES:
+            if tensor.dtype in HALVES:
                 self._narrow[name] = tensor.dtype
                 _cast(tensor, torch.float32)
         vars(module)[REGION] = self
@@ -85,22 +130,29 @@ class Float32Region:
             module.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True),
             module.register_forward_hook(self.after, always_call=True),
         ]
+        for part in list(module.modules())[1:]:  # `generate` calls a model's encoder directly
+            if not isinstance(part, torch.jit.ScriptModule):
+                self._part_hooks += (
+                    part.register_forward_pre_hook(
+                        self.before_part, prepend=True, with_kwargs=True
+                    ).id,
+                    part.register_forward_hook(self.after_part, always_call=True).id,
+                )
+        for name in (APPLY, *_own_methods(type(module))):
+            vars(module).setdefault(name, KeptMethod(module, name))
 
     @never_compiled  # the compiler would drop the switching of autocast
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        given = [x.dtype for x in tensors_of((args, kwargs)) if x.is_floating_point()]
-        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
-        default = self.outside if self.takes_over or not given else None
-        result = next((dtype for dtype in given if dtype in _HALVES), default)
-        _entered.calls.append((casting, None if casting or self.hands_on else result))
-        for device in casting:
-            torch.set_autocast_enabled(device, False)
-        if any(weight.dtype in _HALVES for weight in module.parameters(recurse=False)):
+        for name, method in _kept_methods(module):
+            if method.module() is not module:  # this is a replica or a shallow copy
+                vars(module)[name] = KeptMethod(module, name)
+        batch = self._enter((args, kwargs), is_forward=True)
+        if any(weight.dtype in HALVES for weight in module.parameters(recurse=False)):
             raise RuntimeError(
-                f"this {type(module).__name__} is kept in float32, but has been cast to 16 bits "
-                "since. Cast the model first, and then call abnkit.keep_float32."
+                f"this {type(module).__name__} is kept in float32, but a weight of it has been "
+                "cast to 16 bits since. If another module shares that weight, keep that one too."
             )
-        return _recast((args, kwargs), _HALVES, torch.float32)
+        return batch
 
     @never_compiled
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -111,9 +163,44 @@ class Float32Region:
             torch.set_autocast_enabled(device, True)
         return None if dtype is None else _recast(output, (torch.float32,), dtype)
 
+    def before_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Acts only on a call that has not come through the kept module's `forward`."""
+        if torch.compiler.is_compiling():  # a graph break at each part would be slow
+            return None
+        if not in_float32_region():
+            return self._enter((args, kwargs), is_forward=False)
+        _entered.calls.append(([], None))
+        return None
+
+    def after_part(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return None if torch.compiler.is_compiling() else self.after(module, args, output)
+
+    def _enter(self, batch: Any, is_forward: bool) -> Any:
+        given = [x.dtype for x in tensors_of(batch) if x.is_floating_point()]
+        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+        default = self.outside if is_forward and (self.takes_over or not given) else None
+        result = next((dtype for dtype in given if dtype in HALVES), default)
+        stays_wide = casting or (is_forward and self.hands_on)
+        _entered.calls.append((casting, None if stays_wide else result))
+        for device in casting:
+            torch.set_autocast_enabled(device, False)
+        return _recast(batch, HALVES, torch.float32)
+
+    def apply(self, method: Any, change: Any, *args: Any, **kwargs: Any) -> Any:
+        """Moves or casts the module as `change` says, except that float32 never becomes 16 bits."""
+        dtype = change(torch.empty(0, dtype=self.outside or torch.float32)).dtype
+        if dtype != (self.outside or torch.float32):
+            self.note_cast(method.__self__, dtype, staying=[])
+
+        def without_rounding(tensor: Tensor) -> Any:
+            new = change(tensor)
+            return tensor.to(new.device, torch.float32) if new.dtype in HALVES else new
+
+        return method(without_rounding, *args, **kwargs)
+
     def note_cast(self, module: nn.Module, dtype: torch.dtype, staying: list[nn.Module]) -> None:
         """A policy has cast the rest of the model, and would have left `staying` in float32."""
-        self.outside = dtype if dtype in _HALVES else None
+        self.outside = dtype if dtype in HALVES else None
         wide = {id(tensor) for norm in staying for _, tensor in _tensors(norm)}
         names = [n for n, x in _tensors(module) if x.is_floating_point() and id(x) not in wide]
         self._narrow = {} if self.outside is None else dict.fromkeys(names, dtype)
@@ -135,9 +222,30 @@ class Float32Region:
                 _cast(tensor, dtype)
 
     def _unhook(self, module: nn.Module) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for part in module.modules():
+            for key in (
+                *self._part_hooks,
+                *(handle.id for handle in self._handles if part is module),
+            ):
+                remove_forward_hook(part, key)
+        for name, _ in _kept_methods(module):
+            del vars(module)[name]
         del vars(module)[REGION]
+
+
+def _own_methods(kind: type) -> list[str]:
+    """Returns the public methods that a class adds to those of `nn.Module`."""
+    names = (name for name in dir(kind) if not (name.startswith("_") or hasattr(nn.Module, name)))
+    methods = {name: inspect.getattr_static(kind, name) for name in names}
+    return [
+        n
+        for n, x in methods.items()
+        if inspect.isfunction(x) and not x.__module__.startswith("torch.")
+    ]
+
+
+def _kept_methods(module: nn.Module) -> list[tuple[str, KeptMethod]]:
+    return [(name, value) for name, value in vars(module).items() if type(value) is KeptMethod]
 
 
 def _modules_named(model: nn.Module, names: str | Iterable[str]) -> list[nn.Module]:
@@ -167,7 +275,7 @@ def _outermost(module: nn.Module, chosen: set[nn.Module]) -> list[nn.Module]:
 
 def _check(model: nn.Module, kept: list[nn.Module]) -> None:
     inside = {part for module in kept for part in module.modules()}
-    widened = {id(x) for module in kept for _, x in _tensors(module) if x.dtype in _HALVES}
+    widened = {id(x) for module in kept for _, x in _tensors(module) if x.dtype in HALVES}
     for name, module in model.named_modules():
         if module in kept and isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"keep_float32: {name!r} is scripted. Name the module that calls it.")

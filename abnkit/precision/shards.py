@@ -38,9 +38,9 @@ class Shards:
         overflows = (~peak.isfinite()).to(self._device, torch.float32)
         for group in (*self._groups, *self._flat_groups):
             dist.all_reduce(overflows, group=group)
-        witness = torch.zeros_like(overflows, requires_grad=True)
-        witness.grad = torch.where(overflows > 0, torch.inf, 0.0)
-        optimizer.param_groups.append({"params": [witness]})
+        flag = torch.zeros_like(overflows, requires_grad=True)
+        flag.grad = torch.where(overflows > 0, torch.inf, 0.0)
+        optimizer.param_groups.append({"params": [flag]})
         try:
             yield
         finally:

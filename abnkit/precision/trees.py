@@ -1,34 +1,48 @@
-"""Finds and replaces the tensors in nested tuples, lists, mappings and dataclasses."""
+"""Finds and replaces the tensors in a model's arguments and results, however they are nested.
+
+PyTorch's pytree opens the containers that are registered with it. Batches also come in
+dataclasses and in subclasses of list, tuple and dict, which are opened here.
+"""
 
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+from abnkit.precision._private import tree_leaves
 
 
 def tensors_of(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [tensor for item in items_of(value).values() for tensor in tensors_of(item)]
+    tensors = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif items := items_of(leaf):
+            tensors += tensors_of(list(items.values()))
+    return tensors
 
 
-def items_of(value: Any) -> dict[Any, Any]:
+def items_of(value: Any) -> Mapping[Any, Any]:
+    """Returns a container's contents by index, key or field name."""
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return value
-    if isinstance(value, UserDict):  # as a tokenizer's batch is
-        return value.data
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return {}
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A container in which nothing changes is not copied, so a callee can still fill a cache."""
+    """Applies `change` to each tensor, and copies only the containers in which one changed.
+
+    Pytree would copy them all, so that a callee could no longer fill its caller's cache.
+    """
     if isinstance(value, Tensor):
         return change(value)
     items = items_of(value)
@@ -36,7 +50,9 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if not changed:
         return value
     if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(list((items | changed).values()))
+        return getattr(value, "_make", type(value))(list({**items, **changed}.values()))
+    if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
+        return {**items, **changed}  # a copy might share its contents with the original
     value = copy.copy(value)
     for key, new in changed.items():
         if isinstance(value, list | dict | UserDict):

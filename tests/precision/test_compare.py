@@ -185,6 +185,63 @@ def test_the_search_finds_exactly_what_is_needed_in_any_order(seed):
     assert len(tried) < len(names)
 
 
+def test_the_search_tries_a_pattern_where_more_modules_would_undo_the_cure():
+    names = [f"block.{i}.{part}" for i in range(12) for part in ("mlp", "mlp.wo", "mlp.wi")]
+    needed, tried = {name for name in names if name.endswith("wo")}, []
+    assert set(smallest_cure(names, lambda kept: tried.append(kept) or kept == needed)) == needed
+    assert len(tried) == 3
+
+
+class Rotary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("frequencies", 1e4 ** -(torch.arange(8) / 8))
+
+    def forward(self, x):
+        return (x * (torch.arange(len(x))[:, None] * self.frequencies.float()).cos()).to(x.dtype)
+
+
+def test_a_rounded_buffer_is_named_and_the_printed_line_cures_it():
+    model, x = nn.Sequential(nn.Linear(8, 8), Rotary(), nn.Linear(8, 8)), torch.randn(4096, 8)
+    exact = copy.deepcopy(model).double()(x.double())
+    report = compare_precision(model, x, dtype=torch.bfloat16, autocast=False)
+    assert (report.float32_modules, report.rounded_buffers) == (["1"], ["1.frequencies"])
+    assert relative_error([copy.deepcopy(model).bfloat16()(x.bfloat16())], [exact]) > 0.1
+    eval(next(line for line in str(report).splitlines() if "keep_float32" in line))
+    assert relative_error([model(x.bfloat16())], [exact]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("tf32", 11), (torch.float8_e4m3fn, 4), (torch.float8_e5m2, 3)]
+)
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(16, 16), lambda: nn.Conv1d(16, 16, 3)])
+def test_formats_that_round_the_operands_of_products(dtype, bits, layer):
+    def rounded(values):
+        mantissa, exponent = values.detach().double().frexp()
+        return torch.ldexp((mantissa * 2**bits).round(), exponent - bits)
+
+    model, x = layer(), torch.randn(4, 16, 16) * 1e6
+    report, exact = compare_precision(model, x, dtype=dtype), model.double()(x.double())
+    model.weight.data = rounded(model.weight)
+    (step,) = report.steps.values()
+    assert step.output == pytest.approx(relative_error([model(rounded(x))], [exact]), rel=0.01)
+    assert 2**-bits / 8 < step.gradient < 2**-bits and png_bytes(report.plot())
+
+
+def test_a_kept_module_is_not_rounded_in_either_pass():
+    model = keep_float32(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "")
+    (step,) = compare_precision(model, torch.randn(4, 8), dtype=torch.float8_e5m2).steps.values()
+    assert step.output == step.gradient == 0
+
+
+def test_the_plot_of_a_large_model_names_the_few_modules_that_matter():
+    layers = [nn.Identity() for _ in range(60)]
+    layers[37] = Apply(lambda x: x + 20 - 20)
+    report = compare_precision(nn.Sequential(nn.Linear(4, 4), *layers), torch.randn(4, 4))
+    names = [label.get_text() for label in report.plot().axes[-1].get_xticklabels()]
+    assert names[0] == "38" and len(names) <= 8
+
+
 @pytest.mark.slow
 def test_a_t5_whose_feed_forward_overflows():
     transformers = pytest.importorskip("transformers")

@@ -1,5 +1,6 @@
 import copy
 import io
+import weakref
 
 import pytest
 import torch
@@ -146,6 +147,52 @@ def test_bad_names_change_nothing(names, error, message):
     assert not any(module._forward_hooks for module in model.modules())
 
 
-def test_a_later_cast_is_explained():
-    with pytest.raises(RuntimeError, match="Cast the model first"):
-        keep_float32(nn.Linear(2, 2), "").half()(torch.ones(2).half())
+@pytest.mark.parametrize("change", [lambda model: model, copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("cast", [nn.Module.bfloat16, lambda model: model.to(torch.bfloat16)])
+def test_a_later_cast_leaves_weights_and_buffers_alone(change, cast):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model(x := torch.randn(8, 4))
+    variance = model[1].running_var.clone()
+    model = cast(change(keep_float32(model, "1")))
+    assert torch.equal(model[1].running_var, variance)
+    assert model(x.bfloat16()).dtype == torch.bfloat16
+    assert {p.dtype for p in abnkit.revert(model).parameters()} == {torch.bfloat16}
+
+
+def test_a_shared_weight_that_is_cast_later_is_explained():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    with pytest.raises(RuntimeError, match="shares that weight"):
+        keep_float32(model, "0").half()(torch.ones(2).half())
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.encode(x)
+
+    def encode(self, x):
+        return self.encoder(x) @ x.T
+
+
+@pytest.mark.parametrize("change", [lambda model: model, copy.deepcopy, saved_and_loaded])
+def test_it_holds_in_other_methods_and_in_a_part_that_is_called_directly(change):
+    model, x = Coder(), torch.randn(3, 2) * 1e6
+    expected = model.encode(x), model.encoder(x)
+    model = change(keep_float32(model, ""))
+    with autocast():
+        assert all(map(torch.equal, (model.encode(x), model.encoder(x)), expected))
+        assert torch.is_autocast_enabled("cpu")
+
+
+def test_a_replica_calls_its_own_methods_and_a_deleted_model_is_freed_at_once():
+    model, x = keep_float32(Coder(), ""), torch.randn(3, 2)
+    replica = model._replicate_for_data_parallel()
+    replica.encoder = nn.Identity()
+    assert torch.equal(replica(x), x @ x.T)
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None

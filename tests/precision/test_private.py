@@ -69,3 +69,26 @@ def test_tables_copies_and_norms():
     assert private.flattened([torch.eye(2), torch.tensor(5.0)]).tolist() == [1, 0, 0, 1, 5]
     assert private.flattened([norm.running_var]).data_ptr() != norm.running_var.data_ptr()
     assert private.norms_of([torch.full((4,), 60_000.0).half()])[0] == 120_000
+
+
+def test_a_background_mode_leaves_a_later_mode_on():
+    class Passing(private.BackgroundMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen, mode = [], Passing()
+    mode.start()
+    with Log() as log:
+        torch.ones(1)
+        assert mode.stop() and not mode.stop()
+        torch.ones(1)
+    assert (len(seen), len(log.calls)) == (1, 2)
+
+
+def test_the_arguments_of_a_running_call():
+    class Asking(nn.Module):
+        def forward(self, x, gain):
+            return private.call_in_progress(self)
+
+    assert Asking()(1, gain=2) == ((1,), {"gain": 2})

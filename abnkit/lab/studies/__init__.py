@@ -12,6 +12,7 @@ _NAMES = (
     "inversion",
     "point-clouds",
     "compare-precision",
+    "lost-updates",
 )
 
 

@@ -2,23 +2,32 @@
 
 import math
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
-from abnkit.precision.compare.crossings import Crossings, Direction
+from abnkit.precision.casting import HALVES, cast_model
 from abnkit.precision.compare.errors import error_of
+from abnkit.precision.compare.probes import Direction, Probes
 from abnkit.precision.compare.report import LayerError, PrecisionComparison, StepError
+from abnkit.precision.compare.rounding import Format
 from abnkit.precision.compare.runs import Runner, StepResults
-from abnkit.precision.compare.search import smallest_cure
-from abnkit.precision.random_state import keeping_random_state
+from abnkit.precision.compare.search import patterns_among, smallest_cure
+from abnkit.precision.stand_ins import StandIns, attributes_of, standing_in
 from abnkit.precision.trace.findings import dtype_name
 from abnkit.precision.trace.ranges import FLOAT16_MAX
 from abnkit.precision.wrappers import unwrapped
 
-_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.08}
+_TOLERANCES: dict[Format, float] = {
+    torch.float16: 0.02,
+    torch.bfloat16: 0.08,
+    "tf32": 0.02,
+    torch.float8_e4m3fn: 0.16,
+    torch.float8_e5m2: 0.32,
+}
 _DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _LARGEST_SCALE = 2.0**16
 
@@ -28,7 +37,7 @@ def compare_precision(
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     loss: Callable[[Any], Tensor] | None = None,
-    dtype: torch.dtype = torch.float16,
+    dtype: Format = torch.float16,
     autocast: bool = True,
     tolerance: float | None = None,
     autocast_lists: AutocastLists = "cpu",
@@ -40,68 +49,100 @@ def compare_precision(
     Args:
         loss: takes the model's output, as float32. The default is the output's own `loss`, or
             else a random projection of it.
-        dtype: what `.float32_modules` is to cure. Both 16-bit dtypes are measured.
+        dtype: what `.float32_modules` is to cure. Either 16-bit dtype measures both. "tf32",
+            torch.float8_e4m3fn and torch.float8_e5m2 round the operands of matrix products and
+            convolutions, on any device.
         autocast: False casts the model and its inputs, as `model.half()` does.
-        tolerance: the relative error allowed in each output: 0.02 in float16 and 0.08 in
-            bfloat16 unless given. The gradient is allowed its square root.
+        tolerance: the relative error allowed in each output: 0.02 in float16 and TF32, 0.08 in
+            bfloat16, 0.16 in e4m3 and 0.32 in e5m2, unless given. The gradient
+            is allowed its square root.
         autocast_lists: "cuda" makes autocast on a CPU cast each op as it would on a GPU.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compare_precision takes an nn.Module, got {type(model).__name__}")
     if dtype not in _TOLERANCES:
-        raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}")
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, _TOLERANCES))}, got {dtype!r}")
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError(
             "compare_precision needs real values, and this model is on the meta device"
         )
-    with torch.inference_mode(False), torch.enable_grad(), following_lists(autocast_lists):
-        runner = Runner(unwrapped(model), (inputs, dict(kwargs or {})), loss, autocast)
-        with keeping_random_state(runner.device), torch.compiler.set_stance("force_eager"):
-            lists = lists_for(model) if autocast else None
-            return _Comparer(runner, tolerance).compare(dtype, lists)
+    model = unwrapped(model)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        following_lists(autocast_lists),
+        torch.compiler.set_stance("force_eager"),
+        standing_in(attributes_of(model), StandIns()),
+    ):
+        cast_model(model, torch.float32, float32_norms=False)
+        runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
+        lists = lists_for(model) if autocast and dtype in HALVES else None
+        return _Comparer(runner, tolerance).compare(dtype, lists)
 
 
 class _Comparer:
     def __init__(self, runner: Runner, tolerance: float | None) -> None:
-        self._runner, self._tolerance, self._crossings = runner, tolerance, Crossings()
+        self._runner, self._tolerance, self._probes = runner, tolerance, Probes()
         self._exact = runner.run(torch.float32)
         if not all(x.isfinite().all() for x in (self._exact.loss, *self._exact.gradients.values())):
             raise ValueError(
                 "this step is not finite in float32 either, so 16 bits are not the cause. "
                 "abnkit.trace_precision names the op."
             )
-        self._watched = runner.run(torch.float32, crossings=self._crossings)
-        gradients = [x for (_, way), x in self._crossings.values.items() if way == "backward"]
+        self._watched = runner.run(torch.float32, probes=self._probes)
+        gradients = [x for (_, way), x in self._probes.values.items() if way == "backward"]
         gradients += self._exact.gradients.values()
         largest = max((float(x.abs().max()) for x in gradients if x.numel()), default=0)
         # What a scaler would settle on, less some room for the gradients inside modules.
         room = FLOAT16_MAX / (8 * largest) if 0 < largest < math.inf else 1
         self._scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
-        self._trials: dict[tuple[torch.dtype, frozenset[str]], StepError] = {}
+        self._trials: dict[tuple[Format, frozenset[str]], StepError] = {}
 
-    def compare(self, dtype: torch.dtype, lists: str | None) -> PrecisionComparison:
-        steps = {dtype_name(half): self._judge(half, frozenset()) for half in _TOLERANCES}
-        layers = self._layers()
-        added: dict[str, float] = dict.fromkeys(self._crossings.calls, 0.0)
+    def compare(self, dtype: Format, lists: str | None) -> PrecisionComparison:
+        formats = HALVES if dtype in HALVES else (dtype,)
+        layers = self._layers(formats)
+        steps = {dtype_name(each): self._judge(each, frozenset()) for each in formats}
+        added: dict[str, float] = dict.fromkeys(self._probes.calls, 0.0)
         for layer in layers:
             added[layer.module] = max(added[layer.module], layer.added[dtype_name(dtype)] or 0)
-        suspects = sorted(added, key=lambda name: -added[name])
-        cure = smallest_cure(suspects, lambda names: self._judge(dtype, names).accurate) or []
+        candidates = sorted(added, key=lambda name: -added[name])
+        cure = smallest_cure(candidates, lambda names: self._judge(dtype, names).accurate) or []
         return PrecisionComparison(
-            *(dtype_name(dtype), lists, self._scale, layers, steps),
+            *(dtype_name(dtype), lists, self._scale_of(formats[0]), layers, steps),
             float32_modules=[name for name in added if name in cure],
             cured=self._judge(dtype, frozenset(cure)),
             trials=sum(half == dtype for half, _ in self._trials),
+            patterns=self._as_patterns(cure),
+            rounded_buffers=self._rounded_buffers(cure, dtype),
         )
 
-    def _layers(self) -> tuple[LayerError, ...]:
+    def _as_patterns(self, cure: list[str]) -> list[str]:
+        """Shortens the names, where a pattern matches no other module."""
+        modules, names = dict(self._runner.model.named_modules()), sorted(cure)
+        for pattern, group in patterns_among(cure).items():
+            if {name for name in modules if fnmatchcase(name, pattern)} == set(group):
+                names = [*(name for name in names if name not in group), pattern]
+        return names
+
+    def _rounded_buffers(self, cure: list[str], dtype: Format) -> list[str]:
+        """Names the buffers of these modules that a cast of the model would change."""
+        if self._runner.autocast or isinstance(dtype, str) or dtype not in HALVES:
+            return []
+        named = (
+            x for name in cure for x in self._runner.model.get_submodule(name).named_buffers(name)
+        )
+        return [
+            name for name, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)
+        ]
+
+    def _layers(self, formats: tuple[Format, ...]) -> tuple[LayerError, ...]:
         free, forced = {}, {}
-        for dtype in _TOLERANCES:
+        for dtype in formats:
             free[dtype_name(dtype)] = self._watch(dtype, False).inherited
             forced[dtype_name(dtype)] = self._watch(dtype, True).added
-        keys = [(name, way) for way in _DIRECTIONS for name in self._crossings.calls]
+        keys = [(name, way) for way in _DIRECTIONS for name in self._probes.calls]
         return tuple(
             LayerError(
                 *key,
@@ -112,33 +153,33 @@ class _Comparer:
             if any(key in errors for errors in (*free.values(), *forced.values()))
         )
 
-    def _watch(self, dtype: torch.dtype, forced: bool) -> Crossings:
-        crossings = Crossings(self._crossings, forced)
+    def _watch(self, dtype: Format, forced: bool) -> Probes:
+        probes = Probes(self._probes, forced)
         try:
-            results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), crossings=crossings)
+            results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), probes=probes)
         except Exception as error:  # `steps` says why, and the layers before it were measured
             _raise_if_fatal(error)
-            return crossings
+            return probes
         owned: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for name in results.gradients.keys() & self._watched.gradients.keys():
             pair = results.gradients[name], self._watched.gradients[name]
             owned.setdefault(self._owner_of(name), []).append(pair)
         for owner, pairs in owned.items():
-            crossings.note_added(owner, "backward", error_of(pairs))
+            probes.note_added(owner, "backward", error_of(pairs))
         for name in _broken_statistics(results, self._exact):
-            crossings.note_added(self._owner_of(name), "forward", math.inf)
-        return crossings
+            probes.note_added(self._owner_of(name), "forward", math.inf)
+        return probes
 
     def _owner_of(self, name: str) -> str:
         """The nearest module that is called, as attention's `out_proj` is not."""
-        while name and name not in self._crossings.calls:
+        while name and name not in self._probes.calls:
             name = name.rpartition(".")[0]
         return name
 
-    def _scale_of(self, dtype: torch.dtype) -> float:
+    def _scale_of(self, dtype: Format) -> float:
         return self._scale if dtype == torch.float16 else 1.0
 
-    def _judge(self, dtype: torch.dtype, kept: frozenset[str]) -> StepError:
+    def _judge(self, dtype: Format, kept: frozenset[str]) -> StepError:
         if (dtype, kept) not in self._trials:
             scale = self._scale_of(dtype)
             step = self._attempt(dtype, kept, scale)
@@ -148,7 +189,7 @@ class _Comparer:
             self._trials[dtype, kept] = step
         return self._trials[dtype, kept]
 
-    def _attempt(self, dtype: torch.dtype, kept: frozenset[str], scale: float) -> StepError:
+    def _attempt(self, dtype: Format, kept: frozenset[str], scale: float) -> StepError:
         exact, tolerance = self._exact, self._tolerance or _TOLERANCES[dtype]
 
         def goes_on(results: StepResults) -> bool:

@@ -17,6 +17,9 @@ def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     """Relative L2 error of values against references, all as one vector. Infinite for NaN too."""
     error = size = 0.0
     for value, reference in pairs:
+        if (square := _square(reference)) < _MASK:  # it holds no mask, as is usual
+            error, size = error + _square(value.detach() - reference), size + square
+            continue
         ordinary = is_ordinary(reference)
         difference = torch.where(ordinary, value.detach().to(reference.dtype) - reference, 0)
         error += _square(difference)
@@ -28,6 +31,8 @@ def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
 
 def _square(tensor: Tensor) -> float:
     square = float(torch.linalg.vector_norm(tensor)) ** 2
-    if square == math.inf or square < 1e-30:  # float32 may not have held the squares
+    if square == math.inf or (
+        square < 1e-30 and tensor.any()
+    ):  # float32 may not have held the squares
         square = float(torch.linalg.vector_norm(tensor.cpu().double())) ** 2
     return square

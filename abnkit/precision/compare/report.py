@@ -11,7 +11,6 @@ from abnkit.reports import Report, Row
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-DTYPES = ("float16", "bfloat16")
 _MOST_SHOWN = 12
 
 
@@ -58,9 +57,12 @@ class PrecisionComparison(Report):
     float32_modules: list[str]  # for `keep_float32`
     cured: StepError  # in `dtype`, with those
     trials: int
+    patterns: list[str]  # the same modules, with a pattern in place of many names
+    rounded_buffers: list[str]  # of those modules, which casting the model would round
 
     def title(self) -> str:
         how = "autocast" if self.autocast_lists else "the model cast"
+        how = how if self.dtype.endswith("float16") else "products of rounded operands"
         return f"Error against float32, with {how}: the layers that add the most"
 
     def rows(self) -> list[Row]:
@@ -68,7 +70,7 @@ class PrecisionComparison(Report):
             {"module": module_label(layer.module), "phase": layer.phase}
             | {
                 f"{dtype} {kind}": getattr(layer, kind)[dtype]
-                for dtype in DTYPES
+                for dtype in self.steps
                 for kind in ("inherited", "added")
             }
             for layer in self.layers
@@ -81,10 +83,15 @@ class PrecisionComparison(Report):
     def notes(self) -> list[str]:
         notes = [f"In {dtype} the step {step}." for dtype, step in self.steps.items()]
         if self.float32_modules:
-            notes.append(
-                f"After abnkit.keep_float32(model, {self.float32_modules}), the {self.dtype} step "
-                f"{self.cured}. The search ran {self.trials} steps."
-            )
+            line = f"abnkit.keep_float32(model, {self.patterns})"
+            if self.dtype.endswith("float16") and not self.autocast_lists:
+                line += f".to(torch.{self.dtype})"
+            elif not self.autocast_lists:  # whatever rounds the real products has to skip them
+                line = f"Leave {self.patterns} out of {self.dtype}."
+            search = f"The search ran {self.trials} steps"
+            notes.append(f"{search}. With this cure the {self.dtype} step {self.cured}:\n  {line}")
+            if buffers := self.rounded_buffers[:4]:
+                notes.append(f"A cast rounds the buffers {buffers}, so apply the cure first.")
         elif self.cured.accurate:
             notes.append(f"In {self.dtype}, no module needs float32.")
         else:
@@ -94,7 +101,8 @@ class PrecisionComparison(Report):
         return notes + ([describe_lists(self.autocast_lists)] if self.autocast_lists else [])
 
     def plot(self) -> "Figure":
-        from abnkit.reports.figures import as_text, look_of, new_figure
+        from abnkit.precision.trace.range_plot import label_modules
+        from abnkit.reports.figures import look_of, new_figure
 
         modules = list(dict.fromkeys(layer.module for layer in self.layers))
         phases = list(dict.fromkeys(layer.phase for layer in self.layers)) or ["forward"]
@@ -102,7 +110,7 @@ class PrecisionComparison(Report):
         column = figure.subplots(len(phases), sharex=True, squeeze=False)[:, 0]
         for axes, phase in zip(column, phases, strict=True):
             layers = [layer for layer in self.layers if layer.phase == phase]
-            for index, dtype in enumerate(DTYPES):
+            for index, dtype in enumerate(self.steps):
                 look = look_of(dtype, 3 * index)
                 for kind, style in (("inherited", "-"), ("added", look.marker)):
                     points = [(modules.index(x.module), getattr(x, kind)[dtype]) for x in layers]
@@ -117,10 +125,8 @@ class PrecisionComparison(Report):
             if any(len(line.get_xdata()) for line in axes.lines):
                 axes.set_yscale("log")
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
-        ticks = range(0, len(modules), max(1, math.ceil(len(modules) / 40)))
-        names = [as_text(module_label(modules[tick])[-28:]) for tick in ticks]
-        column[-1].set_xticks(ticks, names, rotation=90 * (len(modules) > 4), fontsize=7)
-        column[-1].set_xlabel("module, in the order of the forward pass")
+        worst = sorted(self.layers, key=lambda layer: -(layer.added[self.dtype] or 0))
+        label_modules(column[-1], modules, [layer.module for layer in worst])
         return figure
 
     def __repr__(self) -> str:

@@ -1,21 +1,31 @@
 """Finds a smallest set of modules that cures a step, given a test of any set."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+
+_MOST_PATTERNS = 8
+_MOST_THINNED = 8  # modules; leaving out each of a larger set would take as many steps
 
 
 def smallest_cure(
-    suspects: Sequence[str], cures: Callable[[frozenset[str]], bool]
+    candidates: Sequence[str], cures: Callable[[frozenset[str]], bool]
 ) -> list[str] | None:
-    """None of the result can be left out, or give way to some of the modules inside it.
+    """Tries patterns of like modules first, and then any modules.
 
-    `suspects` are all the modules that run, the likeliest first. "" is the whole model.
+    `candidates` are all the modules that run, the likeliest first. "" is the whole model.
     """
     if cures(frozenset()):
         return []
-    ranked = [name for name in suspects if name]
+    ranked = [name for name in candidates if name]
+    # Keeping one more module can undo a cure, since its result is cast back to 16 bits.
+    groups = [*patterns_among(ranked).values()][:_MOST_PATTERNS]
+    enough = next((names for names in groups if cures(frozenset(names))), None)
+    if enough is not None and len(enough) > _MOST_THINNED:
+        return enough
     sizes = [2**power for power in range(len(ranked).bit_length())] + [len(ranked)]
     tries = [*(ranked[:size] for size in sizes), [""]]
-    enough = next((names for names in tries if cures(frozenset(names))), None)
+    enough = enough or next((names for names in tries if cures(frozenset(names))), None)
     if enough is None:
         return None
     chosen = frozenset(_needed(enough, frozenset(), cures))
@@ -25,6 +35,15 @@ def smallest_cure(
     while spare := next((name for name in sorted(chosen) if cures(chosen - {name})), None):
         chosen -= {spare}
     return sorted(chosen)
+
+
+def patterns_among(names: Sequence[str]) -> dict[str, list[str]]:
+    """Groups the modules that have one role in repeated blocks, under a pattern like "*.wo"."""
+    groups = defaultdict(list)
+    for name in names:
+        if role := re.search(r"\.[^.\d][^.]*(\.\d+)*$", name):
+            groups[f"*{role[0]}"].append(name)
+    return {pattern: group for pattern, group in groups.items() if len(group) > 1}
 
 
 def _needed(

@@ -21,8 +21,8 @@ from abnkit.precision.casting import BOUNDARY, REGION, set_boundary
 from abnkit.precision.monitor.calls import ModelCall, ModuleStates
 from abnkit.precision.monitor.diagnosis import autocast_inside, trace_call
 from abnkit.precision.monitor.replay import replaying
-from abnkit.precision.random_state import RandomState
 from abnkit.precision.regions import keep_float32
+from abnkit.precision.stand_ins import RandomState, StandIns
 from abnkit.precision.trace.findings import Finding
 from abnkit.precision.trace.report import PrecisionReport
 from abnkit.precision.trees import items_of, map_tensors
@@ -61,22 +61,18 @@ def save_bundle(
         "gradients": call.gradients,
         "loss_scale": loss_scale,
         "autocast": autocast,
+        "trains": call.trains,
         "autocast_lists": lists_for(model),
         "random_state": (
             *random[:3],
             (random.numpy[0], random.numpy[1].tolist(), *random.numpy[2:]),
         ),
     }
-    copies: dict[int, Tensor] = {}
-
-    def on_the_host(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
-        return copies[id(tensor)]
-
+    # A subclass, such as MONAI's MetaTensor, would not load with `weights_only=True`.
+    on_the_host = StandIns(lambda tensor: tensor.as_subclass(Tensor).cpu())
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        torch.save(map_tensors(bundle, on_the_host), partial)
+        torch.save(on_the_host.of_tree(bundle), partial)
         partial.replace(path)
     finally:
         with suppress(OSError):
@@ -109,13 +105,14 @@ def trace_bundle(
     """It gives `model` the bundle's state. Autocast follows the run's lists, unless given."""
     modules = _load_state(bundle, model, device)
     batch, gradients = map_tensors((bundle["batch"], bundle["gradients"]), lambda x: x.to(device))
-    module, states = modules[bundle["module"]], ModuleStates.now([*modules.values()])
+    module, states = modules[bundle["module"]], ModuleStates([*modules.values()])
     random = RandomState(*bundle["random_state"])
     call = ModelCall(module, _rebuilt(batch), states, random, device, bundle["autocast"], gradients)
+    call.trains = bundle.get("trains", True)  # the first bundles were all of training calls
     with following_lists(autocast_lists or bundle["autocast_lists"]):
-        report, obstacle = trace_call(model, call, max(bundle["loss_scale"], 1))
-    if obstacle is not None and report.first is None:
-        raise BundleError(f"the model failed on the bundle's batch: {obstacle}")
+        report, error = trace_call(model, call, max(bundle["loss_scale"], 1))
+    if error is not None and report.first is None:
+        raise BundleError(f"the model failed on the bundle's batch: {error}")
     return report
 
 
@@ -166,7 +163,12 @@ def _scalars_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if value is None or type(value) in (*_SCALARS, Tensor, torch.dtype, torch.device, torch.Size):
+    if isinstance(value, Tensor | None) or type(value) in (
+        *_SCALARS,
+        torch.dtype,
+        torch.device,
+        torch.Size,
+    ):
         return value
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         kind = "packed sequence" if isinstance(value, PackedSequence) else "named tuple"

@@ -1,7 +1,7 @@
-"""Finds why a step was not finite: an op of the model, the data, the weights or the loss."""
+"""Finds why a step was not finite: an op of the model or the loss, the data, or the weights."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._module_stack import tracking_modules
-from abnkit.precision._private import unobserved
-from abnkit.precision.monitor.calls import ModelCall, highest_of
-from abnkit.precision.monitor.replay import replaying
+from abnkit.precision.monitor.calls import ModelCall
+from abnkit.precision.monitor.loss_ops import LossOps
+from abnkit.precision.monitor.replay import isolated, replaying
 from abnkit.precision.trace.findings import Finding, Kind, Operand
 from abnkit.precision.trace.op_location import Phase
 from abnkit.precision.trace.report import PrecisionReport
@@ -19,70 +19,87 @@ from abnkit.precision.trace.scans import can_scan
 from abnkit.precision.trace.tracing import tracing
 from abnkit.precision.trees import tensors_of
 
-WEIGHTS = "the weights"
+WEIGHTS, _GRADIENTS = "the weights", "the gradients"
 
-_IN_THE_LOSS = (
-    "The model's outputs were finite, so the fault arose in the loss, outside the model. Compute "
-    "the loss in float32, and look for a log, root or division at 0, or a target that is not "
-    "finite. abnkit.trace_precision around forward and the loss names the op."
-)
-_IN_THE_DATA = "The batch held such values before the model saw it. Check the data's pipeline."
-_IN_THE_STATE = (
-    "It was so before this step: an update, a checkpoint or other code has spoilt it. In float16, "
-    "Adam's eps rounds to 0: keep float32 weights, as the policies O1 and O2 do."
-)
+_CURES = {
+    "the loss": "The model's outputs were finite, so the fault arose outside the model, in code "
+    "that could not be traced. Compute the loss in float32, and look for a log, root or division "
+    "at 0, or a target that is not finite.",
+    "the data": "The input held such values before this call. Check the data, and the code that "
+    "makes the input.",
+    _GRADIENTS: "The update had changed the weights before this could be read, so the step cannot "
+    "be replayed. With every=1, or a GradScaler, the monitor names the op.",
+    WEIGHTS: "An update, a checkpoint or other code has made it so. Float16 is too narrow for an "
+    "optimizer: keep float32 weights, as the policies O1 and O2 do.",
+}
 
 
 @dataclass
-class Evidence:
-    """What the run itself showed of one step."""
+class Symptoms:
+    """What the run itself showed of one step, or of one call without gradients."""
 
+    step: int
     calls: list[ModelCall]
-    broken: list[ModelCall]  # those whose outputs were not finite
-    losses: list[Tensor]
-    loss_scale: float
-    in_forward: bool  # an output, a loss or a statistic was not finite
-    in_gradients: bool
-    in_sample: bool  # an op overflowed, and nothing else showed it
-
-    @property
-    def suspects_forward(self) -> bool:
-        return self.in_forward or self.in_sample
+    loss_ops: LossOps
+    loss_scale: float = 1.0
+    broken: list[ModelCall] = field(default_factory=list)  # whose outputs were not finite
+    in_forward: bool = False  # an output, a loss or a statistic was not finite
+    in_gradients: bool = False
+    in_sample: bool = False  # a sample showed an op of the model that overflows
+    is_late: bool = False  # a GPU had its gradients ready only after the update
 
 
 @dataclass
 class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     call: ModelCall | None = None
-    obstacle: str | None = None  # why a replay stopped
+    error: str | None = None  # why a replay stopped
 
 
-def diagnose(model: nn.Module, evidence: Evidence) -> Diagnosis:
-    result, scale = Diagnosis(), max(evidence.loss_scale, 1)
+def diagnose(model: nn.Module, symptoms: Symptoms) -> Diagnosis:
+    """An op that was given values which are not finite is not their cause, so it looks earlier."""
+    result, scale = Diagnosis(), max(symptoms.loss_scale, 1)
+    is_broken = symptoms.in_forward or symptoms.in_gradients
+    source = None
     try:
-        for call in evidence.broken or evidence.calls:
-            if scale > 1 and not evidence.suspects_forward and _fits_unscaled(call, scale):
-                continue
-            report, result.obstacle = trace_call(model, call, scale)
-            findings = report.findings or _origin_outside(model, call, evidence)
-            if findings:
-                findings = [replace(x, source=x.source or call.source) for x in findings]
-                return replace(result, findings=findings, call=call)
+        for call in symptoms.broken or symptoms.calls:
+            if not (symptoms.in_forward or symptoms.in_sample or (is_broken and scale == 1)):
+                break
+            report, result.error = trace_call(model, call, scale)
+            found = [replace(x, source=x.source or call.source) for x in report.findings]
+            if is_broken and not (found and _had_finite_inputs(found[0])):
+                source = _bad_input(model, call, symptoms.is_late)
+            if source is not None:
+                result = Diagnosis([replace(source, source=call.source)], call)
+                break
+            if found:
+                return Diagnosis(found, call, result.error)
     except Exception as error:  # nothing that goes wrong in a replay may end the run
-        result.obstacle = obstacle_in(error)
-    if not evidence.broken and (bad := next(_non_finite(evidence.losses), None)) is not None:
-        return replace(result, findings=[_outside("the loss", "loss", bad, _IN_THE_LOSS)])
+        result.error = error_summary(error)
+    try:
+        if symptoms.calls and symptoms.loss_ops.ops and not (source and source.op == WEIGHTS):
+            with isolated(symptoms.calls[0].device, symptoms.calls[0].random_state):
+                found = symptoms.loss_ops.findings(model)
+            if symptoms.broken:
+                found = list(filter(_had_finite_inputs, found))
+            if found:
+                return Diagnosis(found, None, result.error)
+    except Exception as error:
+        result.error = result.error or (error_summary(error) if is_broken else None)
+    if not (symptoms.broken or result.findings):
+        losses = _non_finite(symptoms.loss_ops.losses)
+        result.findings = [finding_without_op("the loss", "loss", x) for x in losses[:1]]
     return result
 
 
 def trace_call(
     model: nn.Module, call: ModelCall, loss_scale: float
 ) -> tuple[PrecisionReport, str | None]:
-    """Backward runs without the loss scale, whose overflows are the scaler's business.
+    """Traces a call without the loss scale, since the scaler deals with the overflows from that.
 
-    Also returns why the replay stopped, if it did.
+    It also returns why the replay stopped, if it did.
     """
-    has_gradients = bool(call.gradients) and not _any_non_finite(call.gradients.values())
+    has_gradients = bool(call.gradients) and not _non_finite(call.gradients.values())
     with replaying(call) as rerun:
         try:
             with tracing(model) as tracer:
@@ -92,30 +109,25 @@ def trace_call(
                         output.detach().sigmoid()
                     rerun.backward(loss_scale)
         except Exception as error:
-            return tracer.report, obstacle_in(error)
+            return tracer.report, error_summary(error)
     return tracer.report, None
 
 
-def _origin_outside(model: nn.Module, call: ModelCall, evidence: Evidence) -> list[Finding]:
-    """For a call in which the tracer blames no op."""
-    if not (evidence.in_forward or evidence.in_gradients):
-        return []
-    gradient = next(_non_finite(call.gradients.values()), None)
-    if gradient is not None and not evidence.broken:
-        if evidence.loss_scale > 1 and not (
-            _any_non_finite(evidence.losses) or _has_pole(gradient)
-        ):
-            return []
-        return [_outside("the loss", "gradient", gradient, _IN_THE_LOSS, "backward")]
+def _had_finite_inputs(finding: Finding) -> bool:
+    return not any(x.dtype and (x.infinite or x.nan) for x in finding.inputs)
+
+
+def _bad_input(model: nn.Module, call: ModelCall, is_late: bool) -> Finding | None:
+    """Looks for an input or weight that is not finite, other than a mask of -inf."""
     for tensor in filter(can_scan, tensors_of(call.batch)):
-        if not (tensor.isfinite().all() or _is_a_mask(tensor)):
-            return [_outside("the data", "input", tensor, _IN_THE_DATA)]
+        if not (tensor.isfinite().all() or ((tensor == 0) | (tensor == -math.inf)).all()):
+            return finding_without_op("the data", "input", tensor)
     for name, weight in model.named_parameters():
-        if can_scan(weight) and not highest_of(weight) < math.inf:
+        if can_scan(weight) and not weight.isfinite().all():
             owner, _, key = name.rpartition(".")
-            found = _outside(WEIGHTS, key, weight, _IN_THE_STATE, "optimizer")
-            return [replace(found, module=owner)]
-    return []
+            found = finding_without_op(_GRADIENTS if is_late else WEIGHTS, key, weight)
+            return replace(found, module=owner)
+    return None
 
 
 def autocast_inside(call: ModelCall) -> torch.dtype | None:
@@ -132,41 +144,18 @@ def autocast_inside(call: ModelCall) -> torch.dtype | None:
     return call.autocast or next(iter(seen), None)
 
 
-def obstacle_in(error: Exception) -> str:
+def error_summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _fits_unscaled(call: ModelCall, scale: float) -> bool:
-    """A plain replay, since a scaler skips steps in every run and tracing a fault is slow."""
-    if (gradient := next(_non_finite(call.gradients.values()), None)) is not None:
-        return not _has_pole(gradient)
-    if not call.gradients:
-        return True
-    with replaying(call) as rerun:
-        rerun.forward()
-        sums = rerun.backward(scale)
-        with unobserved():
-            return not sums or bool(torch.stack([x.to(call.device) for x in sums]).isfinite().all())
+def _non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if not tensor.isfinite().all()]
 
 
-def _has_pole(gradient: Tensor) -> bool:
-    """Too large a scale leaves infinities or only NaN, and 0 / 0 leaves NaN among numbers."""
-    return not gradient.isinf().any() and bool(gradient.nan_to_num(0).any())
-
-
-def _is_a_mask(tensor: Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == -math.inf)).all())
-
-
-def _non_finite(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    return (tensor for tensor in tensors if not tensor.isfinite().all())
-
-
-def _any_non_finite(tensors: Iterable[Tensor]) -> bool:
-    return next(_non_finite(tensors), None) is not None
-
-
-def _outside(what: str, name: str, tensor: Tensor, cure: str, phase: Phase = "forward") -> Finding:
+def finding_without_op(what: str, name: str, tensor: Tensor) -> Finding:
     operand = Operand.of_tensor(name, tensor.detach())
     kind: Kind = "invalid value" if operand.nan else "overflow"
-    return Finding(kind, what, phase, None, None, (), operand, cure=cure)
+    phase: Phase = (
+        "optimizer" if what == WEIGHTS else "backward" if what == _GRADIENTS else "forward"
+    )
+    return Finding(kind, what, phase, None, None, (), operand, cure=_CURES[what])

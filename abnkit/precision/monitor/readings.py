@@ -1,53 +1,76 @@
-"""Brings all that a step has to show to the host, with one wait for the device."""
+"""Brings a step's figures to the host without emptying a GPU's queue of work."""
 
 from collections import defaultdict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
 from abnkit.precision._private import flattened, norms_of
-from abnkit.precision.monitor.replay import wide_sum
-from abnkit.precision.monitor.sampling import Values
+from abnkit.precision.trace.scans import in_memory_order
 
-_WIDE = (torch.float32, torch.float64)
+Values = NDArray[np.float32]
+
+_SMALL = 2**14  # values; it is quicker to join such tensors than to reduce each
 
 
-def read_together(parts: list[list[Tensor]]) -> list[Values]:
-    """The values of each part's tensors, in a row, as float32."""
-    tensors = [tensor for part in parts for tensor in part]
-    if not tensors:
-        return [np.empty(0, np.float32) for _ in parts]
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
-    # Copies to a GPU, or between two, do not make the host wait.
-    wide = [tensor.to(device, torch.float32, non_blocking=True) for tensor in tensors]
-    ends = np.cumsum([sum(tensor.numel() for tensor in part) for part in parts])
-    return np.split(flattened(wide).numpy(force=True), ends[:-1])
+class Reading:
+    """Starts one copy of some tensors to the host. `values` waits for that copy only."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        wide = [tensor.to(device, torch.float32, non_blocking=True) for tensor in tensors]
+        flat = flattened(wide).detach() if wide else torch.empty(0, device="cpu")
+        self._host, self._copied = flat.to("cpu", non_blocking=flat.is_cuda), None
+        if flat.is_cuda:
+            self._copied = torch.cuda.current_stream(device).record_event()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def values(self) -> Values:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._host.numpy(force=True)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Tells whether a CUDA graph is being captured, during which nothing can be read."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def highest_of(tensor: Tensor) -> Tensor:
+    """Returns NaN if any value is NaN. It passes over -inf, with which logits are masked."""
+    return in_memory_order(tensor.detach().as_subclass(Tensor)).amax()
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, and the stored values of a sparse tensor."""
+    if type(tensor) is not Tensor:
+        tensor = getattr(tensor, "to_local", tensor.detach)()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
-    """Dense, and this rank's own."""
-    gradients = []
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
-                continue
-            if type(gradient) is not Tensor:
-                gradient = getattr(gradient, "to_local", gradient.detach)()
-            gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
-    return gradients
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return [local_values(gradient) for gradient in gradients if gradient is not None]
 
 
-def totals_of(gradients: list[Tensor]) -> list[Tensor]:
-    """Figures that are finite if all the gradients are, by the quickest way on each device."""
+def totals_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns sums or norms that are finite if all the values are, short of float32's limit."""
     groups = defaultdict(list)
-    for gradient in gradients:
-        groups[gradient.device, gradient.dtype].append(gradient)
+    for tensor in tensors:
+        groups[tensor.device, tensor.dtype].append(tensor)
     totals = []
     for (device, dtype), group in groups.items():
         if device.type != "cpu":
             totals.append(torch.stack(norms_of(group)))
-        else:
-            totals.append(torch.stack([*map(torch.sum if dtype in _WIDE else wide_sum, group)]))
+            continue
+        small = [x for x in group if x.numel() <= _SMALL]
+        parts = [x for x in group if x.numel() > _SMALL] + ([flattened(small)] if small else [])
+        wide = torch.promote_types(dtype, torch.float32)
+        totals += [part.sum(dtype=wide).abs() for part in parts]
     return totals

@@ -1,6 +1,5 @@
 """Runs a recorded call again on the model itself, and leaves no trace on it."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,21 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from abnkit.precision._private import (
-    DispatchMode,
-    callers_autocast,
-    is_sharded_unit,
-    tensor_tables,
-    unobserved,
-)
-from abnkit.precision.monitor.calls import ModelCall, ModuleStates, outputs_in, own_copies
-from abnkit.precision.random_state import keeping_random_state
+from abnkit.precision._private import DispatchMode, is_sharded_unit, run_op, unobserved
+from abnkit.precision.monitor.calls import ModelCall, outputs_in
+from abnkit.precision.monitor.readings import totals_of
+from abnkit.precision.stand_ins import RandomState, StandIns, snapshot, standing_in
 from abnkit.precision.trace.scans import can_scan, has_values
 from abnkit.precision.trace.signatures import Signature, signature_of, tensors_in
-from abnkit.precision.trees import map_tensors, tensors_of
 from abnkit.sync.groups import GroupChoice, default_group
-
-_CONTAINERS = (dict, list, set)
 
 
 class ReplayError(RuntimeError):
@@ -51,16 +42,12 @@ class ReplayGuard(DispatchMode):
             for _, _, tensor in tensors_in(signature.written, args, kwargs, has_values):
                 if tensor.untyped_storage().data_ptr() in self.shared:
                     self._overwritten.append((tensor.data, tensor.clone()))
-        if signature.calls_others:
-            with callers_autocast(op):
-                returned = op(*args, **kwargs)
-        else:
-            returned = op(*args, **kwargs)
+        returned = run_op(op, args, kwargs, signature.calls_others)
         self.note(signature, args, kwargs, returned)
         return returned
 
     def note(self, signature: Signature, args: Any, kwargs: Any, returned: Any) -> None:
-        """For a subclass that measures."""
+        """Lets a subclass measure the op."""
 
     def undo_writes(self) -> None:
         while self._overwritten:
@@ -72,22 +59,26 @@ class Rerun:
     """A call's two passes, inside `replaying`."""
 
     def __init__(self, call: ModelCall, weights: list[Tensor]) -> None:
-        self._call, self._weights = call, weights
-        self._batch = own_copies(call.batch)
+        self._call, self._weights, self._inputs = call, weights, StandIns()
+        # The model may write over its input, which a leaf does not allow.
+        copies: dict[int, Tensor] = {}
+        self._batch = snapshot(
+            call.batch, lambda x: copies.setdefault(id(x), self._inputs.of(x).clone())
+        )
         self.outputs: list[Tensor] = []
         self.nodes: list[Any] = []
 
     def forward(self) -> None:
-        call = self._call
-        with unobserved():  # the model may write over its input, which a leaf does not allow
-            copies = {id(x): x.clone() for x in tensors_of(self._batch) if x.requires_grad}
-        args, kwargs = map_tensors(self._batch, lambda x: copies.get(id(x), x))
-        with torch.autocast(call.device.type, call.autocast, call.autocast is not None):
+        call, (args, kwargs) = self._call, self._batch
+        with (
+            torch.set_grad_enabled(call.trains),
+            torch.autocast(call.device.type, call.autocast, call.autocast is not None),
+        ):
             self.outputs = outputs_in(call.module(*args, **kwargs))
         self.nodes = _nodes_behind(self.outputs)
 
     def backward(self, loss_scale: float = 1.0) -> list[Tensor]:
-        """From the recorded gradients over `loss_scale`. Returns the sum of each weight's."""
+        """Starts from the recorded gradients over `loss_scale`, and totals each weight's."""
         roots, gradients, sums = [], [], []
         for place, gradient in self._call.gradients.items():
             if place >= len(self.outputs) or self.outputs[place].shape != gradient.shape:
@@ -103,10 +94,10 @@ class Rerun:
         def use_up(weight: Tensor) -> None:
             with unobserved():
                 if can_scan(weight.grad):
-                    sums.append(wide_sum(weight.grad))
+                    sums.extend(totals_of([weight.grad]))
             weight.grad = None
 
-        own = [x for x in (*self._weights, *tensors_of(self._batch)) if x.requires_grad]
+        own = [x for x in (*self._weights, *self._inputs.values()) if x.requires_grad]
         if not roots or not own:
             return []
         for weight in filter(lambda x: x.requires_grad, self._weights):
@@ -117,75 +108,48 @@ class Rerun:
         return sums
 
 
-def wide_sum(tensor: Tensor) -> Tensor:
-    """Finite if all its values are, short of float32's own limit."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.sum(dtype=torch.promote_types(real.dtype, torch.float32))
+@contextmanager
+def isolated(device: torch.device, random_state: RandomState) -> Iterator[None]:
+    """Sets aside the caller's grad mode, autocast, compiler, warnings and random generators."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.compiler.set_stance("force_eager"),
+        warnings.catch_warnings(action="ignore"),  # the run has given them
+        random_state.applied(device),
+    ):
+        yield
 
 
 @contextmanager
 def replaying(call: ModelCall, guard: ReplayGuard | None = None) -> Iterator[Rerun]:
-    """Compiled code runs eagerly, and sync layers use this rank's statistics."""
-    guard = guard or ReplayGuard()
-    if any(map(is_sharded_unit, call.states.attributes)):
+    """Puts the model in the call's state. Sync layers then use this rank's statistics."""
+    guard, states = guard or ReplayGuard(), call.states
+    if any(map(is_sharded_unit, states.attributes)):
         raise ReplayError("FSDP would have to gather the weights from the other ranks")
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(call.device.type, enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))  # the run has given them
-        stack.enter_context(keeping_random_state(call.device))
-        for generator, state in call.states.generators:
+
+    def same_memory(tensor: Tensor) -> Tensor:
+        if has_values(tensor):
+            guard.shared.add(tensor.untyped_storage().data_ptr())
+        return tensor.data  # it has a version counter of its own, and no hook or gradient
+
+    with isolated(call.device, call.random_state), ExitStack() as stack:
+        for generator, state in states.generators:
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(state)
-        call.random_state.restore(call.device)
-        rerun = Rerun(call, stack.enter_context(_as_recorded(call.states, guard.shared)))
+        stand_ins = StandIns(same_memory)
+        stand_ins.update(states.buffers_by_id())
+        stack.enter_context(standing_in(states.attributes, stand_ins))
+        for module in states.attributes:
+            if default_group() is not None:
+                _leave_the_group(module)
+            if isinstance(module, nn.RNNBase) and call.device.type == "cuda":
+                module.dropout = 0  # cuDNN draws it from a state that cannot be put back
+        rerun = Rerun(call, [x for x in stand_ins.values() if isinstance(x, nn.Parameter)])
         stack.callback(guard.undo_writes)
         stack.enter_context(guard)
         yield rerun
-
-
-@contextmanager
-def _as_recorded(states: ModuleStates, shared: set[int]) -> Iterator[list[Tensor]]:
-    """The weights that it yields are new leaves over the same memory, with no hook or gradient."""
-    stand_ins = states.copies.by_id()
-    weights: list[Tensor] = []
-
-    def stand_in(value: Any) -> Any:
-        if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
-            return value
-        if id(value) not in stand_ins:
-            new = value.data  # with a version counter of its own
-            if isinstance(value, nn.Parameter):
-                weights.append(new := nn.Parameter(new, value.requires_grad))
-            if has_values(new):
-                shared.add(new.untyped_storage().data_ptr())
-            stand_ins[id(value)] = new
-        return stand_ins[id(value)]
-
-    present = {module: vars(module).copy() for module in states.attributes}
-    try:
-        for module, attributes in states.attributes.items():
-            own = vars(module)
-            own.clear()
-            own.update(attributes)
-            for name, value in attributes.items():
-                if isinstance(value, _CONTAINERS):
-                    own[name] = value.copy() if type(value) in _CONTAINERS else copy.copy(value)
-                elif isinstance(value, Tensor):
-                    own[name] = stand_in(value)
-            parameters, buffers = tensor_tables(module)
-            buffers.update(states.buffers.get(module, {}))
-            for table in (parameters, buffers):
-                table.update({name: stand_in(value) for name, value in table.items()})
-            if default_group() is not None:
-                _leave_the_group(module)
-        yield weights
-    finally:
-        for module, attributes in present.items():
-            vars(module).clear()
-            vars(module).update(attributes)
 
 
 def _leave_the_group(module: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Measures every op of a replay. Its figures stay on the device until the step's one read."""
+"""Measures every op of a replay. The figures stay on the device until the replay has ended."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,27 +8,27 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit.precision._private import next_node_number, node_number, unobserved
 from abnkit.precision.monitor.calls import ModelCall
+from abnkit.precision.monitor.readings import Reading, Values
 from abnkit.precision.monitor.replay import ReplayGuard, replaying
 from abnkit.precision.trace.findings import dtype_name
 from abnkit.precision.trace.scans import can_scan, in_memory_order, spaced_values
-from abnkit.precision.trace.signatures import STATISTICS, Signature, tensors_in
-
-Values = NDArray[np.float32]
+from abnkit.precision.trace.signatures import STATISTICS, Signature, arguments_in, tensors_in
 
 _PRODUCTS = ("mm", "bmm", "addmm", "convolution")  # which make no mask
 _MASK = 0.9  # of the dtype's lowest value, which the scores that are added to it move a little
+_FOUR_BITS = 2.0**-20  # a float16 under this has lost most of its digits
+_MOST_LOGITS = 2**22  # computed at a time
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 @dataclass(frozen=True, slots=True)
 class LayerSample:
-    """Of the module's own op that came closest to the limit of its result's dtype."""
+    """Describes the op of a module that came closest to the limit of its result's dtype."""
 
     step: int
     module: str
@@ -37,6 +37,7 @@ class LayerSample:
     largest: float
     headroom: float  # the dtype's limit over `largest`
     underflow: float | None = None  # share of the gradient, at the worst op; None without one
+    attention_logit: float | None = None  # the largest inside scaled_dot_product_attention
 
 
 class Sampler(ReplayGuard):
@@ -46,12 +47,16 @@ class Sampler(ReplayGuard):
         self._results: list[tuple[str, Signature, torch.dtype]] = []
         self._extents: list[Tensor] = []  # two for each result
         self._gradients: list[tuple[str, torch.dtype, Tensor]] = []
+        self._logits: list[tuple[str, Tensor]] = []
+        self._totals: list[Tensor] = []  # of the weights' gradients
         self._owners: dict[int, str] = {}  # by node number
         self._unset: set[int] = set()  # storages from torch.empty
         self._in_forward = False
         self.overflows: set[tuple[str, str]] = set()  # modules and ops, once `samples` has run
+        self.underflows: dict[str, bool] = {}  # for each module with float16 gradients
+        self.gradients_are_finite = True
 
-    def measure(self, call: ModelCall) -> None:
+    def measure(self, call: ModelCall, loss_scale: float = 1.0) -> None:
         with replaying(call, self) as rerun:
             self._in_forward = True
             with tracking_modules():
@@ -60,7 +65,7 @@ class Sampler(ReplayGuard):
             for node in rerun.nodes:
                 if (module := self._owners.get(node_number(node))) is not None:
                     node.register_prehook(partial(self._note_gradients, module))
-            rerun.backward()
+            self._totals += rerun.backward(loss_scale)
 
     def note(self, signature: Signature, args: Any, kwargs: Any, returned: Any) -> None:
         if not self._in_forward or (signature.is_view and not signature.allocates):
@@ -73,16 +78,19 @@ class Sampler(ReplayGuard):
             return
         if torch.is_grad_enabled() or signature.is_abnkit:
             self._owners.setdefault(next_node_number() - 1, module)
+        if signature.family == "safe_softmax":  # attention that is not fused
+            self._logits.append((module, args[0].amax()))
+        elif signature.family.startswith("scaled_dot_product") and can_scan(args[0]):
+            self._logits.append((module, _largest_logit(signature, args, kwargs)))
         for tensor in self._measured(signature, args, kwargs, returned):
             if tensor.dtype in _FLOATS:
                 self._results.append((module, signature, tensor.dtype))
                 self._extents += torch.aminmax(in_memory_order(tensor))
 
-    def readings(self) -> list[Tensor]:
-        """For `samples`, once they are on the host."""
-        return [*self._extents, *(values for _, _, values in self._gradients)]
-
-    def samples(self, step: int, readings: Values) -> dict[str, LayerSample]:
+    def samples(self, step: int) -> dict[str, LayerSample]:
+        gradients = [values for _, _, values in self._gradients]
+        logits = [logit for _, logit in self._logits]
+        readings = Reading([*self._extents, *gradients, *logits, *self._totals]).values()
         samples: dict[str, LayerSample] = {}
         start = len(self._extents)
         extents = readings[:start].reshape(-1, 2).tolist()
@@ -100,10 +108,21 @@ class Sampler(ReplayGuard):
                 samples[module] = LayerSample(*where, largest, headroom)
         shares: dict[str, float] = {}
         for module, dtype, values in self._gradients:
-            share = underflowing_share(readings[start : (start := start + len(values))], dtype)
-            if share is not None:
+            part = readings[start : (start := start + len(values))]
+            if (share := underflowing_share(part, dtype)) is not None:
                 shares[module] = max(shares.get(module, 0), share)
-        return {name: replace(x, underflow=shares.get(name)) for name, x in samples.items()}
+            # At the first step, a layer that starts at zero makes other gradients exactly zero.
+            if dtype == torch.float16 and (step or part.any()):
+                is_tiny = bool(np.abs(part).max() < _FOUR_BITS)
+                self.underflows[module] = self.underflows.get(module, True) and is_tiny
+        highest: dict[str, float] = {}
+        for (module, _), logit in zip(self._logits, readings[start:].tolist(), strict=False):
+            highest[module] = max(highest.get(module, logit), logit)
+        self.gradients_are_finite = bool(np.isfinite(readings[start + len(logits) :]).all())
+        return {
+            name: replace(sample, underflow=shares.get(name), attention_logit=highest.get(name))
+            for name, sample in samples.items()
+        }
 
     def _measured(
         self, signature: Signature, args: Any, kwargs: Any, returned: Any
@@ -130,8 +149,26 @@ class Sampler(ReplayGuard):
                     self._gradients.append((module, gradient.dtype, values))
 
 
+def _largest_logit(signature: Signature, args: Any, kwargs: Any) -> Tensor:
+    """Computes the scores that a fused attention kernel never writes, a few rows at a time."""
+    given = dict(arguments_in(signature.read, args, kwargs))
+    query, key = given["query"].float(), given["key"].float()
+    key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)  # heads may share their keys
+    query = query * (given.get("scale") or query.size(-1) ** -0.5)
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    rows, largest = max(_MOST_LOGITS // key[..., 0].numel(), 1), []
+    for start in range(0, query.size(-2), rows):
+        scores = query[..., start : start + rows, :] @ key.mT
+        if mask is not None:
+            scores += mask.expand(*query.shape[:-1], -1)[..., start : start + rows, :]
+        if given.get("is_causal"):
+            scores += torch.full_like(scores, -math.inf).triu(start + 1)
+        largest.append(scores.amax())
+    return torch.stack(largest).amax()
+
+
 def underflowing_share(values: Values, dtype: torch.dtype) -> float | None:
-    """Of values under the dtype's least normal number. None if any is not finite.
+    """Returns the share under the dtype's least normal number, or None if any is not finite.
 
     Most zeros come from a ReLU or a mask. They count as flushed only if most others are subnormal.
     """

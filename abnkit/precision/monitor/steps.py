@@ -1,24 +1,22 @@
-"""Finds the moment in each step when the gradients are complete and no weight has changed.
+"""Finds the moments in each step when backward starts, and when the weights change.
 
-A step that a scaler skips fires no hook of the optimizer, and trainers make scalers of their own.
-So while any monitor is on, `GradScaler.scale` and `GradScaler.step` report to it.
+A step that a scaler skips fires no hook of the optimizer, trainers make scalers of their own, and
+backward has no hook at all. So `GradScaler.step` and backward report to any monitor that is on.
 """
 
 import functools
 import threading
-from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from abnkit._torch_private import never_compiled
-from abnkit.precision.monitor.calls import MOST_CALLS
-from abnkit.precision.trace.scans import can_scan
-from abnkit.precision.trees import tensors_of
+from abnkit.precision._private import BACKWARD_NAME
 
 _lock, _patches = threading.Lock(), ExitStack()
 _watches: list["StepWatch"] = []
@@ -26,23 +24,20 @@ _watches: list["StepWatch"] = []
 
 class StepEnd(NamedTuple):
     scaler: GradScaler | None
-    losses: list[Tensor]  # those that a scaler was given
-    found_inf: bool | Tensor | None  # the scaler's verdict on the gradients
+    found_inf: bool | Tensor | None  # whether the scaler found a gradient that is not finite
+
+
+class Listener(Protocol):
+    def around_backward(self, losses: Any, is_last: bool) -> AbstractContextManager[None]: ...
+    def before_update(self, end: StepEnd) -> None: ...
+    def after_update(self) -> None: ...
 
 
 class StepWatch:
-    """`check` gets each step before the update, and each evaluation of an optimizer's closure."""
+    """Calls `before_update` once in each step, or after each evaluation of a closure."""
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        scaler: GradScaler | None,
-        check: Callable[[StepEnd], None],
-        count: Callable[[], None],
-    ) -> None:
-        self._optimizer, self._scaler = optimizer, scaler
-        self._check, self._count = check, count
-        self._losses: deque[Tensor] = deque(maxlen=MOST_CALLS)
+    def __init__(self, optimizer: Optimizer, scaler: GradScaler | None, listener: Listener) -> None:
+        self._optimizer, self._scaler, self.listener = optimizer, scaler, listener
         self._stepping: GradScaler | None = None  # the one whose `step` is running
         self._is_open = False  # from the optimizer's first hook to its last
         self._handles = [
@@ -51,26 +46,19 @@ class StepWatch:
         ]
         with _lock:
             if not _watches:
-                for name, wrap in (("scale", _reporting_scale), ("step", _reporting_step)):
-                    _patches.callback(setattr, GradScaler, name, getattr(GradScaler, name))
-                    setattr(GradScaler, name, wrap(getattr(GradScaler, name)))
+                _patch(GradScaler, "step", _reporting_step)
+                _patch(torch.autograd, BACKWARD_NAME, _reporting_backward)
             _watches.append(self)
 
     def close(self) -> StepEnd:
-        """What is known of a step that was left unfinished."""
+        """Removes the hooks, and returns what is known of a step that was left unfinished."""
         for handle in self._handles:
             handle.remove()
         with _lock:
             _watches.remove(self)
             if not _watches:
                 _patches.close()
-        return self._end(self._scaler, False)
-
-    @never_compiled
-    def note_loss(self, scaler: GradScaler, outputs: Any) -> None:
-        if self._scaler in (None, scaler):
-            losses = (x for x in tensors_of(outputs) if can_scan(x) and x.numel() == 1)
-            self._losses.extend(loss.detach().real.clone() for loss in losses)
+        return StepEnd(self._scaler, False)
 
     def scaled_step(self, scaler: GradScaler, optimizer: Any, step: Callable[[], Any]) -> Any:
         if inner_optimizer(optimizer) is not self._optimizer or not scaler.is_enabled():
@@ -82,29 +70,22 @@ class StepWatch:
         finally:
             self._stepping = None
         if not self._is_open:
-            self._check(self._end(scaler, True))
+            self.listener.before_update(StepEnd(scaler, True))
         self._is_open = False
-        self._count()
+        self.listener.after_update()
         return result
 
-    def _end(self, scaler: GradScaler | None, found_inf: bool | Tensor | None) -> StepEnd:
-        losses = list(self._losses)
-        self._losses.clear()
-        return StepEnd(scaler, losses, found_inf)
-
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self._is_open = True
+        self._is_open, check = True, self.listener.before_update
         if self._stepping is not None:  # a fused optimizer is called even to skip
-            self._check(self._end(self._stepping, getattr(optimizer, "found_inf", False)))
-            return None
+            return check(StepEnd(self._stepping, getattr(optimizer, "found_inf", False)))
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
-            self._check(self._end(None, None))
-            return None
+            return check(StepEnd(None, None))
 
         def checked() -> Any:
             loss = closure()
-            self._check(self._end(None, None))
+            check(StepEnd(None, None))
             return loss
 
         if "closure" in kwargs:
@@ -116,31 +97,39 @@ class StepWatch:
         """A subclass that calls its parent's `step` fires each hook twice."""
         if self._is_open and self._stepping is None:
             self._is_open = False
-            self._count()
+            self.listener.after_update()
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Inside a `Stepper`, or the wrapper of Lightning or Accelerate."""
+    """Returns the optimizer inside a `Stepper`, or the wrapper of Lightning or Accelerate."""
     inner = getattr(optimizer, "optimizer", None)
     return inner_optimizer(inner) if isinstance(inner, Optimizer) else optimizer
 
 
-def _reporting_scale(scale: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(scale)
-    def reporting(self: GradScaler, outputs: Any) -> Any:
+def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    _patches.callback(setattr, owner, name, original)
+    setattr(owner, name, patched)
+
+
+@never_compiled
+def _reporting_backward(backward: Any, losses: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
         for watch in tuple(_watches):
-            watch.note_loss(self, outputs)
-        return scale(self, outputs)
+            is_last = kwargs.get("accumulate_grad", False)  # or it is `torch.autograd.grad`
+            stack.enter_context(watch.listener.around_backward(losses, is_last))
+        return backward(losses, *args, **kwargs)
 
-    return reporting
 
-
-def _reporting_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(step)
-    def reporting(self: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(step, self, optimizer, *args, **kwargs)
-        for watch in tuple(_watches):
-            run = functools.partial(watch.scaled_step, self, optimizer, run)
-        return run()
-
-    return reporting
+def _reporting_step(
+    step: Any, scaler: GradScaler, /, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    run = functools.partial(step, scaler, optimizer, *args, **kwargs)
+    for watch in tuple(_watches):
+        run = functools.partial(watch.scaled_step, scaler, optimizer, run)
+    return run()

@@ -45,6 +45,13 @@ class Trends:
         self._recent: deque[Samples] = deque(maxlen=_WINDOW)
         self._spaced: list[Samples] = []
         self._count, self._stride = 0, 1
+        self.shares: dict[str, list[tuple[int, float]]] = {}  # for each kind of stall, by step
+
+    def add_share(self, kind: str, step: int, share: float) -> None:
+        points = self.shares.setdefault(kind, [])
+        points.append((step, share))
+        if len(points) > MOST_KEPT:
+            del points[1::2]
 
     def add(self, samples: Samples) -> None:
         self._recent.append(samples)

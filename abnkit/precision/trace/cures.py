@@ -4,9 +4,10 @@ import dataclasses
 
 import torch
 
+from abnkit.precision.casting import HALVES
 from abnkit.precision.trace.findings import Finding, dtype_name
+from abnkit.precision.trace.scans import FLOAT8
 
-_HALVES = (torch.float16, torch.bfloat16)
 _IN_FLOAT32 = (
     "Compute it in float32: call .float() on its inputs, with autocast off, or wrap the function "
     "in abnkit.float32_op."
@@ -68,6 +69,12 @@ def with_cure(finding: Finding, family: str = "") -> Finding:
 def _for_overflow(finding: Finding, family: str) -> str:
     if finding.output is None:
         return "The constant does not fit the tensor's dtype. Use torch.finfo(x.dtype).min or .max."
+    if (dtype := finding.output.dtype) is not None and dtype in FLOAT8:
+        return (
+            f"The values pass {torch.finfo(dtype).max:,g}, the largest {dtype_name(dtype)}, and "
+            "saturate or become inf or NaN. Scale the tensor by its present largest value before "
+            "the cast, or keep this layer in bfloat16. Float8 e4m3 ends at 448, and e5m2 at 57,344."
+        )
     if finding.output.dtype != torch.float16:
         return (
             "The values pass the range of float32 or more, so mixed precision is not the cause. "
@@ -126,7 +133,7 @@ def _for_invalid(finding: Finding, family: str) -> str:
 def _for_mismatch(finding: Finding) -> str:
     dtypes = {value.dtype for value in finding.inputs if value.dtype is not None}
     floats = sorted(dtype_name(dtype) for dtype in dtypes if dtype.is_floating_point)
-    if not dtypes.intersection(_HALVES):
+    if not dtypes.intersection(HALVES):
         return "Cast the inputs to the dtypes that the op names, with .to(dtype)."
     if any(value.name.startswith("running_") for value in finding.inputs):
         return (

@@ -15,7 +15,7 @@ from abnkit.reports import Row
 Kind = Literal["overflow", "division by zero", "invalid value", "dtype mismatch"]
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 

@@ -12,15 +12,15 @@ from torch.utils.hooks import RemovableHandle
 
 from abnkit.precision._private import current_backward_pass, node_number, unobserved
 from abnkit.precision.trace.op_location import Locator
-from abnkit.precision.trace.ranges import Quantity, Tallies
+from abnkit.precision.trace.ranges import Histograms, Quantity
 from abnkit.precision.trace.scans import can_scan
 from abnkit.precision.trace.storage_states import StorageStates
 
 
 class GradientRanges:
-    def __init__(self, locator: Locator, states: StorageStates, tallies: Tallies) -> None:
+    def __init__(self, locator: Locator, states: StorageStates, histograms: Histograms) -> None:
         self.loss_scale = 1.0
-        self._locator, self._states, self._tallies = locator, states, tallies
+        self._locator, self._states, self._histograms = locator, states, histograms
         self._handles: list[RemovableHandle] = []
         self._seen: set[tuple[int, int]] = set()
 
@@ -63,7 +63,7 @@ class GradientRanges:
             for grad in filter(can_scan, grads):
                 grad = grad.detach()
                 extent = self._states.recall(grad)
-                self._tallies.add(module, quantity, grad, extent, self.loss_scale, op)
+                self._histograms.add(module, quantity, grad, extent, self.loss_scale, op)
 
 
 def _transposes_a_leaf(node: Any) -> bool:

@@ -72,6 +72,7 @@ def _role_of(file: str) -> _Role:
         (_TORCH, _Role.LIBRARY),
         (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
         (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
+        (_ABNKIT / "precision/monitor/loss_ops.py", _Role.REPLAYING),
         (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
         *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
         (_ABNKIT / "lab", _Role.USER),  # the built-in models
@@ -90,9 +91,19 @@ def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
 
 
 def users_line(frame: FrameType | None) -> Source | None:
-    """The innermost outside torch and abnkit."""
-    frames = (f for f, _ in _callers(frame) if _role_of(f.f_code.co_filename) is _Role.USER)
-    return next((Source(f.f_code.co_filename, f.f_lineno) for f in frames), None)
+    """Returns the innermost line outside torch and abnkit."""
+    while frame is not None and _role_of(frame.f_code.co_filename) is not _Role.USER:
+        frame = frame.f_back
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_in_scaler(frame: FrameType | None) -> bool:
+    """Tells whether a `GradScaler` has called the op that a mode is handling in this frame."""
+    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
+        if role is _Role.SCALER:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Locator:
@@ -106,6 +117,7 @@ class Locator:
         self._made_in_backward: dict[tuple[int, int], tuple[OpLocation, int]] = {}
         self._numbered = private.next_node_number()
         self._changed_a_view: OpLocation | None = None
+        self.recorded_line: Source | None = None  # of an op that the monitor runs again
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
@@ -142,6 +154,7 @@ class Locator:
                 break
             role = _role_of(code.co_filename)
             if role is _Role.REPLAYING:
+                source = source or self.recorded_line
                 break
             if role is not _Role.USER:
                 if role is not _Role.ABNKIT or source is None:

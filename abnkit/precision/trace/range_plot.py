@@ -1,6 +1,7 @@
 """Draws each layer's magnitudes against the limits of the formats."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from matplotlib.axes import Axes
@@ -10,7 +11,7 @@ from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.ranges import FLOAT16_MAX, FLOAT16_NORMAL, FLOAT16_ZERO, LayerRange
 from abnkit.reports.figures import as_text, look_of, new_figure
 
-_MOST_LABELS = 40
+_MOST_LABELS, _MOST_NAMED = 40, 8
 _PANELS = (("activation", "running statistics"), ("gradient", "weight gradient"))
 _BFLOAT16 = torch.finfo(torch.bfloat16)
 
@@ -35,12 +36,22 @@ def plot_ranges(
             position = modules.index(first.module)
             axes.axvspan(position - 0.5, position + 0.5, color="#f0e442", alpha=0.5, label="fault")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
-    ticks = range(0, len(modules), max(1, math.ceil(len(modules) / _MOST_LABELS)))
-    names = [as_text(module_label(modules[tick])[-28:]) for tick in ticks]
-    column[-1].set_xticks(ticks, names, rotation=90 * (len(modules) > 4), fontsize=7)
-    column[-1].set_xlabel("module, in the order of the forward pass")
+    largest = [layer.module for layer in sorted(layers, key=lambda layer: -layer.largest)]
+    label_modules(column[-1], modules, [first.module, *largest] if first else largest)
     column[0].set_title("From the 1st percentile to the largest value; markers at the median")
     return figure
+
+
+def label_modules(axes: Axes, modules: list[str], ranked: Sequence[str | None]) -> None:
+    """Names every module of a small model, and of a large one the first few of `ranked`."""
+    ticks = [*range(len(modules))] if len(modules) <= _MOST_LABELS else []
+    for place in (modules.index(name) for name in ranked if name is not None and name in modules):
+        has_room = all(abs(place - tick) >= len(modules) / _MOST_LABELS for tick in ticks)
+        if has_room and len(ticks) < _MOST_NAMED:
+            ticks.append(place)
+    names = [as_text(module_label(modules[tick])[-36:]) for tick in ticks]
+    axes.set_xticks(ticks, names, rotation=90 * (len(modules) > 4), fontsize=7)
+    axes.set_xlabel("module, in the order of the forward pass")
 
 
 def _draw_ranges(

@@ -88,7 +88,7 @@ def scale_limits(ranges: list[LayerRange]) -> tuple[float, float] | None:
 
 
 @dataclass
-class _Tally:
+class _Histogram:
     largest: float = 0.0
     counts: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
 
@@ -101,8 +101,8 @@ class _Tally:
 
 
 @dataclass
-class Tallies:
-    _tallies: dict[tuple[str, Quantity], dict[object, _Tally]] = field(default_factory=dict)
+class Histograms:
+    _histograms: dict[tuple[str, Quantity], dict[object, _Histogram]] = field(default_factory=dict)
     saw_16_bits: bool = False
 
     def add(
@@ -130,17 +130,22 @@ class Tallies:
                 sample, largest = sample / np.float32(scale), largest / scale
         if not largest or not sample.size:
             return
-        parts = self._tallies.setdefault((module, quantity), {})
-        tally = parts.get(part) or parts.setdefault(part, _Tally())
-        tally.largest = max(tally.largest, largest)
+        parts = self._histograms.setdefault((module, quantity), {})
+        entry = parts.get(part) or parts.setdefault(part, _Histogram())
+        entry.largest = max(entry.largest, largest)
         exponents = (sample.view(np.int32) >> 23) & 255
-        tally.counts += np.bincount(exponents, minlength=256) * (tensor.numel() / sample.size)
+        entry.counts += np.bincount(exponents, minlength=256) * (tensor.numel() / sample.size)
+
+    def discard(self, module: str, part: object) -> None:
+        parts = self._histograms.get((module, "activation"), {})
+        if parts.pop(part, None) and not parts:
+            del self._histograms[module, "activation"]
 
     def ranges(self) -> list[LayerRange]:
         ranges = []
-        for (module, quantity), parts in self._tallies.items():
-            largest = max(tally.largest for tally in parts.values())
-            real = [tally for tally in parts.values() if tally.largest >= _NOISE * largest]
-            histograms = np.stack([tally.histogram() for tally in real])
+        for (module, quantity), parts in self._histograms.items():
+            largest = max(entry.largest for entry in parts.values())
+            real = [entry for entry in parts.values() if entry.largest >= _NOISE * largest]
+            histograms = np.stack([entry.histogram() for entry in real])
             ranges.append(LayerRange(module, quantity, largest, histograms))
         return ranges

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from abnkit.precision.autocast_lists import describe_lists
+from abnkit.precision.trace.candidates import Candidates
 from abnkit.precision.trace.findings import Finding, module_label
-from abnkit.precision.trace.ranges import LayerRange, Tallies, scale_limits
-from abnkit.precision.trace.suspects import Suspects
+from abnkit.precision.trace.ranges import Histograms, LayerRange, scale_limits
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -22,27 +22,27 @@ _WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
 class PrecisionReport(Report):
     """It fills while the traced block runs, and holds neither tensors nor the model."""
 
-    _suspects: Suspects
-    _tallies: Tallies
+    _candidates: Candidates
+    _histograms: Histograms
     autocast_lists: str  # "cpu" or "cuda": whose op lists autocast followed
 
     @property
     def findings(self) -> list[Finding]:
-        """Each op that spoilt the loss, an output, a statistic or an applied gradient, in order.
+        """Each op that corrupted the loss, an output, a statistic or an applied gradient, in order.
 
         Ops that only passed a fault on are left out.
         """
-        return self._suspects.findings()
+        return self._candidates.findings()
 
     @property
     def harmless(self) -> list[Finding]:
         """Ops whose non-finite values were thrown away, or ended as they would in float64."""
-        return self._suspects.harmless()
+        return self._candidates.harmless()
 
     @property
     def scaler_skips(self) -> list[Finding]:
         """Overflows of scaled gradients, for which a loss scaler skips the step."""
-        return self._suspects.skips()
+        return self._candidates.skips()
 
     @property
     def first(self) -> Finding | None:
@@ -51,7 +51,7 @@ class PrecisionReport(Report):
     @property
     def layers(self) -> list[LayerRange]:
         """The magnitudes of each module's activations and gradients, in the order of the run."""
-        return self._tallies.ranges()
+        return self._histograms.ranges()
 
     @property
     def safe_loss_scales(self) -> tuple[float, float] | None:
@@ -60,14 +60,14 @@ class PrecisionReport(Report):
         None if there is no such scale, backward did not run, or the trace was not a clean one
         in float32.
         """
-        limits = scale_limits(self.layers) if self._predicts else None
+        limits = scale_limits(self.layers) if self.predicts else None
         return limits if limits and limits[0] <= limits[1] else None
 
     def title(self) -> str:
         if self.first is not None:
             return f"First fault: {self.first}"
         if self.harmless or self.scaler_skips:
-            return "No op spoilt the loss, an output, a statistic or an applied gradient."
+            return "No op corrupted the loss, an output, a statistic or an applied gradient."
         return "No op made a non-finite value or refused a dtype."
 
     def rows(self) -> list[Row]:
@@ -94,16 +94,16 @@ class PrecisionReport(Report):
             *_listed("Left to the loss scaler", self.scaler_skips, "scaler_skips"),
             *_listed("Harmless", self.harmless, "harmless"),
         ]
-        if self._tallies.saw_16_bits or self.first:
+        if self._histograms.saw_16_bits or self.first:
             notes.append(describe_lists(self.autocast_lists))
-        if self._suspects.unexplained:
+        if self._candidates.unexplained:
             notes.append(
-                f"NaN that no traced op made was first read by {self._suspects.unexplained}. "
+                f"NaN that no traced op made was first read by {self._candidates.unexplained}. "
                 "Check the data and the weights."
             )
         if not self.layers:
             return [*notes, *["No op of the model was measured."] * (self.first is None)]
-        return notes + (self._forecast() if self._predicts else [])
+        return notes + (self._forecast() if self.predicts else [])
 
     def plot(self) -> "Figure":
         from abnkit.precision.trace.range_plot import plot_ranges
@@ -117,12 +117,12 @@ class PrecisionReport(Report):
         return f"<pre>{html.escape(str(self))}</pre>"
 
     @property
-    def _predicts(self) -> bool:
+    def predicts(self) -> bool:
         """After a fault or a rounding to 16 bits, the values that matter are gone."""
-        return not (self._tallies.saw_16_bits or self.first or self._suspects.unexplained)
+        return not (self._histograms.saw_16_bits or self.first or self._candidates.unexplained)
 
     def _rows_at_risk(self) -> list[Row]:
-        rows = [row for row in self.rows() if row["float16"] != "fits"] if self._predicts else []
+        rows = [row for row in self.rows() if row["float16"] != "fits"] if self.predicts else []
         return sorted(rows, key=lambda row: _WORST_FIRST.index(row["float16"]))
 
     def _forecast(self) -> list[str]:

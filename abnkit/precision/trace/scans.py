@@ -14,6 +14,7 @@ from abnkit.precision._private import has_memory
 _REAL = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _SCANNED = _REAL | {torch.complex64, torch.complex128}
 _COMPARED = _SCANNED | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _SAMPLE_SIZE = 2048
 
 

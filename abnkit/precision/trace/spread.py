@@ -1,4 +1,4 @@
-"""Which of an op's results a suspect's values spoil.
+"""Which of an op's results a candidate's values spoil.
 
 Selections and pointwise ops are followed value by value. Where a pointwise op makes an overflow
 finite again, it is run in float64 with a finite value there, to learn whether its answer was
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from abnkit.precision._private import tree_map
+from abnkit.precision.trace.candidates import Candidate
 from abnkit.precision.trace.op_call import OpCall
 from abnkit.precision.trace.scans import can_scan, extent_of, has_values
 from abnkit.precision.trace.signatures import CASTS, Value, tensors_in
 from abnkit.precision.trace.storage_states import Mark, Marks
-from abnkit.precision.trace.suspects import Suspect
 
 # These only choose among the values of their data arguments.
 _SELECT = {
@@ -29,8 +29,8 @@ _DATA = {"self", "other", "value", "values", "source", "tensors", "weight", "gra
 _TAKE_MASKS = ("softmax", "attention", "logsumexp", "transformer")
 
 
-class _Carrier(NamedTuple):
-    """An input, and the part of it that one suspect has spoilt."""
+class _AffectedInput(NamedTuple):
+    """An input, and the part of it that one candidate has corrupted."""
 
     value: Value
     given: Tensor  # before the op
@@ -53,21 +53,21 @@ class _Carrier(NamedTuple):
 def spread(call: OpCall, marked: list[tuple[Value, Marks]], result: Tensor) -> Marks:
     marks: Marks = {}
     verdicts = set()
-    for suspect in sorted({s for _, on in marked for s in on}, key=lambda s: s.number):
-        found = [(v, call.as_given(v.tensor), on[suspect]) for v, on in marked if suspect in on]
-        if suspect.settled:  # the first of these is enough to explain what is not finite
+    for candidate in sorted({s for _, on in marked for s in on}, key=lambda s: s.number):
+        found = [(v, call.as_given(v.tensor), on[candidate]) for v, on in marked if candidate in on]
+        if candidate.settled:  # the first of these is enough to explain what is not finite
             explains = any(_is_non_finite(given) for _, given, _ in found)
-            if suspect.guilty not in verdicts and explains and _is_non_finite(result):
-                verdicts.add(suspect.guilty)
-                marks[suspect] = Mark(None, 0.0)
+            if candidate.is_fault not in verdicts and explains and _is_non_finite(result):
+                verdicts.add(candidate.is_fault)
+                marks[candidate] = Mark(None, 0.0)
             continue
-        carriers = [
-            _Carrier(value, given, _everywhere(given) if where is None else where, floor)
+        affected = [
+            _AffectedInput(value, given, _everywhere(given) if where is None else where, floor)
             for value, given, (where, floor) in found
         ]
-        mark = _rule_for(call)(call, suspect, carriers, result)
+        mark = _rule_for(call)(call, candidate, affected, result)
         if mark.where is None or mark.where.any():
-            marks[suspect] = mark
+            marks[candidate] = mark
     return marks
 
 
@@ -80,19 +80,21 @@ def _rule_for(call: OpCall) -> Any:
     return _through_pointwise if signature.is_pointwise else _through_any_op
 
 
-def _through_selection(call: OpCall, _: Suspect, carriers: list[_Carrier], result: Tensor) -> Mark:
-    """Runs the op on ones where the suspect's values are, and zeros elsewhere."""
-    floor = min(carrier.floor for carrier in carriers)
-    choosers = [carrier.where for carrier in carriers if carrier.value.name not in _DATA]
+def _through_selection(
+    call: OpCall, _: Candidate, affected: list[_AffectedInput], result: Tensor
+) -> Mark:
+    """Runs the op on ones where the candidate's values are, and zeros elsewhere."""
+    floor = min(part.floor for part in affected)
+    choosers = [part.where for part in affected if part.value.name not in _DATA]
     if choosers and not call.signature.is_pointwise:
         return Mark(None, floor)
-    spoilt = {id(carrier.value.tensor): carrier.where for carrier in carriers}
+    corrupted = {id(part.value.tensor): part.where for part in affected}
 
     def indicator(data: Any) -> Any:
         if not isinstance(data, Tensor):
             return 0
         ones = torch.zeros_like(data, dtype=torch.float32)
-        return ones.copy_(spoilt[id(data)]) if id(data) in spoilt else ones
+        return ones.copy_(corrupted[id(data)]) if id(data) in corrupted else ones
 
     args, kwargs = list(call.args), dict(call.kwargs)
     for position, name in call.signature.read:
@@ -104,44 +106,46 @@ def _through_selection(call: OpCall, _: Suspect, carriers: list[_Carrier], resul
 
 
 def _through_pointwise(
-    call: OpCall, suspect: Suspect, carriers: list[_Carrier], result: Tensor
+    call: OpCall, candidate: Candidate, affected: list[_AffectedInput], result: Tensor
 ) -> Mark:
-    floor, finite = min(carrier.floor for carrier in carriers), result.isfinite()
-    wrong = _union([carrier.wrong for carrier in carriers], result)
-    non_finite = _union([carrier.non_finite for carrier in carriers], result)
-    own = {id(carrier.value.tensor) for carrier in carriers}
+    floor, finite = min(part.floor for part in affected), result.isfinite()
+    wrong = _union([part.wrong for part in affected], result)
+    non_finite = _union([part.non_finite for part in affected], result)
+    own = {id(part.value.tensor) for part in affected}
     inputs = tensors_in(call.signature.read, call.args, call.kwargs, has_values)
     others = [call.as_given(tensor) for _, _, tensor in inputs if id(tensor) not in own]
     if call.signature.family == "mul":  # by a mask of zeros and ones
         wrong &= ~_union([other == 0 for other in others], result)
-    if all(carrier.like_a_mask for carrier in carriers):  # a real fault that joins it is the cause
+    if all(part.like_a_mask for part in affected):  # a real fault that joins it is the cause
         non_finite &= ~_union([x.isnan() | (x == math.inf) for x in others], result)
 
     where, absorbed = wrong | (non_finite & ~finite), non_finite & finite
-    if suspect.is_internal or not non_finite.any():
+    if candidate.is_internal or not non_finite.any():
         return Mark(where, floor)
-    if suspect.finding.kind != "overflow":  # float64 has the same pole, and the same way out of it
+    if (
+        candidate.finding.kind != "overflow"
+    ):  # float64 has the same pole, and the same way out of it
         is_garbage = not (can_scan(result) or result.dtype == torch.bool)
         return Mark(where | absorbed if is_garbage else where, floor)
     if any(tensor.is_complex() for tensor in (result, *(value.tensor for value in inputs))):
         return Mark(where | absorbed, floor)
 
-    right = _without_overflow(call, carriers).to(result.device).expand(result.shape)
+    right = _without_overflow(call, affected).to(result.device).expand(result.shape)
     differs = right.to(result.dtype) != result
-    if result.is_floating_point() and not suspect.may_be_a_mask:
+    if result.is_floating_point() and not candidate.may_be_a_mask:
         differs |= result.abs() >= floor / 2  # clamped to the dtype's range, which only hides it
     sizes = right[non_finite & result.isinf()].double().abs()
     floor = float(sizes.nan_to_num(0).min()) if sizes.numel() else floor
     return Mark(where | (absorbed & differs), floor)
 
 
-def _without_overflow(call: OpCall, carriers: list[_Carrier]) -> Tensor:
+def _without_overflow(call: OpCall, affected: list[_AffectedInput]) -> Tensor:
     """The op's result in float64, with the smallest values that the infinities could stand for."""
     stand_ins = {}
-    for carrier in carriers:
-        wide, floor = carrier.given.double(), carrier.floor
+    for part in affected:
+        wide, floor = part.given.double(), part.floor
         finite = wide.nan_to_num(floor, floor, -floor)
-        stand_ins[id(carrier.value.tensor)] = torch.where(carrier.where, finite, wide)
+        stand_ins[id(part.value.tensor)] = torch.where(part.where, finite, wide)
     if call.signature.family in CASTS:
         return next(iter(stand_ins.values()))
 
@@ -159,15 +163,15 @@ def _without_overflow(call: OpCall, carriers: list[_Carrier]) -> Tensor:
 
 
 def _through_any_op(
-    call: OpCall, suspect: Suspect, carriers: list[_Carrier], result: Tensor
+    call: OpCall, candidate: Candidate, affected: list[_AffectedInput], result: Tensor
 ) -> Mark:
     family = call.signature.family
     takes_masks = any(word in family for word in _TAKE_MASKS)
-    floor = min(carrier.floor for carrier in carriers) if takes_masks else 1.0
+    floor = min(part.floor for part in affected) if takes_masks else 1.0
     nowhere = Mark(result.new_zeros((), dtype=torch.bool), floor)
-    if any(carrier.wrong.any() for carrier in carriers):
+    if any(part.wrong.any() for part in affected):
         return Mark(None, floor)
-    if takes_masks and all(carrier.like_a_mask for carrier in carriers):
+    if takes_masks and all(part.like_a_mask for part in affected):
         inputs = tensors_in(call.signature.read, call.args, call.kwargs)
         if not all(extent_of(call.as_given(x)).high < math.inf for _, _, x in inputs):
             return nowhere
@@ -176,7 +180,7 @@ def _through_any_op(
     # Arithmetic passes infinities on, so most ops with a finite result have not used them.
     counts = not can_scan(result) and len(call.signature.results) == 1
     hides = counts or family.startswith("nan") or ("norm" in family and "backward" not in family)
-    is_real = suspect.finding.kind == "overflow" and not suspect.is_internal
+    is_real = candidate.finding.kind == "overflow" and not candidate.is_internal
     return Mark(None, floor) if hides and is_real and _is_first(call, result) else nowhere
 
 

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from abnkit.precision.trace.candidates import Candidate
 from abnkit.precision.trace.scans import Extent, extent_of, in_memory_order
-from abnkit.precision.trace.suspects import Suspect
 
 
 class Mark(NamedTuple):
-    """The values that a suspect has made non-finite, or finite and wrong."""
+    """The values that a candidate has made non-finite, or finite and wrong."""
 
     where: Tensor | None  # None for all
     floor: float  # the least magnitude that its infinities would have had in float64
 
 
-Marks = dict[Suspect, Mark]
+Marks = dict[Candidate, Mark]
 
 
 @dataclass(slots=True)
@@ -26,6 +26,8 @@ class StorageState:
     extent: Extent | None = None  # of the whole storage, read as `dtype`
     dtype: torch.dtype | None = None
     unset: bool = False  # from torch.empty, and not yet written throughout
+    before_clamp: Extent | None = None  # of the input, if a clamp made it
+    float8_fault: Candidate | None = None  # the cast that made it, if the values did not fit
     end: int = 0  # its key among the results that nothing has read; negative in backward
 
 
@@ -51,6 +53,7 @@ class StorageStates:
     def scan(self, tensor: Tensor) -> Extent:
         """The extent of a tensor that was just written."""
         state, extent = self.of(tensor), extent_of(tensor)
+        state.before_clamp = None
         if _is_whole(tensor):
             state.extent, state.dtype, state.unset = extent, tensor.dtype, False
         else:
@@ -70,10 +73,10 @@ class StorageStates:
     def marks_on(self, tensor: Tensor) -> Marks:
         """In its shape, and without those that lie outside this view."""
         marks = {}
-        for suspect, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
+        for candidate, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
             where = _part(flat, tensor) if _fits(flat, tensor) else None
             if where is None or where.any():
-                marks[suspect] = Mark(where, floor)
+                marks[candidate] = Mark(where, floor)
         return marks
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
@@ -81,11 +84,11 @@ class StorageStates:
         storage, whole = tensor.untyped_storage(), _is_whole(tensor)
         earlier, stored = self._marks.pop(storage, {}), {}
         earlier = {} if whole else earlier
-        for suspect in earlier | marks:
-            old, new = earlier.get(suspect), marks.get(suspect)
+        for candidate in earlier | marks:
+            old, new = earlier.get(candidate), marks.get(candidate)
             floor = min(mark.floor for mark in (old, new) if mark)
-            if suspect.settled or (whole and new and new.where is None):
-                stored[suspect] = Mark(None, floor)
+            if candidate.settled or (whole and new and new.where is None):
+                stored[candidate] = Mark(None, floor)
                 continue
             if old and old.where is not None and _fits(old.where, tensor):
                 flat = old.where.clone()
@@ -93,7 +96,7 @@ class StorageStates:
                 flat = tensor.new_full((_elements(tensor),), bool(old), dtype=torch.bool)
             _part(flat, tensor)[...] = bool(new) if not new or new.where is None else new.where
             if flat.any():
-                stored[suspect] = Mark(flat, floor)
+                stored[candidate] = Mark(flat, floor)
         if stored:
             self._marks[storage] = stored
 

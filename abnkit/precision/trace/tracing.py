@@ -11,19 +11,28 @@ from torch import Tensor, nn
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit._torch_private import in_backward, is_view
-from abnkit.precision._private import DispatchMode, callers_autocast, current_node, unobserved
+from abnkit.precision._private import (
+    DispatchMode,
+    call_in_progress,
+    current_node,
+    run_op,
+    unobserved,
+)
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
-from abnkit.precision.trace.blame import Blame
+from abnkit.precision.trace.candidates import Candidate, Candidates
+from abnkit.precision.trace.causes import CauseFinder
 from abnkit.precision.trace.consequences import Consequences
 from abnkit.precision.trace.findings import Finding
+from abnkit.precision.trace.forecast import works_in_float16
 from abnkit.precision.trace.gradients import GradientRanges
 from abnkit.precision.trace.op_call import NOTHING_OVERWRITTEN, Before, OpCall
 from abnkit.precision.trace.op_location import Locator, OpLocation
-from abnkit.precision.trace.ranges import Tallies
+from abnkit.precision.trace.ranges import FLOAT16_MAX, Histograms
 from abnkit.precision.trace.refusals import refused_by_op, refused_in_python
 from abnkit.precision.trace.report import PrecisionReport
-from abnkit.precision.trace.scans import Extent, can_scan, has_values
+from abnkit.precision.trace.scans import FLOAT8, Extent, can_scan, has_values
 from abnkit.precision.trace.signatures import (
+    CASTS,
     STATISTICS,
     Signature,
     Value,
@@ -32,10 +41,10 @@ from abnkit.precision.trace.signatures import (
     tensors_in,
 )
 from abnkit.precision.trace.spread import spread
-from abnkit.precision.trace.storage_states import Marks, StorageStates
-from abnkit.precision.trace.suspects import Suspect, Suspects
+from abnkit.precision.trace.storage_states import Mark, Marks, StorageStates
 from abnkit.precision.trees import tensors_of
 
+_CLAMPS = ("clamp", "clamp_max", "clamp_min")
 _NOTE = "abnkit.trace_precision: "
 
 
@@ -49,7 +58,7 @@ def trace_precision(
             criterion(model(x), y).backward()
         print(report)
 
-    `report.first` is the first op that refused a dtype, or whose non-finite values spoilt the
+    `report.first` is the first op that refused a dtype, or whose non-finite values corrupted the
     loss, an output, a statistic or an applied gradient, or None. An error is raised as usual, with
     the finding as a note. From a float32 step, `report.layers` and `report.safe_loss_scales` say
     what float16 would do. Compiled code runs eagerly.
@@ -82,12 +91,19 @@ def tracing(model: nn.Module) -> Iterator["Tracer"]:
 class Tracer(DispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._suspects, self._tallies, self._states = Suspects(), Tallies(), StorageStates()
-        self._blame, self._thread = Blame(self._suspects), threading.get_ident()
-        self.consequences = Consequences(model, self._states, self._suspects)
+        self._candidates, self._histograms, self._states = (
+            Candidates(),
+            Histograms(),
+            StorageStates(),
+        )
+        self._causes, self._thread = CauseFinder(self._candidates), threading.get_ident()
+        self.consequences = Consequences(model, self._states, self._candidates)
         self.locator = Locator(model)
-        self.gradients = GradientRanges(self.locator, self._states, self._tallies)
-        self.report = PrecisionReport(self._suspects, self._tallies, lists_for(model))
+        # The calls whose results pass float16's range, and the modules that then fail in it.
+        self._too_large: dict[nn.Module, Any] = {}
+        self._fail_in_float16: set[str | None] = set()
+        self.gradients = GradientRanges(self.locator, self._states, self._histograms)
+        self.report = PrecisionReport(self._candidates, self._histograms, lists_for(model))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -97,8 +113,9 @@ class Tracer(DispatchMode):
         opaque = signature is None or signature.is_collective
         if self._states.any_marked and (opaque or hasattr(node, "variable")):
             for tensor in filter(has_values, tensors_of((args, kwargs))):
-                self.consequences.convict(tensor)  # it is out of sight, or a leaf's gradient
+                self.consequences.confirm(tensor)  # it is out of sight, or a leaf's gradient
         if signature is None or signature.is_collective:
+            self._fail_in_float16 |= {self.locator.module_among([m]) for m in running_modules()}
             for value in tensors_in(signature.read, args, kwargs) if signature else ():
                 self._states.of(value.tensor).extent = None  # it writes later, on its own
             return op(*args, **kwargs)
@@ -110,7 +127,7 @@ class Tracer(DispatchMode):
             if node is None:
                 self._follow_loss_scale(signature, location, args)
             if signature.family == "lift_fresh" and can_scan(args[0]):
-                self._states.mark(args[0], self._blame.examine_literal(location, args[0]))
+                self._states.mark(args[0], self._causes.examine_literal(location, args[0]))
         if signature.is_view or signature.allocates:
             return self._run_unscanned(op, signature, args, kwargs)
         return self._run_scanned(op, signature, args, kwargs, location)
@@ -119,13 +136,22 @@ class Tracer(DispatchMode):
         """The outermost of the model's modules gives its outputs, even if that is not the model."""
         if threading.get_ident() != self._thread or self.locator.module_among([module]) is None:
             return
+        if module in self._too_large:
+            name = self.locator.module_among([module]) or ""
+            batch = self._too_large.pop(module)
+            if name not in self._fail_in_float16 and works_in_float16(
+                module, batch, result, tracing
+            ):
+                self._histograms.discard(name, "too large")
+            else:
+                self._fail_in_float16.add(name)
         if not in_backward() and self.locator.module_among(running_modules()) is None:
             with unobserved(), torch.no_grad():
                 self.consequences.note_outputs(tensors_of(result))
 
     def note_refusal(self, error: Exception, finding: Finding | None) -> None:
         if finding is not None:
-            self._suspects.convict(self._suspects.add(Suspect(finding)))
+            self._candidates.confirm(self._candidates.add(Candidate(finding)))
             error.add_note(f"{_NOTE}{finding}")
 
     def _run_unscanned(self, op: Any, signature: Signature, args: Any, kwargs: Any) -> Any:
@@ -146,23 +172,21 @@ class Tracer(DispatchMode):
         self, op: Any, signature: Signature, args: Any, kwargs: Any, location: OpLocation | None
     ) -> Any:
         marked = self._marked_inputs(signature, args, kwargs)
-        # Integers matter only as carriers of a fault.
+        # Integers matter only as affected of a fault.
         wanted = has_values if self._states.any_marked else can_scan
         written = tensors_in(signature.written, args, kwargs, wanted) if signature.written else []
         before = NOTHING_OVERWRITTEN
         if written:
             before = self._before(signature, written, args, kwargs, bool(marked))
         try:
-            if signature.calls_others:
-                with callers_autocast(op):
-                    returned = op(*args, **kwargs)
-            else:
-                returned = op(*args, **kwargs)
+            returned = run_op(op, args, kwargs, signature.calls_others)
         except (RuntimeError, TypeError, ValueError) as error:
             call = self._call(op, signature, args, kwargs, before)
             self.note_refusal(error, refused_by_op(call, error))
             raise
 
+        if signature.family in CASTS and getattr(returned, "dtype", None) in FLOAT8:
+            self._note_float8(self._call(op, signature, args, kwargs, before), returned)
         if not signature.reads_all_it_writes:
             written = tensors_in(signature.written, args, kwargs, wanted)  # `out` may have grown
         several = returned if type(returned) is tuple else (returned,)
@@ -171,17 +195,30 @@ class Tracer(DispatchMode):
         floats = [value for value in floats if id(value.tensor) not in before.unset]
         extents = [self._states.scan(value.tensor) for value in floats]
         bad = {id(v.tensor): e for v, e in zip(floats, extents, strict=True) if not e.finite}
+        if signature.family in _CLAMPS and floats and can_scan(args[0]):
+            unclamped = before.extents.get(id(args[0])) or self._states.recall(args[0])
+            self._states.of(floats[0].tensor).before_clamp = unclamped
         if marked or bad:
             self._follow(self._call(op, signature, args, kwargs, before), marked, results, bad)
             if not results and not _is_empty(returned):  # a Python number, or a sparse tensor
                 for value, _ in marked:
-                    self.consequences.convict(value.tensor)
+                    self.consequences.confirm(value.tensor)
         elif wanted is has_values:
             for value in written:
                 self._states.mark(value.tensor, {})
         if location and location.module is not None and location.phase == "forward":
-            self._tally(signature, location, floats, extents)
+            self._add_ranges(signature, location, floats, extents)
         return returned
+
+    def _note_float8(self, call: OpCall, result: Tensor) -> None:
+        source = call.args[1 if call.signature.family == "copy" else 0]
+        if can_scan(source):
+            extent, limit = self._states.recall(source), torch.finfo(result.dtype).max
+            if max(-extent.low, extent.high) == limit:  # a clamp before the cast saturates too
+                extent = self._states.of(source).before_clamp or extent
+            self._states.of(result).float8_fault = self._causes.examine_float8(
+                call, source, result, extent
+            )
 
     def _marked_inputs(
         self, signature: Signature, args: Any, kwargs: Any
@@ -209,7 +246,11 @@ class Tracer(DispatchMode):
                 own = call._replace(location=call.location._replace(module=module))
             marks = spread(own, sources, result.tensor)
             if extent := non_finite.get(id(result.tensor)):
-                marks |= self._blame.examine(own, result, extent, marks)
+                eights = (x.tensor for x in call.other_tensors() if x.tensor.dtype in FLOAT8)
+                casts = filter(None, (self._states.of(x).float8_fault for x in eights))
+                marks |= {cast: Mark(None, 0.0) for cast in casts} or self._causes.examine(
+                    own, result, extent, marks
+                )
             self._states.mark(result.tensor, marks)
             if marks:
                 self.consequences.note_result(own, result)
@@ -237,7 +278,7 @@ class Tracer(DispatchMode):
         location = self.locator.here(sys._getframe(), current_node())
         return OpCall(op, signature, args, kwargs, location, self.gradients.loss_scale, before)
 
-    def _tally(
+    def _add_ranges(
         self,
         signature: Signature,
         location: OpLocation,
@@ -250,9 +291,17 @@ class Tracer(DispatchMode):
             if location.recomputing or (in_layer and not _is_output(signature, tensor)):
                 continue
             if name in STATISTICS:
-                self._tallies.add(location.module, "running statistics", tensor, extent)
+                self._histograms.add(location.module, "running statistics", tensor, extent)
             elif index == 0:  # the others are for backward, and in float32 under any policy
-                self._tallies.add(location.module, "activation", tensor, extent)
+                part = None
+                if (
+                    tensor.dtype == torch.float32
+                    and FLOAT16_MAX < max(-extent.low, extent.high) < 3e38
+                ):
+                    part, module = "too large", running_modules()[0]
+                    if self.report.predicts and (batch := call_in_progress(module)):
+                        self._too_large[module] = batch
+                self._histograms.add(location.module, "activation", tensor, extent, part=part)
 
     def _follow_loss_scale(self, signature: Signature, location: OpLocation, args: Any) -> None:
         if location.in_scaler and signature.name == "aten.mul" and args[0].requires_grad:

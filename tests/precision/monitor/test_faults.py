@@ -146,8 +146,9 @@ def test_a_fault_in_the_loss(scale, term):
     with abnkit.monitor_precision(model, optimizer) as report:
         train(*run, 2)
         train(*run, 1, loss=lambda out, y: F.cross_entropy(out, y) + term(out))
-    assert (report.first.step, report.first.module, report.first.op) == (2, None, "the loss")
-    assert "outside the model" in str(report)
+    first = report.first
+    assert (first.step, first.module, first.kind) == (2, None, "division by zero")
+    assert first.source.line == term.__code__.co_firstlineno
 
 
 def test_faults_in_the_data_and_in_the_weights():
@@ -162,10 +163,11 @@ def test_faults_in_the_data_and_in_the_weights():
 
 def test_a_gradient_that_no_replay_explains_is_said_to_be_so():
     model, optimizer, _ = run = made(None)
+    model.last.bias.register_hook(lambda gradient: gradient / 0)
     with abnkit.monitor_precision(model, optimizer) as report:
-        train(*run, 3, loss=lambda out, y: out.mean() + (model.last.bias * 0).sqrt().sum())
+        train(*run, 3)
     assert report.first is None and report.non_finite_steps == 3
-    assert "Step 0 was not finite" in str(report) and "bypasses" in str(report)
+    assert "Step 0 was not finite" in str(report) and "a hook" in str(report)
 
 
 class OwnLoss(nn.Linear):
@@ -266,16 +268,15 @@ def test_a_model_whose_part_is_called():
 
 def test_copies_of_the_model_are_not_watched_and_nothing_stays_behind():
     model, optimizer, scaler = made()
-    methods = dict(vars(torch.amp.GradScaler))
+    methods, functions = dict(vars(torch.amp.GradScaler)), dict(vars(torch.autograd))
     with abnkit.monitor_precision(model, optimizer) as report:
         torch.save(model, file := io.BytesIO())
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
         for twin in (copy.deepcopy(model), loaded):
             twin(batch(0, math.nan)[0])
-        with torch.no_grad():
-            model.eval()(batch(0, math.nan)[0])
         train(model, optimizer, scaler, 1)
     assert not report.non_finite_steps and dict(vars(torch.amp.GradScaler)) == methods
+    assert functions.items() <= vars(torch.autograd).items()
     assert not (model._forward_hooks or model._forward_pre_hooks)
     assert not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
@@ -286,15 +287,16 @@ def test_a_fault_that_repeats_is_not_replayed_at_every_step(monkeypatch):
     model, optimizer, _ = run = made(None)
     with abnkit.monitor_precision(model, optimizer, every=10) as report:
         train(*run, 30, {1: 500})
-    assert (report.non_finite_steps, len(replays), len(report.findings)) == (29, 10, 1)
+    assert (report.non_finite_steps, len(replays), len(report.findings)) == (29, 11, 1)
 
 
 def test_calls_without_a_step_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(calls, "MOST_BYTES", 10_000)
-    recorder = calls.CallRecorder(model := nn.Linear(100, 100))
+    recorder = calls.CallRecorder(model := nn.Linear(100, 100), print)
     for _ in range(50):
         model(torch.ones(100))
-    assert len(recorder.take()) == 10_000 // 800 and recorder.dropped_a_call
+    recorder.close()
+    assert len(recorder.calls) == 10_000 // 800 and recorder.dropped_a_call
 
 
 def test_a_replay_that_fails_does_not_end_the_run():

@@ -3,10 +3,13 @@
 import json
 import math
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import abnkit
@@ -41,6 +44,7 @@ def test_the_largest_result_inside_a_module():
     assert rows["1"]["headroom"] == pytest.approx(65504 / scores, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*layers underflow")
 @pytest.mark.parametrize("size", [1, 2e-4, 2e-5, 1e-7, 1e-9])
 def test_the_share_that_underflows(size):
     exact = torch.randn(32, 64, dtype=torch.float64) * size
@@ -130,19 +134,28 @@ class Reads(DispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": None}, {"fused": True}])
-def test_one_read_in_a_step(options, monkeypatch):
-    with Reads() as plain:
-        train(*made(**options), 3, parts=2)
-    reads = []
-    for name in ("numpy", "tolist", "cpu"):
-        method = getattr(torch.Tensor, name)
-        spy = lambda x, *a, method=method, **k: reads.append(1) or method(x, *a, **k)  # noqa: E731
-        monkeypatch.setattr(torch.Tensor, name, spy)
-    with Reads() as watched:
+def test_an_ordinary_step_has_no_op_that_would_wait_for_a_gpu(options):
+    counts = []
+    for is_watched in (False, True):
         model, optimizer, _ = run = made(**options)
-        with abnkit.monitor_precision(model, optimizer, every=2) as report:
-            train(*run, 3, parts=2)
-    assert report.rows() and (len(reads), watched.count) == (3, plain.count)
+        with abnkit.monitor_precision(model, optimizer) if is_watched else nullcontext():
+            train(*run, 1)
+            with Reads() as reads:
+                train(*run, 3, parts=2)
+        counts.append(reads.count)
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"dropout_p": 0.1}, {"scale": 2.0}])
+def test_the_largest_logit_inside_attention(options):
+    query, key = torch.randn(2, 4, 9, 8) * 200, torch.randn(2, 2, 9, 8) * 200
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True, **options)
+    with abnkit.monitor_precision(model := Apply(attend)) as report:
+        model(query, key, key / 200)
+    scores = query.double() @ key.double().repeat_interleave(2, 1).mT
+    scores = (scores.tril() if "is_causal" in options else scores) * options.get("scale", 8**-0.5)
+    assert report.rows()[0]["attention_logit"] == pytest.approx(float(scores.max()), rel=1e-5)
+    assert "attention_logit" in str(report)
 
 
 def test_gradients_of_every_kind_are_checked():
@@ -153,7 +166,7 @@ def test_gradients_of_every_kind_are_checked():
     optimizer = torch.optim.SGD(weights)
 
     def finite():
-        (totals,) = readings.read_together([readings.totals_of(readings.gradients_of(optimizer))])
+        totals = readings.Reading(readings.totals_of(readings.gradients_of(optimizer))).values()
         return [math.isfinite(total) for total in totals]
 
     assert finite() == [True] * 3

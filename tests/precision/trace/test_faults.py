@@ -370,3 +370,22 @@ def test_a_converted_model_names_the_same_modules(strategy):
     assert converted.first.module == stock.first.module == "0.3"
     relus = {"0.2", "1.2"}  # which are fused into the norms
     assert {row.module for row in converted.layers} == {row.module for row in stock.layers} - relus
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("float8_e4m3fn", "448"), ("float8_e5m2", "57,344")])
+@pytest.mark.parametrize("how", ["cast", "copy", "clamped", "scaled"])
+def test_a_cast_to_float8(dtype, limit, how):
+    dtype = getattr(torch, dtype)
+    largest = torch.finfo(dtype).max
+
+    def quantise(x):
+        x = x * (largest / x.abs().max()) if how == "scaled" else x
+        x = x.clamp(-largest, largest) if how in ("clamped", "scaled") else x
+        narrow = torch.empty_like(x, dtype=dtype).copy_(x) if how == "copy" else x.to(dtype)
+        return narrow.float() @ torch.tensor([1.0, 0, -1])
+
+    findings = traced(quantise, torch.tensor([1.0, -1.7, 3]) * largest).findings
+    assert len(findings) == (how != "scaled")
+    for finding in findings:
+        assert (finding.kind, finding.output.dtype) == ("overflow", dtype)
+        assert finding.inputs[0].high == 3 * largest and f"pass {limit}," in finding.cure

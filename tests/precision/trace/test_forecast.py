@@ -138,6 +138,25 @@ def test_only_a_mask_that_ignores_the_dtype_is_predicted_to_overflow(fill, overf
     assert report.layers[0].overflows() == overflows
 
 
+def rms_norm(upcast):
+    def norm(x):
+        wide = x.float() if upcast else x
+        return (wide * wide.pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+
+    return norm
+
+
+@pytest.mark.parametrize(
+    ("function", "overflows"),
+    [(rms_norm(True), False), (rms_norm(False), True), (lambda x: x * (x**3).tanh(), False)],
+)
+def test_an_overflow_is_predicted_only_where_float16_goes_wrong(function, overflows):
+    model, x = nn.Sequential(nn.Linear(16, 16), Apply(function)), 300 * torch.randn(8, 16)
+    assert any(layer.overflows() for layer in forecast(model, x).layers) == overflows
+    exact = copy.deepcopy(model).double()(x.double())
+    assert (relative_error([model.half()(x.half())], [exact]) > 0.01) == overflows
+
+
 def test_plot_and_html_keep_names_as_text():
     model = nn.Sequential()
     model.add_module("<b>$\\x$", nn.Linear(2, 2))

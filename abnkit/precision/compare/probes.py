@@ -32,8 +32,8 @@ class _Frame:
     copies: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # with their versions
 
 
-class Crossings:
-    def __init__(self, reference: "Crossings | None" = None, forced: bool = False) -> None:
+class Probes:
+    def __init__(self, reference: "Probes | None" = None, forced: bool = False) -> None:
         self.values: dict[tuple[Key, Direction], Tensor] = {}  # of a reference run
         self.calls: dict[str, list[float]] = defaultdict(list)  # a fingerprint of each
         self.inherited: Errors = {}
@@ -42,7 +42,7 @@ class Crossings:
         self._reference, self._forced = reference, forced
         self._running: list[_Frame] = []
         # Those that were handed a value which their dtype cannot hold, through no fault of theirs.
-        self._excused: set[tuple[str | None, Direction]] = set()
+        self._given_overflow: set[tuple[str | None, Direction]] = set()
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[None]:
@@ -55,10 +55,10 @@ class Crossings:
             yield
 
     def note_added(self, module: str | None, direction: Direction, error: float) -> None:
-        if module is not None and (module, direction) not in self._excused:
+        if module is not None and (module, direction) not in self._given_overflow:
             self.added[module, direction] = max(self.added.get((module, direction), 0), error)
 
-    def cross(self, key: Key, caller: str | None, direction: Direction, value: Tensor) -> Tensor:
+    def probe(self, key: Key, caller: str | None, direction: Direction, value: Tensor) -> Tensor:
         """What the run goes on with."""
         if self._reference is None:
             self.values[key, direction] = value.detach().clone()
@@ -78,14 +78,14 @@ class Crossings:
         self.note_added(sender, direction, error)
         forced = torch.empty_like(value).copy_(torch.where(is_ordinary(right), right, value))
         if error == math.inf and error_of([(forced, right)]) == math.inf:
-            self._excused.add((receiver, direction))
+            self._given_overflow.add((receiver, direction))
         return forced
 
     def _enter(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> Any:
         caller = self._running[-1].module if self._running else None
         frame = _Frame(name, self._number(name, tensors_of((args, kwargs))))
         self._running.append(frame)
-        return self._cross_all((args, kwargs), frame, caller, True)
+        return self._probe_all((args, kwargs), frame, caller, True)
 
     def _leave(self, _: nn.Module, args: Any, output: Any) -> Any:
         frame = self._running.pop()
@@ -94,11 +94,11 @@ class Crossings:
             if version(copy) != before and not any(copy is x for x in tensors_of(output)):
                 given.copy_(copy)
         caller = self._running[-1].module if self._running else None
-        crossed = self._cross_all(output, frame, caller, False)
+        probed = self._probe_all(output, frame, caller, False)
         for given, copy, before in frame.copies:
             if copy is output and version(copy) != before:
-                return given.copy_(crossed)
-        return crossed
+                return given.copy_(probed)
+        return probed
 
     def _number(self, name: str, inputs: list[Tensor]) -> int:
         """Of this call among the module's. A checkpoint repeats calls in its own order."""
@@ -110,32 +110,32 @@ class Crossings:
         calls.append(fingerprint)
         return len(calls) - 1
 
-    def _cross_all(self, tree: Any, frame: _Frame, caller: str | None, is_input: bool) -> Any:
+    def _probe_all(self, tree: Any, frame: _Frame, caller: str | None, is_input: bool) -> Any:
         done: dict[int, Tensor] = {}
 
-        def cross(tensor: Tensor) -> Tensor:
+        def probe(tensor: Tensor) -> Tensor:
             if _is_watched(tensor) and id(tensor) not in done:
                 key = (frame.module, frame.call, is_input, len(done))
-                copy = done[id(tensor)] = _Crossing.apply(tensor, partial(self.cross, key, caller))
+                copy = done[id(tensor)] = _Probe.apply(tensor, partial(self.probe, key, caller))
                 if is_input:
                     frame.copies.append((tensor, copy, version(copy)))
             return done.get(id(tensor), tensor)
 
-        return map_tensors(tree, cross)
+        return map_tensors(tree, probe)
 
 
-class _Crossing(torch.autograd.Function):
+class _Probe(torch.autograd.Function):
     """A copy, so that its gradient is that of this use alone."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, cross: Any) -> Tensor:
-        ctx.cross = cross
-        crossed: Tensor = cross("forward", tensor)
-        return crossed.clone() if crossed is tensor else crossed
+    def forward(ctx: Any, tensor: Tensor, probe: Any) -> Tensor:
+        ctx.probe = probe
+        probed: Tensor = probe("forward", tensor)
+        return probed.clone() if probed is tensor else probed
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.cross("backward", grad), None
+        return ctx.probe("backward", grad), None
 
 
 def _is_watched(tensor: Tensor) -> bool:

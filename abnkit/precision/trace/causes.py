@@ -1,14 +1,16 @@
 """Decides whether an op is the cause of its non-finite results, or only passed them on.
 
-An op that is the cause becomes a suspect, and those results carry its mark downstream.
+An op that is the cause becomes a candidate, and those results carry its mark downstream.
 """
 
 import math
 import re
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from abnkit.precision.trace.candidates import Candidate, Candidates
 from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Kind, Operand, module_label
 from abnkit.precision.trace.op_call import OpCall
@@ -16,7 +18,6 @@ from abnkit.precision.trace.op_location import OpLocation
 from abnkit.precision.trace.scans import Extent, extent_of
 from abnkit.precision.trace.signatures import CASTS, Value, tensors_in
 from abnkit.precision.trace.storage_states import Mark, Marks
-from abnkit.precision.trace.suspects import Suspect, Suspects
 
 _LOGS = ("log", "log2", "log10")
 _MAKE_MASKS = (*CASTS, *_LOGS, "log1p", "add", "sub", "rsub", "mul", "div", "where")
@@ -25,9 +26,9 @@ _SAYS_INFINITY = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.IGNORECASE)
 _HAVE_POLES = ("log1p", "atanh", "logit")
 
 
-class Blame:
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects = suspects
+class CauseFinder:
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates = candidates
 
     def examine(self, call: OpCall, result: Value, extent: Extent, inherited: Marks) -> Marks:
         """The mark of the op itself, if it is to answer for some of a non-finite result."""
@@ -45,20 +46,34 @@ class Blame:
                 if id(tensor) in call.before.copies or id(tensor) not in call.before.extents:
                     fresh &= call.as_given(tensor).isfinite().to(fresh.device)
             if fresh.any():
-                return self._accuse(call, inputs, result, fresh, given_inf=False)
+                return self._add_candidate(call, inputs, result, fresh, given_inf=False)
         given += constants
         if not given:
-            return self._accuse(call, inputs, result, where, given_inf=False)
+            return self._add_candidate(call, inputs, result, where, given_inf=False)
         if any(before.nan for before in given):
-            if not inherited and self._suspects.unexplained is None and not constants:
+            if not inherited and self._candidates.unexplained is None and not constants:
                 at = f" at {call.location.source}" if call.location.source else ""
                 module = module_label(call.location.module)
-                self._suspects.unexplained = f"{call.signature.name} in {module}{at}"
+                self._candidates.unexplained = f"{call.signature.name} in {module}{at}"
         elif extent.nan and not inherited:
-            return self._accuse(call, inputs, result, result.tensor.isnan(), given_inf=True)
+            return self._add_candidate(call, inputs, result, result.tensor.isnan(), given_inf=True)
         elif _has_new_sign(call, given, extent) and (not inherited or _only_masks(call, inherited)):
-            return self._accuse(call, inputs, result, where, given_inf=True)
+            return self._add_candidate(call, inputs, result, where, given_inf=True)
         return {}
+
+    def examine_float8(
+        self, call: OpCall, source: Tensor, result: Tensor, extent: Extent
+    ) -> Candidate | None:
+        """A cast to float8 may saturate at the limit, and so leave no infinity to follow."""
+        limits = torch.finfo(result.dtype)
+        # Scaling by the largest value may pass the limit by a rounding, which is harmless.
+        if not extent.finite or max(-extent.low, extent.high) <= limits.max * (1 + limits.eps / 4):
+            return None
+        given = Operand("input", source.dtype, tuple(source.shape), *extent)
+        output = replace(Operand.of_tensor("output", result.float()), dtype=result.dtype)
+        candidate = Candidate(replace(call.finding("overflow", [], output=output), inputs=(given,)))
+        self._candidates.confirm(self._candidates.add(candidate))
+        return candidate
 
     def examine_literal(self, location: OpLocation, tensor: Tensor) -> Marks:
         """`torch.tensor(528_392, dtype=torch.float16)` is infinite before any op sees it."""
@@ -68,10 +83,10 @@ class Blame:
             return {}
         head = ("torch.tensor", location.phase, location.module, location.source, ())
         finding = Finding("overflow", *head, Operand.of_tensor("output", tensor))
-        suspect = self._suspects.add(Suspect(with_cure(finding, "literal")))
-        return {suspect: Mark(None, _least_overflow(tensor))}
+        candidate = self._candidates.add(Candidate(with_cure(finding, "literal")))
+        return {candidate: Mark(None, _least_overflow(tensor))}
 
-    def _accuse(
+    def _add_candidate(
         self, call: OpCall, inputs: list[Value], result: Value, where: Tensor, given_inf: bool
     ) -> Marks:
         family, location = call.signature.family, call.location
@@ -88,13 +103,13 @@ class Blame:
         finding = call.finding(kind, inputs + counts, output=output)
         # A kernel's sum of products may overflow both ways, which gives NaN.
         grows = kind == "overflow" or (kind == "invalid value" and not call.signature.is_pointwise)
-        suspect = Suspect(
+        candidate = Candidate(
             finding,
             may_be_a_mask=family in _MAKE_MASKS and bool((values == -math.inf).all()),
             is_internal=location.in_abnkit and not _is_a_layers_result(call, result.tensor),
             is_scaled=grows and (finding.loss_scale > 1 or location.in_scaler),
         )
-        return {self._suspects.add(suspect): Mark(where, _least_overflow(result.tensor))}
+        return {self._candidates.add(candidate): Mark(where, _least_overflow(result.tensor))}
 
 
 def _least_overflow(tensor: Tensor) -> float:

@@ -1,0 +1,206 @@
+"""Checks what the optimizer does to the weights, to find a run that stalls with no infinity."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abnkit.precision.casting import HALVES
+from abnkit.precision.monitor.readings import Reading, local_values, totals_of
+from abnkit.precision.trace.findings import Finding, module_label
+from abnkit.precision.trace.scans import can_scan, spaced_values
+from abnkit.precision.trace.tracing import tracing
+
+_MASTERS = 'Keep float32 master weights, as abnkit.precision.Policy("O2", dtype) does'
+_SCALE = "Scale the loss with torch.amp.GradScaler or a Policy, or use bfloat16."
+# For each kind: the share from which it is reported, what happens, and the cure.
+STALLS = {
+    "lost updates": (
+        0.5,
+        "{:.0%} of the updates round away in the 16-bit weights",
+        f"{_MASTERS}, or use an optimizer with stochastic rounding, such as torchao's.",
+    ),
+    "underflow": (0.25, "The float16 gradients of {:.0%} of the layers underflow", _SCALE),
+    "zero gradients": (
+        0.5,
+        "The gradients of {:.0%} of the weights are all zero",
+        f"Look for a loss that is stuck, or for an underflow in float16. {_SCALE}",
+    ),
+    "eps": (
+        1e-9,
+        "The optimizer's eps rounds to 0 in float16 for {:.0%} of the weights",
+        f"{_MASTERS}, or raise eps to 1e-4.",
+    ),
+    "stale autocast": (
+        1e-9,
+        "The optimizer steps inside an autocast block, so forward goes on reading the cached "
+        "casts of the old weights",
+        "End the autocast block before backward, or give it cache_enabled=False.",
+    ),
+}
+# An optimizer that rounds stochastically also leaves most weights as they are in one step.
+_STEPS_TO_MOVE = 200
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A reason why the run learns less than it should, though every value is finite."""
+
+    kind: str
+    step: int
+    share: float
+    modules: tuple[str, ...]  # the worst first
+
+    @classmethod
+    def among(cls, kind: str, step: int, counts: Sequence[tuple[str, float, float]]) -> "Stall":
+        """Each of `counts` is a module, the share of its values that is affected, and a size."""
+        share = sum(part * size for _, part, size in counts) / sum(size for *_, size in counts)
+        ranked = sorted(counts, key=lambda count: (-count[1], -count[2]))
+        return cls(kind, step, share, (*dict.fromkeys(x[0] for x in ranked if x[1] >= 0.5),))
+
+    @property
+    def cure(self) -> str:
+        return STALLS[self.kind][2]
+
+    def __str__(self) -> str:
+        text = f"{STALLS[self.kind][1].format(self.share)}, at step {self.step}."
+        if self.modules:
+            more = f" and {len(self.modules) - 3} more" * (len(self.modules) > 3)
+            text += f" It affects {', '.join(map(module_label, self.modules[:3]))}{more}."
+        return f"{text} {self.cure}"
+
+
+class UpdateChecks:
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        self._is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        self._rates: list[Any] = []
+        self._earlier: dict[Tensor, tuple[int, Tensor]] = {}  # a step, and values of the weight
+        self._watched: list[tuple[str, Tensor, Tensor]] = []  # with where its gradient is not 0
+        self._was_zero = False
+        self._probe: Tensor | None = None
+        self._cast: Any = None  # the autograd node of the probe's cast
+
+    def note_rates(self) -> None:
+        self._rates = [group.get("lr") for group in self._optimizer.param_groups]
+
+    def before(self, step: int) -> list[Stall]:
+        """Measures the gradients, and notes some values of each 16-bit weight."""
+        weights, self._watched = self._weights(), []
+        sizes = [(name, local_values(p.grad), group, p) for name, p, group in weights]
+        sizes = [entry for entry in sizes if entry[1].numel()]
+        if not sizes:
+            return []
+        alive = Reading([gradient.any() for _, gradient, *_ in sizes]).values()
+        zeros, eps = [], []
+        for (name, gradient, group, weight), is_alive in zip(sizes, alive, strict=True):
+            zeros.append((name, 1 - float(is_alive), gradient.numel()))
+            is_small = isinstance(group.get("eps"), float) and 0 < group["eps"] <= 2**-25
+            eps.append((name, float(is_small and weight.dtype == torch.float16), gradient.numel()))
+            if weight.dtype in HALVES and not weight.grad.is_sparse and self._at_full_rate(group):
+                if self._is_stock or weight not in self._earlier:
+                    self._earlier[weight] = step, _sample(weight)
+                self._watched.append((name, weight, _sample(gradient) != 0))
+        # Layers that start at zero, as LoRA's do, hold other gradients at zero for a step.
+        zero = Stall.among("zero gradients", step, zeros)
+        was_zero, self._was_zero = self._was_zero, zero.share >= STALLS[zero.kind][0]
+        stalls = [zero] if was_zero or not self._was_zero else []
+        return [*stalls, Stall.among("eps", step, eps)] if self._is_stock else stalls
+
+    def after(self, step: int) -> list[Stall]:
+        """Measures the share of weights that had a gradient and kept their values."""
+        counts, (watched, self._watched) = [], (self._watched, [])
+        for name, weight, pushed in watched:
+            since, earlier = self._earlier[weight]
+            if self._is_stock or step - since >= _STEPS_TO_MOVE:
+                del self._earlier[weight]
+                if total := int(pushed.sum()):
+                    lost = int((pushed & (_sample(weight) == earlier)).sum())
+                    counts.append((name, lost / total, weight.numel() * total / len(pushed)))
+        return [Stall.among("lost updates", step, counts)] if counts else []
+
+    def stale_casts(self, step: int, device: str) -> list[Stall]:
+        """Tells whether one autocast block has lasted since the last update, with its cache."""
+        if self._probe is None or self._probe.device.type != device:
+            self._probe = torch.ones(1, 1, device=device, requires_grad=True)
+        # Autocast caches its cast of this leaf as it does those of the weights.
+        with torch.enable_grad():
+            node: Any = (self._probe @ self._probe).grad_fn
+        earlier, self._cast = self._cast, node.next_functions[0][0]
+        if earlier is not self._cast or hasattr(earlier, "variable"):
+            return []
+        weights = [
+            (n, p) for n, p in self._model.named_parameters() if p.requires_grad and p.dim() > 1
+        ]
+        cached = [(n.rpartition(".")[0], float(p.dtype == torch.float32), 1) for n, p in weights]
+        return [Stall.among("stale autocast", step, cached)] if cached else []
+
+    def overflow(self) -> tuple[str, str, Tensor, list[Finding]] | None:
+        """Finds a weight or optimizer state that is not finite, and the op that made it so."""
+        named = [
+            (name, key, local_values(tensor), weight, group)
+            for name, weight, group in self._weights()
+            for key, tensor in (*self._optimizer.state.get(weight, {}).items(), ("weight", weight))
+            if isinstance(tensor, Tensor) and tensor.is_floating_point()
+        ]
+        if Reading(totals_of([entry[2] for entry in named])).values().sum() < math.inf:
+            return None
+        for name, key, tensor, weight, group in named:
+            if not (tensor.isfinite() | _is_mask(tensor, weight.grad)).all():
+                is_traceable = self._is_stock and can_scan(weight) and can_scan(weight.grad)
+                found = self._traced_again(weight, group) if is_traceable else []
+                return name, key, tensor, [replace(x, module=name) for x in found]
+        return None
+
+    def _traced_again(self, weight: Tensor, group: dict[str, Any]) -> list[Finding]:
+        """Traces one more update of a copy, in which what is not finite has been reset."""
+
+        def repaired(value: Any) -> Any:
+            return value.detach().nan_to_num(0) if can_scan(value) else copy.deepcopy(value)
+
+        twin = nn.Parameter(weight.detach().nan_to_num(0, 0, 0))
+        twin.grad = repaired(weight.grad)
+        state = {key: repaired(value) for key, value in self._optimizer.state[weight].items()}
+        optimizer = object.__new__(type(self._optimizer))
+        optimizer.__setstate__(
+            {
+                "defaults": dict(self._optimizer.defaults),
+                "state": defaultdict(dict, {twin: state}),
+                "param_groups": [group | {"params": [twin]}],
+            }
+        )
+        with tracing(self._model) as tracer:
+            optimizer.step()
+        return tracer.report.findings
+
+    def _weights(self) -> list[tuple[str, Any, dict[str, Any]]]:
+        """Returns each weight that has a gradient, between its module's name and its group."""
+        names = {p: name.rpartition(".")[0] for name, p in self._model.named_parameters()}
+        for pair in vars(self._optimizer).get("_abnkit_masters", ()):
+            names[pair.master] = names.get(pair.parameter, "")
+        groups = self._optimizer.param_groups
+        return [(names.get(p, ""), p, g) for g in groups for p in g["params"] if p.grad is not None]
+
+    def _at_full_rate(self, group: dict[str, Any]) -> bool:
+        """Updates are meant to be small during a warm-up, and at the end of a decay."""
+        index = next(i for i, other in enumerate(self._optimizer.param_groups) if other is group)
+        if index >= len(self._rates) or group.get("lr") is None:
+            return index < len(self._rates)
+        peak = group.get("max_lr", group.get("initial_lr", 0))
+        return bool(0 < group["lr"] <= self._rates[index] and group["lr"] >= peak / 2)
+
+
+def _is_mask(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """A weight may hold -inf on purpose, and then gets no gradient there."""
+    matches = can_scan(gradient) and gradient.shape == tensor.shape
+    return tensor.isneginf() & (gradient == 0 if matches else True)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return spaced_values(local_values(tensor).detach().contiguous()).clone()
