@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import sys
+import time
 from functools import partial
 
 import torch
@@ -40,7 +41,14 @@ def trainer(case: str, scaled: bool, device: torch.device):
         scaler.update()
         optimizer.zero_grad()
 
-    return model, optimizer, partial(seconds, train, device)
+    def processor_seconds() -> float:
+        """Unlike the time on the clock, this does not count other programs' work."""
+        start = time.process_time()
+        train()
+        return time.process_time() - start
+
+    on_cpu = device.type == "cpu"
+    return model, optimizer, processor_seconds if on_cpu else partial(seconds, train, device)
 
 
 def measure(case: str, scaled: bool, rounds: int, device: torch.device) -> Row:

@@ -55,22 +55,26 @@ def local_values(tensor: Tensor) -> Tensor:
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
-    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
     return [local_values(gradient) for gradient in gradients if gradient is not None]
 
 
 def totals_of(tensors: list[Tensor]) -> list[Tensor]:
     """Returns sums or norms that are finite if all the values are, short of float32's limit."""
-    groups = defaultdict(list)
+    small, others = [], defaultdict(list)
     for tensor in tensors:
-        groups[tensor.device, tensor.dtype].append(tensor)
+        if tensor.is_cpu and tensor.numel() <= _SMALL and tensor.dtype is tensors[0].dtype:
+            small.append(tensor)
+        else:
+            others[tensor.device, tensor.dtype].append(tensor)
+    if small:
+        others[small[0].device, small[0].dtype].append(flattened(small))
     totals = []
-    for (device, dtype), group in groups.items():
-        if device.type != "cpu":
-            totals.append(torch.stack(norms_of(group)))
-            continue
-        small = [x for x in group if x.numel() <= _SMALL]
-        parts = [x for x in group if x.numel() > _SMALL] + ([flattened(small)] if small else [])
+    for (device, dtype), group in others.items():
         wide = torch.promote_types(dtype, torch.float32)
-        totals += [part.sum(dtype=wide).abs() for part in parts]
+        totals += (
+            [x.sum(dtype=wide).abs() for x in group]
+            if device.type == "cpu"
+            else [torch.stack(norms_of(group))]
+        )
     return totals
