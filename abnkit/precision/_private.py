@@ -60,17 +60,17 @@ class BackgroundMode(TorchDispatchMode):
 
 
 def node_number(node: Any) -> int:
-    """What `next_node_number` was on the thread that made the node, just before it did."""
+    """Returns what `next_node_number` was on the node's thread, just before the node was made."""
     return int(node._sequence_nr())
 
 
 def schema_of(op: Any) -> Any:
-    """None for a higher-order op, such as `torch.cond`."""
+    """Returns the op's schema, or None for a higher-order op such as `torch.cond`."""
     return getattr(op, "_schema", None)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """False for the wrappers of `torch.func`, and for autograd's stand-in for zeros."""
+    """Tells whether it has a storage. `torch.func`'s wrappers and autograd's zeros have none."""
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
@@ -89,28 +89,28 @@ def run_op(op: Any, args: Any, kwargs: Any, calls_others: bool = True) -> Any:
 
 
 def autocast_ops(device: str) -> set[str]:
-    """PyTorch's own ops that autocast on "CPU" or "CUDA" has a rule for."""
+    """Returns PyTorch's own ops for which autocast on "CPU" or "CUDA" has a rule."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device}")
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
 def below_cpu_autocast() -> Any:
-    """Unlike `torch.autocast(enabled=False)`, it leaves the cache of cast weights alone."""
+    """Turns autocast off in a block, without touching its cache of cast weights."""
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True)
 
 
 def compiled_original(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What `torch.compile` was given, if it returned `module`."""
+    """Returns the module that `torch.compile` was given, if it returned `module`."""
     return module._modules.get("_orig_mod")
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts that hold a module's own parameters and buffers."""
+    """Returns the dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers
 
 
 def remove_forward_hook(module: torch.nn.Module, key: int) -> None:
-    """Unlike a handle's `remove`, it acts on the dicts that the module has now."""
+    """Removes a hook from the module's present dicts, which its handle may not know."""
     for name, hooks in vars(module).items():
         if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
             hooks.pop(key, None)
@@ -127,21 +127,21 @@ def call_in_progress(module: torch.nn.Module) -> tuple[Any, Any] | None:
 
 
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """One new vector of tensors of one dtype and device, in one call."""
+    """Joins tensors of one dtype and device into a new vector, in one call."""
     flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat
 
 
 def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """In a few launches on a GPU, and in float32 if the tensors have 16 bits."""
+    """Returns each tensor's norm in at least float32, with a few kernel launches in all."""
     return torch._foreach_norm(tensors, 2, torch.float32 if tensors[0].itemsize == 2 else None)
 
 
 def is_sharded_unit(module: torch.nn.Module) -> bool:
-    """Whether either FSDP gathers its weights."""
+    """Tells whether either version of FSDP gathers this module's weights."""
     return getattr(module, "_is_fsdp_managed_module", False) is True
 
 
 def flattened_parameters(flat: Any) -> list[torch.Tensor]:
-    """The model's own parameters in one of FSDP's flat ones, if it has `use_orig_params`."""
+    """Returns the parameters inside a flat one of FSDP's, if it has `use_orig_params`."""
     return list(flat._params or ())

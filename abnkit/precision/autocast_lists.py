@@ -39,7 +39,7 @@ _lock, _users, _registered = threading.Lock(), 0, ExitStack()
 
 @contextmanager
 def following_lists(lists: AutocastLists) -> Iterator[None]:
-    """With "cuda", it holds for the whole process until the block ends."""
+    """Makes the whole process follow these autocast lists until the block ends."""
     global _users
     if lists not in ("cpu", "cuda"):
         raise ValueError(f'autocast_lists must be "cpu" or "cuda", got {lists!r}')
@@ -60,7 +60,7 @@ def following_lists(lists: AutocastLists) -> Iterator[None]:
 
 
 def lists_for(model: nn.Module) -> AutocastLists:
-    """Those that autocast now follows on the model's device."""
+    """Returns the lists that autocast now follows on the model's device."""
     return "cuda" if _users or any(p.is_cuda for p in model.parameters()) else "cpu"
 
 
@@ -72,7 +72,7 @@ def describe_lists(lists: str) -> str:
 
 @cache
 def cuda_rules() -> dict[str, str]:
-    """By the op's name and overload, as in "pow.Tensor_Scalar"."""
+    """Returns CUDA's autocast rule for each op, by a name such as "pow.Tensor_Scalar"."""
     text, rules = _HEADER.read_text().replace("\\\n", " "), dict(_UNLISTED)
     for macro, rule in _MACROS.items():
         (body,) = re.findall(rf"#define AT_FORALL_{macro}\(_\)(.*)", text)

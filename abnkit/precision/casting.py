@@ -20,7 +20,7 @@ REGION = "_abnkit_float32"  # see regions.py; `revert` knows this name too
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> None:
-    """A 16-bit model goes on taking and returning float32. Parameters keep their identity."""
+    """Casts the model in place. A 16-bit model still takes and returns float32."""
     kinds = (*_MIXING_NORMS, *_OTHER_NORMS) if float32_norms else ()
     norms: list[nn.Module] = [module for module in model.modules() if isinstance(module, kinds)]
     regions = {m: vars(m)[REGION] for m in model.modules() if REGION in vars(m)}
@@ -63,7 +63,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Unlike `model.to(dtype)`, it keeps the imaginary part of complex parameters."""
+    """Casts the real weights only, since `model.to(dtype)` would drop imaginary parts."""
     {torch.float16: model.half, torch.bfloat16: model.bfloat16}.get(dtype, model.float)()
 
 

@@ -104,7 +104,7 @@ def _widened(tensor: Tensor) -> Tensor:
 def _keep_autocast_from_backward(
     results: list[Tensor], inputs: list[Tensor], casting: list[str]
 ) -> None:
-    """For a `backward()` that is called under autocast. Autograd restores it after each node."""
+    """Turns autocast off in these nodes' backward. Autograd turns it on again after each."""
 
     def switch_off(_: object) -> None:
         for device_type in casting:

@@ -17,7 +17,7 @@ class _Pair:
 
 
 class MasterWeights:
-    """They start from the rounded weights, so ranks agree once DDP has broadcast those."""
+    """The copies start from the rounded weights, so that ranks agree after DDP's broadcast."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, enabled: bool) -> None:
         self._optimizer, self._enabled = optimizer, enabled
@@ -40,7 +40,7 @@ class MasterWeights:
             pair.version = version(pair.parameter)
 
     def owners(self, parameters: list[Tensor]) -> list[Tensor]:
-        """The model's parameters for the optimizer's."""
+        """Returns the model's parameter for each of the optimizer's."""
         owners = {pair.master: pair.parameter for pair in self._pairs}
         return [owners.get(parameter, parameter) for parameter in parameters]
 

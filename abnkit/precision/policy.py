@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclass(frozen=True)
 class Policy:
-    """Which parts of training are in 16 bits.
+    """Says which parts of training are in 16 bits.
 
         model = policy.prepare(model)          # then DistributedDataParallel, if any
         stepper = policy.stepper(optimizer)
@@ -67,7 +67,7 @@ class Policy:
 
     @contextmanager
     def context(self, device: torch.device | str) -> Iterator[None]:
-        """For the forward pass and the loss, in training and in inference."""
+        """Applies the policy to the forward pass and the loss, in training and in inference."""
         with self._autocast(torch.device(device).type), vendor_kernels(self.cudnn):
             yield
 

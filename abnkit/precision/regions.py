@@ -1,4 +1,4 @@
-"""`keep_float32`: modules that compute in float32 inside a 16-bit model."""
+"""`keep_float32` makes some modules compute in float32 inside a 16-bit model."""
 
 import difflib
 import inspect
@@ -97,7 +97,7 @@ class KeptMethod:
         return result if cast is None else cast
 
     def __getattr__(self, name: str) -> Any:
-        """Libraries inspect a method's name and code."""
+        """Passes on the method's name and code, which libraries inspect."""
         if name not in ("__name__", "__qualname__", "__code__", "__func__", "__self__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
@@ -111,7 +111,8 @@ class Float32Region:
     """Hooks on one module and its parts. They survive copying, pickling and `convert`."""
 
     _part_hooks: tuple[int, ...] = ()  # their keys; a pickle of an earlier release has none
-    hands_on = takes_over = False  # between two kept modules of a Sequential
+    # Whether the next, or the previous, module of a Sequential is kept too. Pickles hold the names.
+    hands_on = takes_over = False
 
     def __init__(self, module: nn.Module, outside: torch.dtype | None) -> None:
         self.outside = outside  # the model's dtype, if it has 16 bits
@@ -199,14 +200,14 @@ class Float32Region:
         return method(without_rounding, *args, **kwargs)
 
     def note_cast(self, module: nn.Module, dtype: torch.dtype, staying: list[nn.Module]) -> None:
-        """A policy has cast the rest of the model, and would have left `staying` in float32."""
+        """Notes a cast of the rest of the model, which would have left `staying` in float32."""
         self.outside = dtype if dtype in HALVES else None
         wide = {id(tensor) for norm in staying for _, tensor in _tensors(norm)}
         names = [n for n, x in _tensors(module) if x.is_floating_point() and id(x) not in wide]
         self._narrow = {} if self.outside is None else dict.fromkeys(names, dtype)
 
     def release(self, module: nn.Module) -> None:
-        """A layer whose values have outgrown 16 bits stays in float32."""
+        """Undoes `keep_float32`, except in a layer whose values no longer fit in 16 bits."""
         self._unhook(module)
         for path, part in module.named_modules():
             suspend_boundary(part, False)
@@ -249,7 +250,7 @@ def _kept_methods(module: nn.Module) -> list[tuple[str, KeptMethod]]:
 
 
 def _modules_named(model: nn.Module, names: str | Iterable[str]) -> list[nn.Module]:
-    """The names may be those inside a wrapper, such as DistributedDataParallel."""
+    """Returns the matching modules. A name may leave out a wrapper such as DDP."""
     patterns = [names] if isinstance(names, str) or not isinstance(names, Iterable) else [*names]
     known = dict(model.named_modules(remove_duplicate=False))
     known |= dict(unwrapped(model).named_modules(remove_duplicate=False))
@@ -302,14 +303,14 @@ def _joined(path: str, key: str) -> str:
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
-    """As `Module.to` does, so that an optimizer keeps hold of it."""
+    """Casts a tensor in place, as `Module.to` does, so that an optimizer keeps hold of it."""
     grad, tensor.grad = tensor.grad, None
     tensor.data = tensor.data.to(dtype)
     tensor.grad = None if grad is None else grad.to(dtype)
 
 
 def _recast(tree: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    """A tensor that appears twice stays one tensor, as attention's query and key must."""
+    """Casts tensors. One that appears twice stays one, as attention's query and key must."""
     done: dict[int, Tensor] = {}
 
     def cast(tensor: Tensor) -> Tensor:

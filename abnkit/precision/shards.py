@@ -1,4 +1,4 @@
-"""What the ranks have to agree on when each holds only a shard of the gradients."""
+"""Lets ranks agree on overflows and norms when each holds only a shard of the gradients."""
 
 import gc
 import sys
@@ -14,7 +14,7 @@ from abnkit.precision._private import flattened_parameters
 
 
 class Shards:
-    """Of `fully_shard` or FullyShardedDataParallel. False where no parameter is sharded."""
+    """Knows the shards of either version of FSDP. It is false if no parameter is sharded."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._device = parameters[0].device
@@ -31,7 +31,7 @@ class Shards:
 
     @contextmanager
     def sharing_overflows(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Lends the optimizer one more gradient, which is finite only if every rank's are."""
+        """Adds a gradient for the block's duration, which is finite only if every rank's are."""
         grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
         local = [_local(grad) for grad in grads if grad is not None]
         peak = torch.nn.utils.get_total_norm([g for g in local if g.numel()], torch.inf)
@@ -47,7 +47,7 @@ class Shards:
             optimizer.param_groups.pop()
 
     def total_norm(self, parameters: Sequence[Tensor], owners: Sequence[Tensor]) -> Tensor:
-        """Of the gradients of `parameters`, which stand for the model's `owners`."""
+        """Returns the gradients' norm over all ranks. `owners` are the model's own parameters."""
         squares: dict[Any, Tensor] = {
             group: torch.zeros((), device=self._device) for group in (None, *self._flat_groups)
         }
@@ -71,7 +71,7 @@ def _local(tensor: Any) -> Tensor:
 
 
 def _fsdp_units() -> list[Any]:
-    """A parameter does not know its wrapper, so look through the modules that are alive."""
+    """Finds the FSDP wrappers among all live objects, since a parameter does not know its own."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None or not dist.is_initialized():
         return []
@@ -79,6 +79,6 @@ def _fsdp_units() -> list[Any]:
 
 
 def _parameters_of(unit: Any) -> Iterator[Tensor]:
-    """Its flat parameters, or with `use_orig_params` their views."""
+    """Yields a unit's flat parameters, and with `use_orig_params` their views."""
     for flat in unit.params:
         yield from (flat, *flattened_parameters(flat))

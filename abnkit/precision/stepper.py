@@ -1,4 +1,4 @@
-"""Backward and the optimizer's step, with loss scaling and master weights."""
+"""Runs backward and the optimizer's step, with loss scaling and master weights."""
 
 import math
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def vendor_kernels(allowed: bool) -> Iterator[None]:
 
 
 class Stepper:
-    """Made by `Policy.stepper`. A scheduler takes the optimizer itself, as usual."""
+    """`Policy.stepper` makes this. A scheduler takes the optimizer itself, as usual."""
 
     def __init__(
         self,
@@ -57,11 +57,11 @@ class Stepper:
 
     @property
     def loss_scale(self) -> float:
-        """1 where the policy does not scale."""
+        """The present loss scale, which is 1 if the policy does not scale."""
         return self._scaler.get_scale()
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
-        """Call it several times before `step` to accumulate gradients."""
+        """Scales the loss and runs backward. Repeat it before `step` to accumulate gradients."""
         casting = torch.amp.is_autocast_available(self._device_type)
         no_autocast = torch.autocast(self._device_type, enabled=False) if casting else nullcontext()
         with no_autocast, vendor_kernels(self._cudnn):
@@ -96,12 +96,12 @@ class Stepper:
         return stepped
 
     def zero_grad(self) -> None:
-        """Under O2 the optimizer's own method does not reach the model's gradients."""
+        """Clears the gradients. Under O2 the optimizer's own method misses the model's."""
         self.optimizer.zero_grad()
         self._masters.clear_gradients()
 
     def state_dict(self) -> dict[str, Any]:
-        """With the model's and the optimizer's, all that is needed to resume exactly."""
+        """Returns what an exact resume needs, besides the model's and the optimizer's states."""
         return {
             "format_version": _STATE_VERSION,
             "scaler": self._scaler.state_dict(),

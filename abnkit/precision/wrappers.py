@@ -20,7 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def callable_parts(module: nn.Module) -> list[nn.Module]:
-    """The module, or what is in it if it is a container with no `forward`, as a ModuleList is."""
+    """Returns the module, or its members if it is a container such as a ModuleList."""
     if type(module).forward is not nn.Module.forward or "forward" in vars(module):
         return [module]
     return [part for child in module.children() for part in callable_parts(child)]

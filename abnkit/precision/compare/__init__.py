@@ -1,1 +1,1 @@
-"""`compare_precision`."""
+"""Compares a step in a narrow format with the same step in float32."""

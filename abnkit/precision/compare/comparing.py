@@ -1,4 +1,4 @@
-"""`compare_precision`: one step in 16 bits and in float32, layer by layer, and the least cure."""
+"""`compare_precision` measures each layer's error, and finds the modules that need float32."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -171,7 +171,7 @@ class _Comparer:
         return probes
 
     def _owner_of(self, name: str) -> str:
-        """The nearest module that is called, as attention's `out_proj` is not."""
+        """Returns the nearest parent that is called. Attention's `out_proj`, for one, never is."""
         while name and name not in self._probes.calls:
             name = name.rpartition(".")[0]
         return name
@@ -211,7 +211,7 @@ class _Comparer:
 
 
 def _output_error(results: StepResults, exact: StepResults) -> float:
-    """Of the worst output. The loss need only be finite, since it may be close to 0."""
+    """Returns the worst output's error. The loss may be near 0, so it need only be finite."""
     if not results.loss.isfinite() or _broken_statistics(results, exact):
         return math.inf
     if [x.shape for x in results.outputs] != [x.shape for x in exact.outputs]:

@@ -1,4 +1,4 @@
-"""The distance of a 16-bit tensor from its float32 reference."""
+"""Measures the distance of a rounded tensor from its float32 reference."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ def is_ordinary(reference: Tensor) -> Tensor:
 
 
 def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
-    """Relative L2 error of values against references, all as one vector. Infinite for NaN too."""
+    """Returns the relative L2 error of all pairs as one vector, or infinity if any is NaN."""
     error = size = 0.0
     for value, reference in pairs:
         if (square := _square(reference)) < _MASK:  # it holds no mask, as is usual

@@ -1,8 +1,8 @@
 """Watches the tensors that enter and leave each module, and their gradients.
 
-A reference run records them all. A free run measures its distance from them: at a module's inputs,
-that is the error which the module inherits. A forced run also goes on from the reference's values,
-so the error at each crossing was added by whichever module ran since the last one.
+A reference run records them all. A narrower run measures its distance from them: at a module's
+inputs, that is the error which the module inherits. A `forced` run continues from the reference,
+so the error at each of these points was added by whichever module ran since the last one.
 """
 
 import math
@@ -41,7 +41,7 @@ class Probes:
         self.loss_scale = 1.0
         self._reference, self._forced = reference, forced
         self._running: list[_Frame] = []
-        # Those that were handed a value which their dtype cannot hold, through no fault of theirs.
+        # These modules were given a value that their dtype cannot hold, so they add no error.
         self._given_overflow: set[tuple[str | None, Direction]] = set()
 
     @contextmanager
@@ -59,7 +59,7 @@ class Probes:
             self.added[module, direction] = max(self.added.get((module, direction), 0), error)
 
     def probe(self, key: Key, caller: str | None, direction: Direction, value: Tensor) -> Tensor:
-        """What the run goes on with."""
+        """Records or measures a tensor, and returns the values that the run continues with."""
         if self._reference is None:
             self.values[key, direction] = value.detach().clone()
             return value
@@ -101,7 +101,7 @@ class Probes:
         return probed
 
     def _number(self, name: str, inputs: list[Tensor]) -> int:
-        """Of this call among the module's. A checkpoint repeats calls in its own order."""
+        """Numbers this call of the module. A checkpoint's repeated call is known by its input."""
         first = next((x.detach() for x in inputs if _is_watched(x)), None)
         fingerprint = 0.0 if first is None else float(first.float().nan_to_num(0, 0, 0).sum())
         calls = self.calls[name]
@@ -125,7 +125,7 @@ class Probes:
 
 
 class _Probe(torch.autograd.Function):
-    """A copy, so that its gradient is that of this use alone."""
+    """Copies a tensor, so that the gradient of this one use can be measured."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, probe: Any) -> Tensor:

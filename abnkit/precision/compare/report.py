@@ -16,7 +16,7 @@ _MOST_SHOWN = 12
 
 @dataclass(frozen=True)
 class LayerError:
-    """Relative L2 errors, by the dtype's name. Infinite where values are not finite.
+    """Holds a module's relative L2 errors by dtype. They are infinite where its values are.
 
     `inherited` is that of the module's inputs, or in backward of its outputs' gradients. `added` is
     that of its own ops on the reference's values, and None if 16 bits cannot hold those.
@@ -30,7 +30,7 @@ class LayerError:
 
 @dataclass(frozen=True)
 class StepError:
-    """Of a whole step, against float32. `refusal` is what it raised, if it did not run."""
+    """Holds a whole step's error against float32. `refusal` is the error that it raised."""
 
     output: float
     gradient: float | None  # of all parameters as one vector; None if backward did not run

@@ -52,7 +52,7 @@ class Runner:
         probes: Probes | None = None,
         goes_on: Callable[[StepResults], bool] = lambda _: True,
     ) -> StepResults:
-        """Backward runs if `goes_on` says so after forward."""
+        """Runs forward with the `kept` modules in float32, then backward if `goes_on` agrees."""
         model, half = (
             self.model,
             dtype if isinstance(dtype, torch.dtype) and dtype in HALVES else None,
@@ -101,13 +101,13 @@ class Runner:
 
 
 def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The model may write over it."""
+    """Copies an input, since the model may write over it."""
     cast = tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype)
     return cast.requires_grad_(tensor.requires_grad).clone()
 
 
 def _default_loss(output: Any) -> Tensor:
-    """The model's own, or a random projection: the gradient of a plain mean dies in a norm."""
+    """Returns the model's own loss, or a random projection. A norm would cancel a plain mean."""
     own = items_of(output).get("loss")
     if isinstance(own, Tensor) and own.numel() == 1:
         return own

@@ -49,7 +49,7 @@ def patterns_among(names: Sequence[str]) -> dict[str, list[str]]:
 def _needed(
     names: list[str], others: frozenset[str], cures: Callable[[frozenset[str]], bool]
 ) -> list[str]:
-    """Those of `names` that `others` need for a cure. It drops blocks, the unlikeliest first."""
+    """Returns the `names` that a cure needs besides `others`. It drops the unlikeliest first."""
     size = max(len(names) // 2, 1)
     while True:
         for start in reversed(range(0, len(names), size)):
@@ -64,7 +64,7 @@ def _needed(
 def _narrowed(
     name: str, others: frozenset[str], ranked: list[str], cures: Callable[[frozenset[str]], bool]
 ) -> frozenset[str]:
-    """Modules inside `name` that do as well as it does, or itself."""
+    """Returns modules inside `name` that cure the step as well as it does, or else `name`."""
     inside = [other for other in ranked if _holds(name, other)]
     parts = [part for part in inside if not any(_holds(other, part) for other in inside)]
     if not parts or not cures(others.union(parts)):

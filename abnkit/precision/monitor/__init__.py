@@ -1,1 +1,1 @@
-"""`monitor_precision`."""
+"""Watches a whole run for overflows and stalls."""

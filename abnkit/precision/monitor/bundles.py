@@ -102,7 +102,7 @@ def trace_bundle(
     device: torch.device,
     autocast_lists: AutocastLists | None = None,
 ) -> PrecisionReport:
-    """It gives `model` the bundle's state. Autocast follows the run's lists, unless given."""
+    """Loads the bundle into `model`, and traces its call with the run's autocast lists."""
     modules = _load_state(bundle, model, device)
     batch, gradients = map_tensors((bundle["batch"], bundle["gradients"]), lambda x: x.to(device))
     module, states = modules[bundle["module"]], ModuleStates([*modules.values()])
@@ -152,13 +152,13 @@ def _load_state(
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Unlike the state dict, it has every buffer and runs no hook."""
+    """Returns all parameters and buffers. The state dict would omit some, and run hooks."""
     named = (model.named_parameters, model.named_buffers)
     return {name: x for tensors in named for name, x in tensors(remove_duplicate=False)}
 
 
 def _scalars_of(module: nn.Module) -> dict[str, Any]:
-    """Such as `training`, or a temperature that the run anneals."""
+    """Returns plain attributes, such as `training` or a temperature that the run anneals."""
     return {k: v for k, v in vars(module).items() if type(v) in _SCALARS and not k.startswith("_")}
 
 
@@ -185,7 +185,7 @@ def _plain(value: Any) -> Any:
 
 
 def _rebuilt(value: Any) -> Any:
-    """Stand-ins with the same fields, since a bundle names no class."""
+    """Rebuilds a batch as objects with the same fields, since a bundle names no class."""
     if type(value) in (tuple, list):
         return type(value)(map(_rebuilt, value))
     if not isinstance(value, dict):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from abnkit._pickles import pickled_stably
-from abnkit._torch_private import in_backward, in_function_transform, never_compiled
+from abnkit._torch_private import in_backward, in_function_transform, is_compiled, never_compiled
 from abnkit.precision._private import BUFFERS, flattened, tensor_tables
 from abnkit.precision.monitor.loss_ops import LossOps, LossRecorder
 from abnkit.precision.monitor.readings import highest_of, is_capturing
@@ -107,8 +107,10 @@ class CallRecorder:
             model.module if isinstance(model, DistributedDataParallel) else model
         )
         self._hook(self._outermost)
-        if not trains and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-            self._hook([model.get_encoder()])  # type: ignore[operator]  # `generate` calls it
+        # `generate` calls the encoder directly. A hook inside compiled code would break its graph.
+        has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        if has_encoder and self._outermost == [self.model] and not is_compiled(self.model):
+            self._hook([self.model.get_encoder()])  # type: ignore[operator]
         self.list_modules()
 
     def list_modules(self) -> None:

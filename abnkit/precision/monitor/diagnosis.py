@@ -36,7 +36,7 @@ _CURES = {
 
 @dataclass
 class Symptoms:
-    """What the run itself showed of one step, or of one call without gradients."""
+    """Holds what the run itself showed of one step, or of one call without gradients."""
 
     step: int
     calls: list[ModelCall]
@@ -57,7 +57,7 @@ class Diagnosis:
 
 
 def diagnose(model: nn.Module, symptoms: Symptoms) -> Diagnosis:
-    """An op that was given values which are not finite is not their cause, so it looks earlier."""
+    """Looks for the first op whose inputs were finite, and failing that at the data and weights."""
     result, scale = Diagnosis(), max(symptoms.loss_scale, 1)
     is_broken = symptoms.in_forward or symptoms.in_gradients
     source = None
@@ -83,7 +83,7 @@ def diagnose(model: nn.Module, symptoms: Symptoms) -> Diagnosis:
             if symptoms.broken:
                 found = list(filter(_had_finite_inputs, found))
             if found:
-                return Diagnosis(found, None, result.error)
+                return Diagnosis(found, symptoms.calls[-1], result.error)
     except Exception as error:
         result.error = result.error or (error_summary(error) if is_broken else None)
     if not (symptoms.broken or result.findings):
@@ -131,7 +131,7 @@ def _bad_input(model: nn.Module, call: ModelCall, is_late: bool) -> Finding | No
 
 
 def autocast_inside(call: ModelCall) -> torch.dtype | None:
-    """Accelerate turns autocast on inside the model's `forward`, where no hook sees it."""
+    """Returns the call's autocast dtype, even if Accelerate turns it on inside `forward`."""
     kind, seen = call.device.type, []
 
     def note(*_: Any) -> None:

@@ -1,4 +1,4 @@
-"""A monitor's files: its rows as JSON Lines, and its bundles. Each rank writes its own."""
+"""Writes a monitor's rows as JSON Lines, and names its bundles. Each rank has its own files."""
 
 import json
 import math
@@ -29,13 +29,13 @@ class MonitorFolder:
             file.write("".join(f"{line}\n" for line in lines))
 
     def bundle_path(self, step: int) -> Path:
-        """A run that is resumed counts its steps from 0 again."""
+        """Returns an unused path, since a resumed run counts its steps from 0 again."""
         names = (f"step-{step}{self._suffix}{f'-{n}' * (n > 1)}.pt" for n in count(1))
         return next(path for name in names if not (path := self._log.with_name(name)).exists())
 
 
 def _strict(row: Row) -> Row:
-    """JSON has no infinity, so it becomes the string that `float` reads back."""
+    """Replaces inf and NaN, which JSON lacks, with strings that `float` reads back."""
     return {
         k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
     }

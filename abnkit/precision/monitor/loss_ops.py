@@ -76,7 +76,7 @@ class LossOps:
         }
 
     def note_model_inputs(self, tensors: list[Tensor]) -> None:
-        """A gradient of 0 is enough to show an infinite derivative, and cannot overflow."""
+        """Notes that these tensors matter. A gradient of 0 will show any infinite derivative."""
         if self.ops:
             numbers = (self._number(x) for x in tensors if can_scan(x))
             self._ends |= {number: 0.0 for number in numbers if number is not None}
@@ -171,7 +171,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class LossRecorder(BackgroundMode):
-    """It is off in the model's forward and in backward, which so run exactly as without it."""
+    """Feeds `LossOps`. It is off in the model's forward and in backward, so they do not change."""
 
     def __init__(self) -> None:
         super().__init__()

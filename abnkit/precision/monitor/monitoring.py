@@ -1,4 +1,4 @@
-"""`monitor_precision`: checks every step cheaply, and replays some to measure or explain them."""
+"""`monitor_precision` checks every step cheaply, and replays some to measure or explain them."""
 
 import math
 import os

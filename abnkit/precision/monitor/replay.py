@@ -56,7 +56,7 @@ class ReplayGuard(DispatchMode):
 
 
 class Rerun:
-    """A call's two passes, inside `replaying`."""
+    """Runs a recorded call's forward and backward, inside `replaying`."""
 
     def __init__(self, call: ModelCall, weights: list[Tensor]) -> None:
         self._call, self._weights, self._inputs = call, weights, StandIns()
@@ -69,10 +69,13 @@ class Rerun:
         self.nodes: list[Any] = []
 
     def forward(self) -> None:
+        # An outer autocast block would hold the cached casts of each replay until it ends.
         call, (args, kwargs) = self._call, self._batch
         with (
             torch.set_grad_enabled(call.trains),
-            torch.autocast(call.device.type, call.autocast, call.autocast is not None),
+            torch.autocast(
+                call.device.type, call.autocast, call.autocast is not None, cache_enabled=False
+            ),
         ):
             self.outputs = outputs_in(call.module(*args, **kwargs))
         self.nodes = _nodes_behind(self.outputs)

@@ -30,7 +30,7 @@ def _importance(sample: LayerSample) -> tuple[bool, float]:
 
 @dataclass(repr=False, eq=False)
 class MonitorReport(Report):
-    """It fills as the run goes on, and holds neither tensors nor the model."""
+    """This report fills as the run goes on, and holds neither tensors nor the model."""
 
     trends: Trends
     rank: int | None
@@ -64,7 +64,7 @@ class MonitorReport(Report):
         return f"Not all of {steps} could be checked." if self.remarks else f"No fault in {steps}."
 
     def rows(self) -> list[Row]:
-        """Each layer at each sampled step. A long run's are thinned."""
+        """Returns a row for each layer at each sampled step. A long run keeps only some steps."""
         return [asdict(sample) for sample in self.trends.history()]
 
     def shown_rows(self) -> list[Row]:

@@ -127,7 +127,7 @@ class Sampler(ReplayGuard):
     def _measured(
         self, signature: Signature, args: Any, kwargs: Any, returned: Any
     ) -> Iterator[Tensor]:
-        """An op's further results are for backward, and in float32 under any policy."""
+        """Yields an op's main result and what it wrote. Its other results are for backward."""
         several = returned if type(returned) is tuple else (returned,)
         for _, _, tensor in tensors_in(signature.results[:1], several, {}):
             self._unset.discard(tensor.data_ptr())

@@ -94,7 +94,7 @@ class StepWatch:
 
     @never_compiled
     def _after_update(self, *_: object) -> None:
-        """A subclass that calls its parent's `step` fires each hook twice."""
+        """Ends the step once, though a subclass that calls `super().step` fires hooks twice."""
         if self._is_open and self._stepping is None:
             self._is_open = False
             self.listener.after_update()

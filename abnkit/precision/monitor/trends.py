@@ -19,7 +19,7 @@ _RISKS = ((4, math.inf), (16, 20), (1024, 3))
 
 @dataclass(frozen=True)
 class LayerRisk:
-    """As of the latest sample that was finite."""
+    """Describes a layer that is close to overflowing, as of the latest finite sample."""
 
     step: int
     module: str
@@ -66,7 +66,7 @@ class Trends:
         return self._recent[-1] if self._recent else {}
 
     def history(self) -> list[LayerSample]:
-        """Evenly spaced over the run, and the latest."""
+        """Returns samples that are evenly spaced over the run, and the latest ones."""
         kept = {id(samples): samples for samples in (*self._spaced, *self._recent)}
         layers = (layer for samples in kept.values() for layer in samples.values())
         return sorted(layers, key=lambda layer: layer.step)
@@ -84,7 +84,7 @@ class Trends:
 
 
 def _steps_left(samples: list[LayerSample]) -> float:
-    """By a straight line through the logarithms. Far from the limit, two samples are no trend."""
+    """Extrapolates exponential growth to the limit. Far from it, three samples are needed."""
     now = samples[-1]
     samples = [x for x in samples if x.dtype == now.dtype and x.largest > 0]
     if len(samples) < (2 if now.headroom <= _RISKS[1][0] else 3):

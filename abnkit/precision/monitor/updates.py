@@ -59,7 +59,7 @@ class Stall:
 
     @classmethod
     def among(cls, kind: str, step: int, counts: Sequence[tuple[str, float, float]]) -> "Stall":
-        """Each of `counts` is a module, the share of its values that is affected, and a size."""
+        """Sums up `counts`, each of which is a module, its affected share, and its size."""
         share = sum(part * size for _, part, size in counts) / sum(size for *_, size in counts)
         ranked = sorted(counts, key=lambda count: (-count[1], -count[2]))
         return cls(kind, step, share, (*dict.fromkeys(x[0] for x in ranked if x[1] >= 0.5),))
@@ -188,7 +188,7 @@ class UpdateChecks:
         return [(names.get(p, ""), p, g) for g in groups for p in g["params"] if p.grad is not None]
 
     def _at_full_rate(self, group: dict[str, Any]) -> bool:
-        """Updates are meant to be small during a warm-up, and at the end of a decay."""
+        """Tells whether the rate is near its peak. Small updates are intended at other times."""
         index = next(i for i, other in enumerate(self._optimizer.param_groups) if other is group)
         if index >= len(self._rates) or group.get("lr") is None:
             return index < len(self._rates)
@@ -197,7 +197,7 @@ class UpdateChecks:
 
 
 def _is_mask(tensor: Tensor, gradient: Tensor) -> Tensor:
-    """A weight may hold -inf on purpose, and then gets no gradient there."""
+    """Finds the values of -inf that a weight holds on purpose, which get no gradient."""
     matches = can_scan(gradient) and gradient.shape == tensor.shape
     return tensor.isneginf() & (gradient == 0 if matches else True)
 

@@ -1,1 +1,1 @@
-"""`trace_precision`."""
+"""Follows every op of a step, to find the one that made a value non-finite."""

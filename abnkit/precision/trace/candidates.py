@@ -1,4 +1,4 @@
-"""The ops that made non-finite values, and which of those values turned out to matter."""
+"""Keeps the candidates: ops that made non-finite values, which may turn out to matter."""
 
 from dataclasses import dataclass, field
 
@@ -26,7 +26,7 @@ class Candidate:
 
     @property
     def settled(self) -> bool:
-        """Whether only its non-finite values are still worth following."""
+        """Tells whether it is known to matter, so that only its inf and NaN need following."""
         return self.applied or self.skips or (self.matters and not self.is_scaled)
 
     @property
@@ -63,7 +63,7 @@ class Candidates:
             self._mattered[key] = candidate
 
     def hold(self, end: int, candidates: dict[Candidate, bool]) -> None:
-        """They matter unless `release` follows."""
+        """Counts these candidates as faults, unless `release` is called for the same result."""
         self._ends[end] = candidates
         if len(self._ends) > _MOST_ENDS:
             for candidate, non_finite in self._ends.pop(next(iter(self._ends))).items():
@@ -86,7 +86,7 @@ class Candidates:
         return [candidate.finding for site, candidate in self._seen.items() if site not in named]
 
     def _faults_and_skips(self) -> tuple[set[Candidate], set[Candidate]]:
-        """The is_fault, and those that only make a scaler skip."""
+        """Returns the faults, and the candidates that only make a scaler skip a step."""
         held = [pair for candidates in self._ends.values() for pair in candidates.items()]
         mattered = {*self._mattered.values(), *(candidate for candidate, _ in held)}
         skips = {s for s in mattered if s.skips} | {s for s, bad in held if bad and s.is_scaled}

@@ -31,7 +31,7 @@ class CauseFinder:
         self._candidates = candidates
 
     def examine(self, call: OpCall, result: Value, extent: Extent, inherited: Marks) -> Marks:
-        """The mark of the op itself, if it is to answer for some of a non-finite result."""
+        """Returns a mark for this op, if it caused some of the result's non-finite values."""
         inputs = tensors_in(call.signature.read, call.args, call.kwargs)
         if call.signature.by_item:
             inputs = [value for value in inputs if value.item in (None, result.item)]
@@ -64,7 +64,7 @@ class CauseFinder:
     def examine_float8(
         self, call: OpCall, source: Tensor, result: Tensor, extent: Extent
     ) -> Candidate | None:
-        """A cast to float8 may saturate at the limit, and so leave no infinity to follow."""
+        """Reports a cast to float8 that overflows, even if it saturates and leaves no infinity."""
         limits = torch.finfo(result.dtype)
         # Scaling by the largest value may pass the limit by a rounding, which is harmless.
         if not extent.finite or max(-extent.low, extent.high) <= limits.max * (1 + limits.eps / 4):
@@ -76,7 +76,7 @@ class CauseFinder:
         return candidate
 
     def examine_literal(self, location: OpLocation, tensor: Tensor) -> Marks:
-        """`torch.tensor(528_392, dtype=torch.float16)` is infinite before any op sees it."""
+        """Reports a constant too large for float16, which is infinite before any op sees it."""
         if tensor.dtype != torch.float16 or tensor.numel() != 1 or tensor.item() != math.inf:
             return {}
         if location.source is None or _SAYS_INFINITY.search(location.source.code):
@@ -122,12 +122,12 @@ def _is_a_layers_result(call: OpCall, result: Tensor) -> bool:
 
 
 def _only_masks(call: OpCall, inherited: Marks) -> bool:
-    """A loss that is given -inf answers +inf, and that is the mask's doing."""
+    """Tells whether only masks reached the op. A loss is exempt, as it turns -inf into +inf."""
     return "loss" not in call.signature.family and all(s.may_be_a_mask for s in inherited)
 
 
 def _has_new_sign(call: OpCall, given: list[Extent], extent: Extent) -> bool:
-    """Of infinity. A pointwise op may only have negated a mask."""
+    """Tells whether an infinity of a new sign arose, other than by negating a mask."""
     new_low = extent.low == -math.inf and all(before.low > -math.inf for before in given)
     new_high = extent.high == math.inf and all(before.high < math.inf for before in given)
     return (new_low or new_high) and not call.signature.is_pointwise

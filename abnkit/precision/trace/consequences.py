@@ -1,4 +1,4 @@
-"""Convicts the candidates whose values reach the loss, an output, a statistic or a gradient.
+"""Reports the ops whose inf or NaN reaches the loss, an output, a statistic or a gradient.
 
 The tracer is not told which tensor is the loss. So outside the model, and in backward, a corrupted
 result counts until another op reads it, and that op's results take its place.
@@ -24,7 +24,7 @@ class Consequences:
         self._unread: dict[int, list[Candidate]] = {}  # inside the model, during this call
 
     def note_read(self, call: OpCall, results: list[Value]) -> None:
-        """A test such as `isfinite`, which starts with `abs`, leaves a loss the loss."""
+        """Notes that the op has used its inputs, unless it is part of a test like `isfinite`."""
         if call.signature.family == "abs" or not any(can_scan(x) for _, _, x in results):
             return
         for value in tensors_in(call.signature.read, call.args, call.kwargs, has_values):
@@ -70,7 +70,7 @@ class Consequences:
             self.confirm(tensor)
 
     def note_interruption(self) -> None:
-        """An error has ended the block, perhaps over a value that was on its way."""
+        """Counts the values that were still unused when an error ended the block."""
         self._confirm_unread()
 
     def _confirm_unread(self) -> None:

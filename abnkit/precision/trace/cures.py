@@ -49,7 +49,7 @@ _OVERFLOWS = (
 
 
 def with_cure(finding: Finding, family: str = "") -> Finding:
-    """`family` is the op's name without its namespace or underscores."""
+    """Adds a cure. `family` is the op's name without its namespace or underscores."""
     if finding.kind == "dtype mismatch":
         cure = _for_mismatch(finding)
     elif finding.phase == "optimizer" and finding.output and finding.output.dtype == torch.float16:

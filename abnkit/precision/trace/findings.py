@@ -1,4 +1,4 @@
-"""What the tracer found: one op, its inputs and a cure."""
+"""Describes what the tracer found: one op, its inputs and a cure."""
 
 import math
 import textwrap
@@ -37,7 +37,7 @@ class Operand:
 
     @classmethod
     def of_tensor(cls, name: str, tensor: Tensor, earlier: Extent | None = None) -> "Operand":
-        """`earlier` is its extent before an in-place op wrote over it."""
+        """Describes a tensor. `earlier` is its range before an in-place op wrote over it."""
         name = "input" if name == "self" else name  # as torch's manual calls it
         head = (name, tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
         if tensor.dtype in (torch.int32, torch.int64) and not tensor.is_nested:
@@ -90,11 +90,11 @@ class Finding:
 
     @property
     def site(self) -> tuple[object, ...]:
-        """The same for each repeat of a fault."""
+        """A key that is the same for each repeat of a fault."""
         return self.kind, self.op, self.phase, self.module, self.source
 
     def row(self) -> Row:
-        """As plain values."""
+        """Returns the finding as plain values."""
         texts = {
             "source": self.source and f"{self.source}: {self.source.code}",
             "inputs": "; ".join(map(str, self.inputs)),

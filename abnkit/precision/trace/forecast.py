@@ -43,7 +43,7 @@ def works_in_float16(
 
 
 def _fits(tensor: Tensor) -> bool:
-    """A mask of -inf or finfo.min fits, since it follows the dtype."""
+    """Tells whether float16 holds the values. A mask of -inf or finfo.min follows the dtype."""
     return tensor.dtype != torch.float32 or bool(
         (tensor.half().isfinite() | (tensor < -3e38)).all()
     )

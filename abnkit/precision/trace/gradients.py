@@ -67,5 +67,5 @@ class GradientRanges:
 
 
 def _transposes_a_leaf(node: Any) -> bool:
-    """As a linear layer does its weight. The leaf's own node measures that gradient."""
+    """Tells whether the node only transposes a weight, whose own node measures that gradient."""
     return node.name() == "TBackward0" and hasattr(node.next_functions[0][0], "variable")

@@ -1,4 +1,4 @@
-"""One call of an op, with what its inputs were before it wrote over them."""
+"""Describes one call of an op, with what its inputs were before it wrote over them."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from abnkit.precision.trace.signatures import Signature, Value, arguments_in
 
 
 class Before(NamedTuple):
-    """What is known of the inputs that an op writes over, by their ids."""
+    """Holds what is known of the inputs that an op writes over, by their ids."""
 
     extents: dict[int, Extent]
     unset: set[int]  # from torch.empty, and being filled piece by piece

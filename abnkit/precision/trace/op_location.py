@@ -123,15 +123,15 @@ class Locator:
         return self._owners.get(id(parameter))
 
     def module_among(self, modules: Iterable[nn.Module]) -> str | None:
-        """The name of the first that belongs to the model."""
+        """Returns the name of the first of these modules that belongs to the model."""
         return next((self._names[id(m)] for m in modules if id(m) in self._names), None)
 
     def here(self, caller: FrameType | None, node: Any) -> OpLocation:
-        """Of the op that is being dispatched, while autograd runs `node`, if not None."""
+        """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
         return self.on_stack(_callers(caller), running_modules(), node)
 
     def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Whether an op's location matters only for a fault, as in backward or an optimizer."""
+        """Tells whether the location matters only for a fault, as in backward or an optimizer."""
         if torch.is_grad_enabled():
             return False
         if node is None:
@@ -145,7 +145,7 @@ class Locator:
     def on_stack(
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
-        """Both go from the innermost out. Each frame has its line, or -1 for the current one."""
+        """Locates an op by frames and modules, innermost first. A line of -1 is the current one."""
         module = self.module_among(modules)
         source, roles = None, set()
         for frame, line in frames:
@@ -178,7 +178,7 @@ class Locator:
         )
 
     def origin_of(self, node: Any) -> OpLocation:
-        """Where the forward op was that made this node."""
+        """Returns the location of the forward op that made this node."""
         number = private.node_number(node)
         if made := self._made_in_backward.get((threading.get_ident(), number)):
             location, made_during = made
@@ -189,7 +189,7 @@ class Locator:
         return OpLocation(self.owner_of(getattr(node, "variable", None)), None)
 
     def note_new_nodes(self, location: OpLocation, changes_a_view: bool) -> None:
-        """Autograd numbers an op's node just before the op is dispatched."""
+        """Assigns new autograd nodes to this op. Autograd numbers them before the op runs."""
         count, thread = private.next_node_number(), threading.get_ident()
         if thread != self._thread:
             made = (location, private.current_backward_pass())

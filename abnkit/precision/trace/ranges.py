@@ -1,4 +1,4 @@
-"""Each layer's magnitudes, and what float16 would make of them."""
+"""Collects each layer's magnitudes, and predicts what float16 would make of them."""
 
 import math
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class LayerRange:
         return self.quantity.endswith("gradient")
 
     def quantile(self, share: float) -> float:
-        """Of the magnitudes that are not 0, within a factor of 2."""
+        """Returns a quantile of the magnitudes that are not 0, within a factor of 2."""
         total = np.cumsum(self._parts.sum(0))
         return min(float(_MIDDLES[np.searchsorted(total, share * total[-1])]), self.largest)
 
@@ -48,12 +48,12 @@ class LayerRange:
         return self.largest * self._factor(loss_scale) >= _ROUNDS_TO_INF
 
     def flushed(self, loss_scale: float = 1.0) -> float:
-        """The share of the values, zeros aside, that float16 rounds to 0."""
+        """Returns the share of the non-zero values that float16 rounds to 0."""
         lost = _MIDDLES * self._factor(loss_scale) < FLOAT16_ZERO
         return float(self._parts[:, lost].sum() / self._parts.sum())
 
     def underflow_error(self, loss_scale: float = 1.0) -> float:
-        """The relative L2 error from values that are flushed or subnormal in float16.
+        """Returns the relative L2 error from values that are flushed or subnormal in float16.
 
         For gradients it is that of the worst op, since all that comes after depends on each.
         """
@@ -63,7 +63,7 @@ class LayerRange:
         return math.sqrt(((self._parts @ errors**2) / (self._parts @ values**2)).max())
 
     def verdict(self, loss_scale: float = 1.0) -> str:
-        """In float16: "overflows", "underflows", "partly flushed" or "fits"."""
+        """Returns "overflows", "underflows", "partly flushed" or "fits", for float16."""
         if self.overflows(loss_scale):
             return "overflows"
         if self.underflow_error(loss_scale) > _TOLERATED:
@@ -75,7 +75,7 @@ class LayerRange:
 
 
 def scale_limits(ranges: list[LayerRange]) -> tuple[float, float] | None:
-    """The least power of 2 at which no gradient underflows, and the greatest with no overflow."""
+    """Returns the least power of 2 with no underflow, and the greatest with no overflow."""
     gradients = [layer for layer in ranges if layer.is_gradient]
     if not gradients:
         return None

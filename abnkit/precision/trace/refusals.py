@@ -38,7 +38,7 @@ def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
 
 
 def refused_in_python(error: Exception, locator: Locator) -> Finding | None:
-    """For a check that ran before any op, as in attention, an RNN or the user's own function."""
+    """Explains a dtype check that raised before any op ran, as attention's and an RNN's do."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     call = _failed_call(error.__traceback__)
     checked = isinstance(error, RuntimeError | TypeError | ValueError | AssertionError)
@@ -65,14 +65,14 @@ def _first_line(error: Exception) -> str:
 
 
 def _failed_call(tb: TracebackType | None) -> str:
-    """The source text of the innermost expression or statement."""
+    """Returns the source text of the innermost expression or statement."""
     last = traceback.extract_tb(tb)[-1]
     lines = linecache.getlines(last.filename)[(last.lineno or 1) - 1 : last.end_lineno]
     return "".join(lines).encode()[last.colno or 0 :].decode(errors="ignore").strip()
 
 
 def _tensors_of(frame: FrameType, call: str) -> dict[str, Tensor]:
-    """The frame's tensors that the failed call names, or failing that all of them."""
+    """Returns the frame's tensors that the failed call names, or failing that all of them."""
     tensors = {name: x for name, x in frame.f_locals.items() if isinstance(x, Tensor)}
     if isinstance(module := frame.f_locals.get("self"), nn.Module):
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]

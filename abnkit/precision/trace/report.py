@@ -20,7 +20,7 @@ _WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class PrecisionReport(Report):
-    """It fills while the traced block runs, and holds neither tensors nor the model."""
+    """This report fills while the block runs, and holds neither tensors nor the model."""
 
     _candidates: Candidates
     _histograms: Histograms
@@ -84,7 +84,7 @@ class PrecisionReport(Report):
         ]
 
     def shown_rows(self) -> list[Row]:
-        """The layers that float16 would harm, the worst first."""
+        """Returns the layers that float16 would harm, the worst first."""
         rows = self._rows_at_risk()[:_MOST_SHOWN]
         return [{**row, "flushed": f"{row['flushed']:.0%}"} for row in rows]
 
@@ -118,7 +118,7 @@ class PrecisionReport(Report):
 
     @property
     def predicts(self) -> bool:
-        """After a fault or a rounding to 16 bits, the values that matter are gone."""
+        """Whether the trace can predict float16, which it cannot after a fault or a 16-bit op."""
         return not (self._histograms.saw_16_bits or self.first or self._candidates.unexplained)
 
     def _rows_at_risk(self) -> list[Row]:

@@ -38,7 +38,7 @@ class Extent(NamedTuple):
 
 
 def has_values(value: object) -> TypeGuard[Tensor]:
-    """Whether it is a dense tensor with values of its own."""
+    """Tells whether this is a dense tensor with values of its own."""
     return (
         isinstance(value, Tensor)
         and value.dtype in _COMPARED
@@ -51,7 +51,7 @@ def has_values(value: object) -> TypeGuard[Tensor]:
 
 
 def can_scan(value: object) -> TypeGuard[Tensor]:
-    """Whether it also is of floats."""
+    """Tells whether this is a dense tensor of floats with values of its own."""
     return has_values(value) and value.dtype in _SCANNED
 
 
@@ -63,7 +63,7 @@ def extent_of(tensor: Tensor) -> Extent:
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """Real values, contiguous if they have no gaps: torch would copy a channels-last tensor."""
+    """Returns a real view in memory order, since torch would copy a channels-last tensor."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.is_contiguous():
@@ -73,7 +73,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def spaced_values(tensor: Tensor) -> Tensor:
-    """Evenly spaced ones. It draws no random numbers."""
+    """Returns evenly spaced values of the tensor, without drawing random numbers."""
     values = in_memory_order(tensor).reshape(-1)
     count = values.numel()
     if count <= _SAMPLE_SIZE:

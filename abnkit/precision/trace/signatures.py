@@ -1,4 +1,4 @@
-"""What each op reads and writes, from its schema and a few exceptions."""
+"""Describes what each op reads and writes, from its schema and a few exceptions."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -135,7 +135,7 @@ def tensors_in(
 def overwritten_among(
     written: list[Value], signature: Signature, args: Any, kwargs: Any
 ) -> list[Tensor]:
-    """The inputs that an op writes over, also where it gets one a second time as `out`."""
+    """Returns the inputs that an op writes over, including one that is also passed as `out`."""
     if signature.reads_all_it_writes:
         return [value.tensor for value in written]
     addresses = {value.tensor.data_ptr() for value in written}

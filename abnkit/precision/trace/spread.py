@@ -1,4 +1,4 @@
-"""Which of an op's results a candidate's values spoil.
+"""Works out which of an op's results are corrupted by an earlier op's inf or NaN.
 
 Selections and pointwise ops are followed value by value. Where a pointwise op makes an overflow
 finite again, it is run in float64 with a finite value there, to learn whether its answer was
@@ -140,7 +140,7 @@ def _through_pointwise(
 
 
 def _without_overflow(call: OpCall, affected: list[_AffectedInput]) -> Tensor:
-    """The op's result in float64, with the smallest values that the infinities could stand for."""
+    """Runs the op in float64, with the smallest values that the infinities could stand for."""
     stand_ins = {}
     for part in affected:
         wide, floor = part.given.double(), part.floor
@@ -185,7 +185,7 @@ def _through_any_op(
 
 
 def _is_first(call: OpCall, result: Tensor) -> bool:
-    """A norm's other results are statistics, of channels that may be sound."""
+    """Tells whether this is the main result. A norm's statistics may be of sound channels."""
     return len(call.signature.results) == 1 or result.shape == call.args[0].shape
 
 

@@ -1,4 +1,4 @@
-"""What the tracer knows of each storage. A state goes when its storage does."""
+"""Keeps what the tracer knows of each storage, for as long as the storage lives."""
 
 import weakref
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class StorageStates:
         return state
 
     def scan(self, tensor: Tensor) -> Extent:
-        """The extent of a tensor that was just written."""
+        """Measures and remembers the range of a tensor that was just written."""
         state, extent = self.of(tensor), extent_of(tensor)
         state.before_clamp = None
         if _is_whole(tensor):
@@ -61,7 +61,7 @@ class StorageStates:
         return extent
 
     def recall(self, tensor: Tensor) -> Extent:
-        """Its extent, without a second pass if the op that wrote it was seen."""
+        """Returns the tensor's range, without a second pass if the op that wrote it was seen."""
         state = self.of(tensor)
         if state.extent is not None and state.dtype is tensor.dtype and _is_whole(tensor):
             return state.extent
@@ -71,7 +71,7 @@ class StorageStates:
         return tensor.untyped_storage() in self._marks
 
     def marks_on(self, tensor: Tensor) -> Marks:
-        """In its shape, and without those that lie outside this view."""
+        """Returns the marks that lie inside this view, in its shape."""
         marks = {}
         for candidate, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
             where = _part(flat, tensor) if _fits(flat, tensor) else None
@@ -80,7 +80,7 @@ class StorageStates:
         return marks
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
-        """For a tensor that was just written. The rest of its storage keeps its marks."""
+        """Sets the marks of a tensor that was just written. The rest of its storage is unchanged."""
         storage, whole = tensor.untyped_storage(), _is_whole(tensor)
         earlier, stored = self._marks.pop(storage, {}), {}
         earlier = {} if whole else earlier
@@ -106,7 +106,7 @@ def _elements(tensor: Tensor) -> int:
 
 
 def _fits(flat: Tensor | None, tensor: Tensor) -> bool:
-    """Not after the storage has been resized, or viewed as another dtype."""
+    """Tells whether a mask still matches a storage, which may have been resized or retyped."""
     return flat is not None and len(flat) == _elements(tensor)
 
 

@@ -1,4 +1,4 @@
-"""`trace_precision`: looks at what every op returns, below autograd and autocast."""
+"""`trace_precision` looks at what every op returns, below autograd and autocast."""
 
 import sys
 import threading
@@ -133,7 +133,7 @@ class Tracer(DispatchMode):
         return self._run_scanned(op, signature, args, kwargs, location)
 
     def note_return(self, module: nn.Module, result: Any) -> None:
-        """The outermost of the model's modules gives its outputs, even if that is not the model."""
+        """Treats the result of the outermost running module as the model's output."""
         if threading.get_ident() != self._thread or self.locator.module_among([module]) is None:
             return
         if module in self._too_large:
@@ -235,7 +235,7 @@ class Tracer(DispatchMode):
         results: list[Value],
         non_finite: dict[int, Extent],
     ) -> None:
-        """Hands the inputs' marks on to the results, and adds the op's own."""
+        """Passes the inputs' marks on to the results, and adds the op's own."""
         self.consequences.note_read(call, results)
         for result in results:
             own, sources = call, marked
@@ -312,7 +312,7 @@ class Tracer(DispatchMode):
 
 
 def _is_output(signature: Signature, tensor: Tensor) -> bool:
-    """abnkit's sums and running statistics never drop to 16 bits, so their range is no risk."""
+    """Tells a layer's output from abnkit's sums and statistics, which never have 16 bits."""
     writes_out = signature.family in ("forward", "pure_forward", "copy", "scatter")
     return writes_out and tensor.dim() > 1
 

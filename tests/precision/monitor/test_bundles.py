@@ -95,6 +95,12 @@ def test_a_full_disk_leaves_no_part_of_a_bundle(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["precision.jsonl"]
 
 
+def test_a_bundle_from_before_inference_was_watched(tmp_path):
+    bundle = load_bundle(failed_run(tmp_path).bundles[0])
+    del bundle["trains"]
+    assert trace_bundle(bundle, Network(), CPU).first.module == "square"
+
+
 def test_a_log_that_was_cut_off_in_a_line(tmp_path):
     (tmp_path / "precision.jsonl").write_text('{"event": "sam')
     failed_run(tmp_path)

@@ -153,7 +153,7 @@ def test_monais_dice_loss_on_its_own_tensors(tmp_path):
             optimizer.step()
     first, last = report.findings[0], report.findings[-1]
     assert first.step == 1 and first.kind == "overflow" and "monai" in first.source.file
-    assert last.op == "the data" and len(report.bundles) == 1 and not report.remarks
+    assert last.op == "the data" and len(report.bundles) == 2 and not report.remarks
 
 
 def test_tensorboard(tmp_path):

@@ -246,7 +246,7 @@ def test_generate(part):
     assert report.title() == "No fault in 5 steps."
     name = f"{part}.block.1.layer.{1 if part == 'encoder' else 2}.DenseReluDense.wo"
     model.get_submodule(name).weight.data *= 1e6
-    with abnkit.monitor_precision(model) as report:
+    with abnkit.monitor_precision(model, torch.optim.SGD(model.parameters())) as report:
         generate()
     assert report.first.module == name
     abnkit.keep_float32(model, "")
