@@ -97,8 +97,11 @@ class LossOps:
                 self._places(result)[_layout(result)] = number
                 self._unscaled[number] = args[0].detach()
             return result
+        written = [x.tensor for x in tensors_in(signature.written, args, kwargs, has_values)]
+        if written and not (torch.is_grad_enabled() or any(map(self._places, written))):
+            return op(*args, **kwargs)  # it updates other state, such as an average of the weights
         inputs = self._input(args), {key: self._input(x) for key, x in kwargs.items()}
-        for _, _, tensor in tensors_in(signature.written, args, kwargs, has_values):
+        for tensor in written:
             for number in self._given.keys() & self._places(tensor).values():
                 self._given[number] = self._given[number].clone()
         result = run_op(op, args, kwargs, signature.calls_others)

@@ -141,9 +141,11 @@ class _Monitor:
     def around_backward(self, losses: Any, is_last: bool) -> Iterator[None]:
         """Starts to read forward's results, which a GPU then has ready long before the update."""
         recorder = self.recorder.loss_recorder
-        if was_recording := recorder.stop():
+        was_recording = recorder.stop()
+        ends_forward = is_last and self.recorder.calls and not self.recorder.is_idle()
+        if was_recording or ends_forward:
             recorder.ops.note_losses(losses)
-        if is_last and self.recorder.calls and not self.recorder.is_idle():
+        if ends_forward:
             self._forward = self._read_forward(list(self.recorder.calls), recorder.ops)
         yield
         if was_recording and not is_last:  # a gradient penalty, for example, is still to come

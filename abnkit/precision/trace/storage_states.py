@@ -80,7 +80,7 @@ class StorageStates:
         return marks
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
-        """Sets the marks of a tensor that was just written. The rest of its storage is unchanged."""
+        """Sets the marks of a tensor that was just written, and not of the rest of its storage."""
         storage, whole = tensor.untyped_storage(), _is_whole(tensor)
         earlier, stored = self._marks.pop(storage, {}), {}
         earlier = {} if whole else earlier

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import abnkit
@@ -161,7 +162,34 @@ def awkward_loss(out, y):
     return F.cross_entropy(out, y) + slope.mean() + square.prod()
 
 
-@pytest.mark.parametrize("loss", [lambda: awkward_loss, compiled_loss], ids=["awkward", "compiled"])
+def critic_loss():
+    """A second model, with statistics and a checkpoint, that is not the monitored one."""
+    torch.manual_seed(1)
+    critic = nn.Sequential(
+        nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 1)
+    )
+    critic = abnkit.convert(critic)
+
+    def loss(out, _):
+        with torch.no_grad():
+            critic[0].bias.mul_(0.9)
+        return checkpoint(critic, out, use_reentrant=False).mean() * critic[1].running_var.sum()
+
+    return loss
+
+
+def transformed_loss():
+    def loss(out, _):
+        slopes = torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(out)
+        spectrum = torch.fft.rfft(out).abs() + out.detach().to_sparse().sum()
+        return slopes.mean() + spectrum.mean() + out[out > 0].sum() * out.max().item()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "loss", [lambda: awkward_loss, compiled_loss, critic_loss, transformed_loss]
+)
 def test_recording_the_loss_changes_nothing(loss):
     states = []
     for watched in (False, True):
@@ -172,7 +200,17 @@ def test_recording_the_loss_changes_nothing(loss):
             train(*run, 4, loss=loss())
         states.append(state_of(*run))
     assert_identical(*states)
-    assert report.first is None and not report.non_finite_steps
+    assert report.title() == "No fault in 4 steps.", report
+
+
+def test_a_second_loss_is_checked_though_its_ops_are_not_recorded():
+    model, optimizer, _ = made(model=lambda: nn.Linear(2, 2))
+    with abnkit.monitor_precision(model, optimizer) as report:
+        out = model(torch.ones(2))
+        out.sum().backward(retain_graph=True)
+        (out - 100).log().sum().backward()
+        optimizer.step()
+    assert (report.first.op, report.non_finite_steps) == ("the loss", 1)
 
 
 def test_a_teacher_in_inference_mode_between_forward_and_backward():
