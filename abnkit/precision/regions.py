@@ -50,6 +50,8 @@ def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
     for module in kept:
         if REGION not in vars(module):
             Float32Region(module, outside)
+        for name in (APPLY, *_own_methods(type(module))):
+            vars(module).setdefault(name, KeptMethod(module, name))
     for sequence in (m for m in model.modules() if isinstance(m, nn.Sequential)):
         for first, second in pairwise(sequence):
             if first in kept and second in kept:
@@ -139,8 +141,6 @@ class Float32Region:
                     ).id,
                     part.register_forward_hook(self.after_part, always_call=True).id,
                 )
-        for name in (APPLY, *_own_methods(type(module))):
-            vars(module).setdefault(name, KeptMethod(module, name))
 
     @never_compiled  # the compiler would drop the switching of autocast
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
