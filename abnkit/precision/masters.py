@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._torch_private import version
-
-_HALVES = (torch.float16, torch.bfloat16)
+from abnkit.precision.casting import HALVES
 
 
 @dataclass
@@ -18,7 +17,7 @@ class _Pair:
 
 
 class MasterWeights:
-    """They start from the rounded weights, so ranks agree once DDP has broadcast those."""
+    """The copies start from the rounded weights, so that ranks agree after DDP's broadcast."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, enabled: bool) -> None:
         self._optimizer, self._enabled = optimizer, enabled
@@ -41,7 +40,7 @@ class MasterWeights:
             pair.version = version(pair.parameter)
 
     def owners(self, parameters: list[Tensor]) -> list[Tensor]:
-        """The model's parameters for the optimizer's."""
+        """Returns the model's parameter for each of the optimizer's."""
         owners = {pair.master: pair.parameter for pair in self._pairs}
         return [owners.get(parameter, parameter) for parameter in parameters]
 
@@ -74,7 +73,7 @@ class MasterWeights:
         state = self._optimizer.state
         for group in self._optimizer.param_groups if self._enabled else ():
             for index, parameter in enumerate(group["params"]):
-                if parameter.dtype not in _HALVES:
+                if parameter.dtype not in HALVES:
                     continue
                 master = group["params"][index] = nn.Parameter(parameter.detach().float())
                 self._pairs.append(_Pair(parameter, master, version(parameter)))
@@ -83,4 +82,4 @@ class MasterWeights:
 
 
 def _widened(value: object) -> object:
-    return value.float() if isinstance(value, Tensor) and value.dtype in _HALVES else value
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value

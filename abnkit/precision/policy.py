@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import nn
 
-from abnkit.precision.casting import cast_model
+from abnkit.precision.casting import HALVES, cast_model
 from abnkit.precision.stepper import Stepper, vendor_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 @dataclass(frozen=True)
 class Policy:
-    """Which parts of training are in 16 bits.
+    """Says which parts of training are in 16 bits.
 
         model = policy.prepare(model)          # then DistributedDataParallel, if any
         stepper = policy.stepper(optimizer)
@@ -46,8 +46,7 @@ class Policy:
                 f"Policy: level must be one of {', '.join(self.LEVELS)} (with the letter O), "
                 f"got {self.level!r}"
             )
-        halves = (torch.float16, torch.bfloat16)
-        if self.dtype not in halves and (self.level, self.dtype) != ("O0", torch.float32):
+        if self.dtype not in HALVES and (self.level, self.dtype) != ("O0", torch.float32):
             raise ValueError(
                 f"Policy: {self.level} takes torch.float16 or torch.bfloat16, got {self.dtype!r}"
             )
@@ -68,7 +67,7 @@ class Policy:
 
     @contextmanager
     def context(self, device: torch.device | str) -> Iterator[None]:
-        """For the forward pass and the loss, in training and in inference."""
+        """Applies the policy to the forward pass and the loss, in training and in inference."""
         with self._autocast(torch.device(device).type), vendor_kernels(self.cudnn):
             yield
 

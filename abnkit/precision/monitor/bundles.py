@@ -21,8 +21,8 @@ from abnkit.precision.casting import BOUNDARY, REGION, set_boundary
 from abnkit.precision.monitor.calls import ModelCall, ModuleStates
 from abnkit.precision.monitor.diagnosis import autocast_inside, trace_call
 from abnkit.precision.monitor.replay import replaying
-from abnkit.precision.random_state import RandomState
 from abnkit.precision.regions import keep_float32
+from abnkit.precision.stand_ins import RandomState, StandIns
 from abnkit.precision.trace.findings import Finding
 from abnkit.precision.trace.report import PrecisionReport
 from abnkit.precision.trees import items_of, map_tensors
@@ -61,22 +61,18 @@ def save_bundle(
         "gradients": call.gradients,
         "loss_scale": loss_scale,
         "autocast": autocast,
+        "trains": call.trains,
         "autocast_lists": lists_for(model),
         "random_state": (
             *random[:3],
             (random.numpy[0], random.numpy[1].tolist(), *random.numpy[2:]),
         ),
     }
-    copies: dict[int, Tensor] = {}
-
-    def on_the_host(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
-        return copies[id(tensor)]
-
+    # A subclass, such as MONAI's MetaTensor, would not load with `weights_only=True`.
+    on_the_host = StandIns(lambda tensor: tensor.as_subclass(Tensor).cpu())
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        torch.save(map_tensors(bundle, on_the_host), partial)
+        torch.save(on_the_host.of_tree(bundle), partial)
         partial.replace(path)
     finally:
         with suppress(OSError):
@@ -106,16 +102,17 @@ def trace_bundle(
     device: torch.device,
     autocast_lists: AutocastLists | None = None,
 ) -> PrecisionReport:
-    """It gives `model` the bundle's state. Autocast follows the run's lists, unless given."""
+    """Loads the bundle into `model`, and traces its call with the run's autocast lists."""
     modules = _load_state(bundle, model, device)
     batch, gradients = map_tensors((bundle["batch"], bundle["gradients"]), lambda x: x.to(device))
-    module, states = modules[bundle["module"]], ModuleStates.now([*modules.values()])
+    module, states = modules[bundle["module"]], ModuleStates([*modules.values()])
     random = RandomState(*bundle["random_state"])
     call = ModelCall(module, _rebuilt(batch), states, random, device, bundle["autocast"], gradients)
+    call.trains = bundle.get("trains", True)  # the first bundles were all of training calls
     with following_lists(autocast_lists or bundle["autocast_lists"]):
-        report, obstacle = trace_call(model, call, max(bundle["loss_scale"], 1))
-    if obstacle is not None and report.first is None:
-        raise BundleError(f"the model failed on the bundle's batch: {obstacle}")
+        report, error = trace_call(model, call, max(bundle["loss_scale"], 1))
+    if error is not None and report.first is None:
+        raise BundleError(f"the model failed on the bundle's batch: {error}")
     return report
 
 
@@ -155,18 +152,23 @@ def _load_state(
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Unlike the state dict, it has every buffer and runs no hook."""
+    """Returns all parameters and buffers. The state dict would omit some, and run hooks."""
     named = (model.named_parameters, model.named_buffers)
     return {name: x for tensors in named for name, x in tensors(remove_duplicate=False)}
 
 
 def _scalars_of(module: nn.Module) -> dict[str, Any]:
-    """Such as `training`, or a temperature that the run anneals."""
+    """Returns plain attributes, such as `training` or a temperature that the run anneals."""
     return {k: v for k, v in vars(module).items() if type(v) in _SCALARS and not k.startswith("_")}
 
 
 def _plain(value: Any) -> Any:
-    if value is None or type(value) in (*_SCALARS, Tensor, torch.dtype, torch.device, torch.Size):
+    if isinstance(value, Tensor | None) or type(value) in (
+        *_SCALARS,
+        torch.dtype,
+        torch.device,
+        torch.Size,
+    ):
         return value
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         kind = "packed sequence" if isinstance(value, PackedSequence) else "named tuple"
@@ -183,7 +185,7 @@ def _plain(value: Any) -> Any:
 
 
 def _rebuilt(value: Any) -> Any:
-    """Stand-ins with the same fields, since a bundle names no class."""
+    """Rebuilds a batch as objects with the same fields, since a bundle names no class."""
     if type(value) in (tuple, list):
         return type(value)(map(_rebuilt, value))
     if not isinstance(value, dict):

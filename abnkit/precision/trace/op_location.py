@@ -72,6 +72,7 @@ def _role_of(file: str) -> _Role:
         (_TORCH, _Role.LIBRARY),
         (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
         (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
+        (_ABNKIT / "precision/monitor/loss_ops.py", _Role.REPLAYING),
         (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
         *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
         (_ABNKIT / "lab", _Role.USER),  # the built-in models
@@ -90,9 +91,19 @@ def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
 
 
 def users_line(frame: FrameType | None) -> Source | None:
-    """The innermost outside torch and abnkit."""
-    frames = (f for f, _ in _callers(frame) if _role_of(f.f_code.co_filename) is _Role.USER)
-    return next((Source(f.f_code.co_filename, f.f_lineno) for f in frames), None)
+    """Returns the innermost line outside torch and abnkit."""
+    while frame is not None and _role_of(frame.f_code.co_filename) is not _Role.USER:
+        frame = frame.f_back
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_in_scaler(frame: FrameType | None) -> bool:
+    """Tells whether a `GradScaler` has called the op that a mode is handling in this frame."""
+    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
+        if role is _Role.SCALER:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Locator:
@@ -106,20 +117,21 @@ class Locator:
         self._made_in_backward: dict[tuple[int, int], tuple[OpLocation, int]] = {}
         self._numbered = private.next_node_number()
         self._changed_a_view: OpLocation | None = None
+        self.recorded_line: Source | None = None  # of an op that the monitor runs again
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
 
     def module_among(self, modules: Iterable[nn.Module]) -> str | None:
-        """The name of the first that belongs to the model."""
+        """Returns the name of the first of these modules that belongs to the model."""
         return next((self._names[id(m)] for m in modules if id(m) in self._names), None)
 
     def here(self, caller: FrameType | None, node: Any) -> OpLocation:
-        """Of the op that is being dispatched, while autograd runs `node`, if not None."""
+        """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
         return self.on_stack(_callers(caller), running_modules(), node)
 
     def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Whether an op's location matters only for a fault, as in backward or an optimizer."""
+        """Tells whether the location matters only for a fault, as in backward or an optimizer."""
         if torch.is_grad_enabled():
             return False
         if node is None:
@@ -133,7 +145,7 @@ class Locator:
     def on_stack(
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
-        """Both go from the innermost out. Each frame has its line, or -1 for the current one."""
+        """Locates an op by frames and modules, innermost first. A line of -1 is the current one."""
         module = self.module_among(modules)
         source, roles = None, set()
         for frame, line in frames:
@@ -142,6 +154,7 @@ class Locator:
                 break
             role = _role_of(code.co_filename)
             if role is _Role.REPLAYING:
+                source = source or self.recorded_line
                 break
             if role is not _Role.USER:
                 if role is not _Role.ABNKIT or source is None:
@@ -165,7 +178,7 @@ class Locator:
         )
 
     def origin_of(self, node: Any) -> OpLocation:
-        """Where the forward op was that made this node."""
+        """Returns the location of the forward op that made this node."""
         number = private.node_number(node)
         if made := self._made_in_backward.get((threading.get_ident(), number)):
             location, made_during = made
@@ -176,7 +189,7 @@ class Locator:
         return OpLocation(self.owner_of(getattr(node, "variable", None)), None)
 
     def note_new_nodes(self, location: OpLocation, changes_a_view: bool) -> None:
-        """Autograd numbers an op's node just before the op is dispatched."""
+        """Assigns new autograd nodes to this op. Autograd numbers them before the op runs."""
         count, thread = private.next_node_number(), threading.get_ident()
         if thread != self._thread:
             made = (location, private.current_backward_pass())

@@ -14,6 +14,7 @@ from abnkit.precision._private import has_memory
 _REAL = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _SCANNED = _REAL | {torch.complex64, torch.complex128}
 _COMPARED = _SCANNED | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 _SAMPLE_SIZE = 2048
 
 
@@ -37,7 +38,7 @@ class Extent(NamedTuple):
 
 
 def has_values(value: object) -> TypeGuard[Tensor]:
-    """Whether it is a dense tensor with values of its own."""
+    """Tells whether this is a dense tensor with values of its own."""
     return (
         isinstance(value, Tensor)
         and value.dtype in _COMPARED
@@ -50,7 +51,7 @@ def has_values(value: object) -> TypeGuard[Tensor]:
 
 
 def can_scan(value: object) -> TypeGuard[Tensor]:
-    """Whether it also is of floats."""
+    """Tells whether this is a dense tensor of floats with values of its own."""
     return has_values(value) and value.dtype in _SCANNED
 
 
@@ -62,7 +63,7 @@ def extent_of(tensor: Tensor) -> Extent:
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """Real values, contiguous if they have no gaps: torch would copy a channels-last tensor."""
+    """Returns a real view in memory order, since torch would copy a channels-last tensor."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.is_contiguous():
@@ -72,7 +73,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def spaced_values(tensor: Tensor) -> Tensor:
-    """Evenly spaced ones. It draws no random numbers."""
+    """Returns evenly spaced values of the tensor, without drawing random numbers."""
     values = in_memory_order(tensor).reshape(-1)
     count = values.numel()
     if count <= _SAMPLE_SIZE:

@@ -1,4 +1,4 @@
-"""What the tracer knows of each storage. A state goes when its storage does."""
+"""Keeps what the tracer knows of each storage, for as long as the storage lives."""
 
 import weakref
 from dataclasses import dataclass
@@ -7,18 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from abnkit.precision.trace.candidates import Candidate
 from abnkit.precision.trace.scans import Extent, extent_of, in_memory_order
-from abnkit.precision.trace.suspects import Suspect
 
 
 class Mark(NamedTuple):
-    """The values that a suspect has made non-finite, or finite and wrong."""
+    """The values that a candidate has made non-finite, or finite and wrong."""
 
     where: Tensor | None  # None for all
     floor: float  # the least magnitude that its infinities would have had in float64
 
 
-Marks = dict[Suspect, Mark]
+Marks = dict[Candidate, Mark]
 
 
 @dataclass(slots=True)
@@ -26,6 +26,8 @@ class StorageState:
     extent: Extent | None = None  # of the whole storage, read as `dtype`
     dtype: torch.dtype | None = None
     unset: bool = False  # from torch.empty, and not yet written throughout
+    before_clamp: Extent | None = None  # of the input, if a clamp made it
+    float8_fault: Candidate | None = None  # the cast that made it, if the values did not fit
     end: int = 0  # its key among the results that nothing has read; negative in backward
 
 
@@ -49,8 +51,9 @@ class StorageStates:
         return state
 
     def scan(self, tensor: Tensor) -> Extent:
-        """The extent of a tensor that was just written."""
+        """Measures and remembers the range of a tensor that was just written."""
         state, extent = self.of(tensor), extent_of(tensor)
+        state.before_clamp = None
         if _is_whole(tensor):
             state.extent, state.dtype, state.unset = extent, tensor.dtype, False
         else:
@@ -58,7 +61,7 @@ class StorageStates:
         return extent
 
     def recall(self, tensor: Tensor) -> Extent:
-        """Its extent, without a second pass if the op that wrote it was seen."""
+        """Returns the tensor's range, without a second pass if the op that wrote it was seen."""
         state = self.of(tensor)
         if state.extent is not None and state.dtype is tensor.dtype and _is_whole(tensor):
             return state.extent
@@ -68,24 +71,24 @@ class StorageStates:
         return tensor.untyped_storage() in self._marks
 
     def marks_on(self, tensor: Tensor) -> Marks:
-        """In its shape, and without those that lie outside this view."""
+        """Returns the marks that lie inside this view, in its shape."""
         marks = {}
-        for suspect, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
+        for candidate, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
             where = _part(flat, tensor) if _fits(flat, tensor) else None
             if where is None or where.any():
-                marks[suspect] = Mark(where, floor)
+                marks[candidate] = Mark(where, floor)
         return marks
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
-        """For a tensor that was just written. The rest of its storage keeps its marks."""
+        """Sets the marks of a tensor that was just written, and not of the rest of its storage."""
         storage, whole = tensor.untyped_storage(), _is_whole(tensor)
         earlier, stored = self._marks.pop(storage, {}), {}
         earlier = {} if whole else earlier
-        for suspect in earlier | marks:
-            old, new = earlier.get(suspect), marks.get(suspect)
+        for candidate in earlier | marks:
+            old, new = earlier.get(candidate), marks.get(candidate)
             floor = min(mark.floor for mark in (old, new) if mark)
-            if suspect.settled or (whole and new and new.where is None):
-                stored[suspect] = Mark(None, floor)
+            if candidate.settled or (whole and new and new.where is None):
+                stored[candidate] = Mark(None, floor)
                 continue
             if old and old.where is not None and _fits(old.where, tensor):
                 flat = old.where.clone()
@@ -93,7 +96,7 @@ class StorageStates:
                 flat = tensor.new_full((_elements(tensor),), bool(old), dtype=torch.bool)
             _part(flat, tensor)[...] = bool(new) if not new or new.where is None else new.where
             if flat.any():
-                stored[suspect] = Mark(flat, floor)
+                stored[candidate] = Mark(flat, floor)
         if stored:
             self._marks[storage] = stored
 
@@ -103,7 +106,7 @@ def _elements(tensor: Tensor) -> int:
 
 
 def _fits(flat: Tensor | None, tensor: Tensor) -> bool:
-    """Not after the storage has been resized, or viewed as another dtype."""
+    """Tells whether a mask still matches a storage, which may have been resized or retyped."""
     return flat is not None and len(flat) == _elements(tensor)
 
 

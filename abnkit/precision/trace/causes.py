@@ -1,14 +1,16 @@
 """Decides whether an op is the cause of its non-finite results, or only passed them on.
 
-An op that is the cause becomes a suspect, and those results carry its mark downstream.
+An op that is the cause becomes a candidate, and those results carry its mark downstream.
 """
 
 import math
 import re
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from abnkit.precision.trace.candidates import Candidate, Candidates
 from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Kind, Operand, module_label
 from abnkit.precision.trace.op_call import OpCall
@@ -16,7 +18,6 @@ from abnkit.precision.trace.op_location import OpLocation
 from abnkit.precision.trace.scans import Extent, extent_of
 from abnkit.precision.trace.signatures import CASTS, Value, tensors_in
 from abnkit.precision.trace.storage_states import Mark, Marks
-from abnkit.precision.trace.suspects import Suspect, Suspects
 
 _LOGS = ("log", "log2", "log10")
 _MAKE_MASKS = (*CASTS, *_LOGS, "log1p", "add", "sub", "rsub", "mul", "div", "where")
@@ -25,12 +26,12 @@ _SAYS_INFINITY = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.IGNORECASE)
 _HAVE_POLES = ("log1p", "atanh", "logit")
 
 
-class Blame:
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects = suspects
+class CauseFinder:
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates = candidates
 
     def examine(self, call: OpCall, result: Value, extent: Extent, inherited: Marks) -> Marks:
-        """The mark of the op itself, if it is to answer for some of a non-finite result."""
+        """Returns a mark for this op, if it caused some of the result's non-finite values."""
         inputs = tensors_in(call.signature.read, call.args, call.kwargs)
         if call.signature.by_item:
             inputs = [value for value in inputs if value.item in (None, result.item)]
@@ -45,33 +46,47 @@ class Blame:
                 if id(tensor) in call.before.copies or id(tensor) not in call.before.extents:
                     fresh &= call.as_given(tensor).isfinite().to(fresh.device)
             if fresh.any():
-                return self._accuse(call, inputs, result, fresh, given_inf=False)
+                return self._add_candidate(call, inputs, result, fresh, given_inf=False)
         given += constants
         if not given:
-            return self._accuse(call, inputs, result, where, given_inf=False)
+            return self._add_candidate(call, inputs, result, where, given_inf=False)
         if any(before.nan for before in given):
-            if not inherited and self._suspects.unexplained is None and not constants:
+            if not inherited and self._candidates.unexplained is None and not constants:
                 at = f" at {call.location.source}" if call.location.source else ""
                 module = module_label(call.location.module)
-                self._suspects.unexplained = f"{call.signature.name} in {module}{at}"
+                self._candidates.unexplained = f"{call.signature.name} in {module}{at}"
         elif extent.nan and not inherited:
-            return self._accuse(call, inputs, result, result.tensor.isnan(), given_inf=True)
+            return self._add_candidate(call, inputs, result, result.tensor.isnan(), given_inf=True)
         elif _has_new_sign(call, given, extent) and (not inherited or _only_masks(call, inherited)):
-            return self._accuse(call, inputs, result, where, given_inf=True)
+            return self._add_candidate(call, inputs, result, where, given_inf=True)
         return {}
 
+    def examine_float8(
+        self, call: OpCall, source: Tensor, result: Tensor, extent: Extent
+    ) -> Candidate | None:
+        """Reports a cast to float8 that overflows, even if it saturates and leaves no infinity."""
+        limits = torch.finfo(result.dtype)
+        # Scaling by the largest value may pass the limit by a rounding, which is harmless.
+        if not extent.finite or max(-extent.low, extent.high) <= limits.max * (1 + limits.eps / 4):
+            return None
+        given = Operand("input", source.dtype, tuple(source.shape), *extent)
+        output = replace(Operand.of_tensor("output", result.float()), dtype=result.dtype)
+        candidate = Candidate(replace(call.finding("overflow", [], output=output), inputs=(given,)))
+        self._candidates.confirm(self._candidates.add(candidate))
+        return candidate
+
     def examine_literal(self, location: OpLocation, tensor: Tensor) -> Marks:
-        """`torch.tensor(528_392, dtype=torch.float16)` is infinite before any op sees it."""
+        """Reports a constant too large for float16, which is infinite before any op sees it."""
         if tensor.dtype != torch.float16 or tensor.numel() != 1 or tensor.item() != math.inf:
             return {}
         if location.source is None or _SAYS_INFINITY.search(location.source.code):
             return {}
         head = ("torch.tensor", location.phase, location.module, location.source, ())
         finding = Finding("overflow", *head, Operand.of_tensor("output", tensor))
-        suspect = self._suspects.add(Suspect(with_cure(finding, "literal")))
-        return {suspect: Mark(None, _least_overflow(tensor))}
+        candidate = self._candidates.add(Candidate(with_cure(finding, "literal")))
+        return {candidate: Mark(None, _least_overflow(tensor))}
 
-    def _accuse(
+    def _add_candidate(
         self, call: OpCall, inputs: list[Value], result: Value, where: Tensor, given_inf: bool
     ) -> Marks:
         family, location = call.signature.family, call.location
@@ -88,13 +103,13 @@ class Blame:
         finding = call.finding(kind, inputs + counts, output=output)
         # A kernel's sum of products may overflow both ways, which gives NaN.
         grows = kind == "overflow" or (kind == "invalid value" and not call.signature.is_pointwise)
-        suspect = Suspect(
+        candidate = Candidate(
             finding,
             may_be_a_mask=family in _MAKE_MASKS and bool((values == -math.inf).all()),
             is_internal=location.in_abnkit and not _is_a_layers_result(call, result.tensor),
             is_scaled=grows and (finding.loss_scale > 1 or location.in_scaler),
         )
-        return {self._suspects.add(suspect): Mark(where, _least_overflow(result.tensor))}
+        return {self._candidates.add(candidate): Mark(where, _least_overflow(result.tensor))}
 
 
 def _least_overflow(tensor: Tensor) -> float:
@@ -107,12 +122,12 @@ def _is_a_layers_result(call: OpCall, result: Tensor) -> bool:
 
 
 def _only_masks(call: OpCall, inherited: Marks) -> bool:
-    """A loss that is given -inf answers +inf, and that is the mask's doing."""
+    """Tells whether only masks reached the op. A loss is exempt, as it turns -inf into +inf."""
     return "loss" not in call.signature.family and all(s.may_be_a_mask for s in inherited)
 
 
 def _has_new_sign(call: OpCall, given: list[Extent], extent: Extent) -> bool:
-    """Of infinity. A pointwise op may only have negated a mask."""
+    """Tells whether an infinity of a new sign arose, other than by negating a mask."""
     new_low = extent.low == -math.inf and all(before.low > -math.inf for before in given)
     new_high = extent.high == math.inf and all(before.high < math.inf for before in given)
     return (new_low or new_high) and not call.signature.is_pointwise
