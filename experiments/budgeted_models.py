@@ -19,7 +19,7 @@ from torchvision.models import get_model
 from torchvision.models.resnet import Bottleneck, ResNet
 
 import abnkit
-from abnkit.lab.bench.card import profiled
+from abnkit.lab.bench.steps import profiled
 from abnkit.lab.common import results
 from abnkit.memory.trees import tensors_in
 from abnkit.remat.search import quickest
@@ -69,7 +69,7 @@ def peak(call: Callable[[], Any]) -> int:
     def step() -> None:
         sum(out.square().mean() for out in tensors_in(call())).backward()
 
-    return profiled(step, DEVICE)[0]
+    return profiled(step, DEVICE)["peak_bytes"]
 
 
 def with_gradients(case: Case) -> Case:

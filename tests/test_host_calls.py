@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from abnkit.lab.bench.host import SHAPE, benchmark_host, narrow_networks, python_calls
+from abnkit.lab.bench.host import SHAPE, narrow_networks, python_calls
 
 
 @pytest.mark.parametrize(
@@ -22,10 +22,3 @@ def test_calls_beyond_stocks(network, method, most_added):
         python_calls(model, x)  # the first step sets things up
         counts.append(python_calls(model, x))
     assert counts[0] > 500 and counts[1] - counts[0] <= most_added
-
-
-@pytest.mark.slow
-def test_report():
-    report = benchmark_host(1, torch.device("cpu"))
-    assert [row["share of stock"] for row in report.rows() if row["method"] == "stock"] == [1, 1]
-    assert "InPlaceABNSync" in str(report) and len(report.plot().axes[0].patches) == 6

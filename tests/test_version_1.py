@@ -1,9 +1,8 @@
-"""What commit 66e00a3 stored, and the names that programs import from it.
+"""What commit 66e00a3 stored.
 
 Never rewrite tests/version-1: a new format gets a folder of its own.
 """
 
-import importlib
 import pickle
 import pickletools
 
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 import abnkit
-from abnkit import _moved, _pickles
+from abnkit import _pickles
 from abnkit.lab.models import build_model
 from abnkit.precision import Policy
 from tests.processes import ROOT
@@ -39,39 +38,13 @@ def test_pickled_model(best, name):
         assert [p for p in patterns if p.startswith("norm")] == FUSED.get(name, [])
 
 
-# What that commit's docs, notebooks and experiments import.
-IMPORTS = """
-cli.arguments: add_device_and_out positive; cli.output: machine shown_progress
-jit.errors: BuildError; lab: results training sweep read_sweep; lab.compare: compare
-lab.data: load_data; lab.errors: InputError; lab.gpu_speed: gpu_benchmark
-lab.launched: process_group; lab.measure: Progress no_progress interleaved_medians seconds
-lab.methods: apply_method; lab.models: build_model; lab.scatter_speed: scatter_benchmark
-lab.results: environment prepare_folder write_json write_whole
-lab.studies: STUDIES counts inversion point_clouds policies running sum_size
-lab.studies.parameters: DTYPES Range checked checked_arguments parameters_of
-lab.subjects: OPTIMIZERS build_subject; lab.sync_speed: sync_benchmark
-lab.training.networks: resnet6; lab.voxel_network: SparseConvolution
-lab.voxels: random_scans voxelise; lab.workload: Workload; memory: MemoryReport
-memory.plots: timelines_figure; memory.trees: tensors_in; precision: Policy
-reports: Report Row; reports.figures: new_figure png_bytes; reports.report: text_table
-rewrite.stock: AddActivate NormAddActivate
-"""
-
-
-def test_released_imports_work():
-    for entry in IMPORTS.strip().replace("\n", "; ").split("; "):
-        module, names = entry.split(": ")
-        exec(f"from abnkit.{module} import {', '.join(names.split())}", found := {})
-        assert all(found[name] is not None for name in names.split())
-
-
-def test_every_moved_name_leads_somewhere():
-    for old, new in _moved.MOVED.items():
-        (module, _, name), (home, _, new_name) = old.partition(":"), new.partition(":")
-        module, home = (importlib.import_module(f"abnkit.{part}") for part in (module, home))
-        assert getattr(module, name or "torch", None) is getattr(home, new_name or "torch", None)
-    with pytest.raises(ImportError):
-        from abnkit.lab.errors import absent  # noqa: F401
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("networks", "ResNet"), ("stereo", "StereoTower"), ("voxel_network", "VoxelNetwork")],
+)
+def test_pickles_find_the_built_in_models(module, name):
+    found = pickle.loads(f"cabnkit.lab.{module}\n{name}\n.".encode())
+    assert issubclass(found, nn.Module) and found.__name__ == name
 
 
 def _everything():

@@ -26,6 +26,9 @@ _METHOD_LOOKS = {
     "abnkit": Look("#0072b2", "D", ".."),
     "float64": Look("#000000", "+", "++"),
 }
+# A layer looks like the method that it implements.
+_METHOD_LOOKS |= dict.fromkeys(("InPlaceABN", "GroupNormAct"), _METHOD_LOOKS["inplace"])
+_METHOD_LOOKS |= dict.fromkeys(("ABN", "convert"), _METHOD_LOOKS["recompute"])
 _OTHER_LOOKS = (
     Look("#cc79a7", "X", "oo"),
     Look("#117733", "<", "++"),

@@ -1,7 +1,6 @@
 """`abnkit bench`, on tiny shapes."""
 
 import json
-import statistics
 import sys
 import types
 
@@ -13,78 +12,95 @@ from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
-from abnkit.lab.bench import budget, group_norms
-from abnkit.lab.bench import card as card_steps
-from abnkit.lab.bench import layers as speed
-from abnkit.lab.bench import steps as step_speed
-from abnkit.lab.bench.layers import LayerBenchmark, Timing
+from abnkit.lab.bench import layers, steps
+from abnkit.lab.bench.parts import PARTS
+from abnkit.lab.bench.runner import BenchSettings, Case, Contender, Part, run_benchmark
 
 
-def test_layers_and_steps(best, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(speed, "RESNET50_SHAPES", [(4, 7), (8, 3)])
-    monkeypatch.setattr(speed, "OTHER_SHAPES", {"points": (50, 4)})
-    monkeypatch.setattr(step_speed, "MODEL", "resnet8")
-    monkeypatch.setattr(step_speed, "RESOLUTION", 16)
-    assert main(["bench", "--batch", "2", "--rounds", "1", "--peers", "--out", str(tmp_path)]) == 0
-    assert "recompute8" in capsys.readouterr().out
-    layers, steps = (
-        json.loads((tmp_path / f"bench-{p}.json").read_text()) for p in ("layers", "steps")
-    )
-    assert len(layers["timings"]) == 2 * 2 * 3 + 3
-    assert [row["compile"] for row in layers["summary"]] == [None] * 9
-    assert steps["summary"][0]["planar"] == 1 and len(steps["summary"]) == 5
-    assert all((tmp_path / f"bench-{part}.png").stat().st_size for part in ("layers", "steps"))
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "RESNET50_SHAPES", [(4, 7), (8, 5)])
+    monkeypatch.setattr(layers, "DIFFUSION_SHAPES", [(32, 4), (64, 3)])
+    monkeypatch.setattr(layers, "OTHER_SHAPES", {"points": [(80, 4)]})
+    monkeypatch.setattr(layers, "LARGE_SHAPES", [(2, 3, 9, 9)])
+    monkeypatch.setattr(steps, "find_spec", lambda _: None)
+
+    def run(part, flags="", peers=""):
+        words = f"bench --only {part} --rounds 1 {flags} --peers {peers} --out".split()
+        assert main([*words, str(tmp_path)]) == 0
+        assert (tmp_path / f"bench-{part}.png").read_bytes().startswith(b"\x89PNG")
+        saved = json.loads((tmp_path / f"bench-{part}.json").read_text())
+        assert (saved["format"], saved["format_version"]) == (f"abnkit.bench-{part}", 2)
+        return saved["rows"]
+
+    return run
 
 
-def test_group_norms(tmp_path, monkeypatch):
-    monkeypatch.setattr(group_norms, "SHAPES", [(32, 4), (64, 3)])
-    flags = "--only group-norms --rounds 1 --dtypes bf16 --peers --out"
-    assert main(["bench", *flags.split(), str(tmp_path)]) == 0
-    saved = json.loads((tmp_path / "bench-group-norms.json").read_text())
-    speeds = [t["seconds"]["stock"] / t["seconds"]["abnkit"] for t in saved["timings"]]
-    assert [t["shape"] for t in saved["timings"]] == [[8, 32, 4, 4], [8, 64, 3, 3]] * 2
-    assert saved["summary"][-1]["stock"] == pytest.approx(statistics.geometric_mean(speeds))
+def column(rows, name):
+    return list(dict.fromkeys(str(row[name]) for row in rows))
 
 
-def test_whole_steps(best, tmp_path, monkeypatch, capsys):
-    cases = [card_steps.Case("resnet20", 8, 32, "channels-last"), card_steps.CASES[2]]
-    monkeypatch.setattr(card_steps, "CASES", cases)
-    monkeypatch.setattr(card_steps, "_STEPS_BETWEEN_WAITS", 1)
-    monkeypatch.setattr(card_steps, "find_spec", lambda _: None)
-    assert (
-        main(["bench", "--only", "card", "--rounds", "1", "--peers", "--out", str(tmp_path)]) == 0
-    )
-    shown = capsys.readouterr().out
-    assert all(
-        text in shown for text in ("wall time", "card busy", "launches", "needs torchvision")
-    )
-    rows = json.loads((tmp_path / "bench-card.json").read_text())["summary"]
-    assert [row["method"] for row in rows] == [*step_speed.METHODS]
-    stock, _, exact, packed, planned = (row["peak_bytes"] for row in rows)
-    assert max(packed, exact, planned) < stock and rows[2]["peak_share"] == exact / stock
+def test_shares_are_to_stock_on_the_same_input_and_their_mean_is_geometric():
+    def case(shape, **times):
+        labels = {"case": "made up", "shape": shape}
+        timed = [Contender(labels | {"method": m}, lambda t=t: t) for m, t in times.items()]
+        return Case("made up", lambda: timed)
+
+    def too_large():
+        raise torch.OutOfMemoryError
+
+    cases = [case(1, stock=2, ours=1), Case("large", too_large), case(2, ours=3, stock=24)]
+    report = run_benchmark(Part("", lambda _: cases), BenchSettings(torch.device("cpu")))
+    assert [row["time_share"] for row in report.rows()] == [1, 0.5, 0.125, 1]
+    assert report.shown_rows()[1]["speed-up"] == "4.00 (2.00 to 8.00)"
+    assert "Left out: large, which does not fit" in str(report)
 
 
-def test_steps_within_a_budget(best, tmp_path, monkeypatch, capsys):
-    small = card_steps.Case("resnet20", 2, 32, "channels-last")
-    monkeypatch.setattr(budget, "CASES", {small: (0.45, "min"), small._replace(model="vgg11"): ()})
-    monkeypatch.setattr(card_steps, "find_spec", lambda _: None)
-    flags = ["--only", "budget", "--batch", "16", "--rounds", "1", "--peers"]
-    assert main(["bench", *flags, "--out", str(tmp_path)]) == 0
-    assert "vgg11, 16 at 32 px, channels-last, which needs torchvision" in capsys.readouterr().out
-    *_, exact, share, least = json.loads((tmp_path / "bench-budget.json").read_text())["summary"]
+@pytest.mark.parametrize(
+    ("part", "methods", "shapes"),
+    [
+        ("layers", "stock InPlaceABN copy ABN", [[3, 4, 7, 7], [3, 8, 5, 5], [80, 4]]),
+        ("bandwidth", "stock InPlaceABN copy", [[3, 4, 7, 7], [3, 8, 5, 5], [2, 3, 9, 9]]),
+        ("group-norms", "stock GroupNormAct", [[3, 32, 4, 4], [3, 64, 3, 3]]),
+        ("scatter", "stock abnkit", [[200, 2, 3], [200, 2, 50]]),
+    ],
+)
+def test_single_layers(bench, part, methods, shapes):
+    rows = bench(part, "--batch 3 --dtypes bf16 --points 200 --channels 2 --voxels 3 50")
+    assert column(rows, "method") == methods.split() and column(rows, "dtype") == ["bfloat16"]
+    assert column(rows, "shape") == list(map(str, shapes))
+
+
+@pytest.mark.parametrize("part", ["steps", "card"])
+def test_whole_steps(best, bench, monkeypatch, capsys, part):
+    small = steps.Network("resnet14", 8, 24)
+    monkeypatch.setattr(steps, "FLOAT32_NETWORK", small)
+    monkeypatch.setattr(steps, "AUTOCAST_NETWORKS", [small, steps.AUTOCAST_NETWORKS[2]])
+    rows = bench(part)
+    assert column(rows, "method") == [*steps.METHODS]
+    assert max(row["peak_share"] for row in rows[1:]) < 1
+    assert ("needs torchvision" in capsys.readouterr().out) == (part == "card")
+
+
+def test_steps_within_a_budget(best, bench, monkeypatch):
+    monkeypatch.setattr(steps, "BUDGETS", {steps.Network("resnet20", 2, 32): (0.45, "min")})
+    *_, exact, share, least = bench("budget", "--batch 16")
     assert (exact["method"], share["budget"], least["budget"]) == ("recompute", 0.45, "min")
     assert least["peak_share"] < share["peak_share"] < 1.1 * 0.45 < exact["peak_share"]
 
 
-def test_the_hosts_time(best, tmp_path, monkeypatch):
-    monkeypatch.setattr("abnkit.lab.bench.host.STEPS_A_ROUND", 1)
-    assert main(["bench", "--only", "host", "--rounds", "1", "--out", str(tmp_path)]) == 0
-    stock, converted, *_ = json.loads((tmp_path / "bench-host.json").read_text())["summary"]
-    assert stock["share of stock"] == 1 and converted["method"] == "convert"
-    assert 100 < stock["Python calls"] != converted["Python calls"]
+def test_the_hosts_time(bench, monkeypatch):
+    monkeypatch.setitem(PARTS, "host", PARTS["host"]._replace(turns=1))
+    calls = {(row["case"], row["method"]): row["python_calls"] for row in bench("host")}
+    assert 100 < calls["ResNet-50", "stock"] < calls["ResNet-50", "checkpoint"] and len(calls) == 8
 
 
-def test_the_cards_time_leaves_out_host_events_and_ranges():
+def test_sync_needs_ranks(tmp_path, capsys):
+    assert main(["bench", "--only", "sync", "--out", str(tmp_path)]) == 2
+    assert "torchrun" in capsys.readouterr().err
+
+
+def test_the_gpus_time_leaves_out_host_events_and_ranges():
     def event(device, start, end, **options):
         return FunctionEvent(0, "", 0, start, end, device_type=device, **options)
 
@@ -93,21 +109,12 @@ def test_the_cards_time_leaves_out_host_events_and_ranges():
         event(DeviceType.CPU, 0, 900),
         event(DeviceType.CUDA, 0, 700, is_user_annotation=True),
     ]
-    assert card_steps.card_time(events) == (pytest.approx(5e-4), 2)
-
-
-def test_ratios_are_geometric_means():
-    def timing(stock, relu):
-        seconds = {"stock": stock, "inplace": 1, "stock_relu": relu, "abn_relu": 2, "copy": 0.2}
-        return Timing("planar", "float32", "resnet50", (2, 4, 7, 7), seconds)
-
-    (row,) = LayerBenchmark([timing(2, 3), timing(8, 12)]).rows()
-    assert row["stock"] == pytest.approx(4) and row["ReLU: ABN over stock"] == pytest.approx(3)
-    assert row["worst over stock"] == 1.5 and row["2.5 copies"] == pytest.approx(0.5)
+    assert steps.gpu_time(events) == {"busy_seconds": pytest.approx(5e-4), "launches": 2}
 
 
 @pytest.mark.parametrize(("layer", "timed"), [(nn.BatchNorm2d, True), (abnkit.InPlaceABN, False)])
-def test_only_the_real_package_counts_as_a_peer(best, monkeypatch, layer, timed):
+def test_only_the_real_package_counts_as_a_peer(bench, monkeypatch, layer, timed):
     monkeypatch.setitem(sys.modules, "inplace_abn", types.SimpleNamespace(InPlaceABN=layer))
-    times = speed.time_contenders(torch.randn(2, 4, 3, 3), ["inplace_abn"], rounds=1, calls=1)
-    assert ("inplace_abn" in times) == timed
+    monkeypatch.setattr(layers, "OTHER_SHAPES", {})
+    rows = bench("layers", "--dtypes fp32 --layouts planar", peers="inplace_abn")
+    assert ("inplace_abn" in column(rows, "method")) == timed

@@ -85,12 +85,12 @@ def stages(wanted):
     if "sanitizer" in wanted:
         yield from sanitizer_stages()
     if "benchmark" in wanted:
-        yield "benchmark", benchmark_stage(["experiments/gpu_speed.py"], 240)
-        scatter = ["experiments/scatter_speed.py", "--device", "cuda"]
-        yield "scatter speed", benchmark_stage(scatter, 90)
+        part = ["-m", "tests.gpu.benchmark"]
+        yield "benchmark", benchmark_stage([*part, "bandwidth"], 240)
+        yield "scatter speed", benchmark_stage([*part, "scatter"], 90)
         ranks = f"--nproc-per-node={min(torch.cuda.device_count(), 8)}"
         launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", ranks]
-        yield "sync benchmark", benchmark_stage([*launch, "experiments/sync_speed.py"], 90)
+        yield "sync benchmark", benchmark_stage([*launch, *part, "sync"], 90)
 
 
 def main():

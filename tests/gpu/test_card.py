@@ -9,7 +9,9 @@ import torch
 
 import abnkit
 from abnkit import ABN, GroupNormAct, InPlaceABN
-from abnkit.lab.bench import card as card_steps
+from abnkit.lab.bench import steps
+from abnkit.lab.bench.parts import PARTS
+from abnkit.lab.bench.runner import BenchSettings, run_benchmark
 from tests.groups import oracle as group_oracle
 from tests.oracle import LAYOUTS, OverwritingABN, assert_close, check_layer, randomise, sample
 from tests.processes import run
@@ -124,8 +126,8 @@ os.wait()
 
 
 def test_whole_step_table(monkeypatch):
-    monkeypatch.setattr(card_steps, "CASES", [card_steps.Case("resnet18", 32, 128, "planar")])
-    report = card_steps.benchmark_card_steps(None, 1, ["planar"], [], torch.device("cuda", 0))
-    stock, _, converted, _, planned = report.costs
-    assert max(converted.peak_bytes, planned.peak_bytes) < stock.peak_bytes
-    assert all(cost.launches > 100 and cost.busy_seconds > 0 for cost in report.costs)
+    monkeypatch.setattr(steps, "AUTOCAST_NETWORKS", [steps.Network("resnet18", 32, 128)])
+    rows = run_benchmark(PARTS["card"], BenchSettings(torch.device("cuda", 0), 1, peers=())).rows()
+    _, _, converted, _, planned = rows
+    assert max(converted["peak_share"], planned["peak_share"]) < 1
+    assert all(row["launches"] > 100 and row["busy_seconds"] > 0 for row in rows)

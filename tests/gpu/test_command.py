@@ -1,22 +1,22 @@
 """As much of the GPU command as runs without a GPU."""
 
-import json
 import sys
 
 import pytest
-import torch
 
-from abnkit.lab.bench.gpu import gpu_benchmark
 from tests.gpu import __main__ as command
+from tests.gpu.benchmark import targets
 from tests.processes import ROOT, run
 
 
-def test_benchmark(best, tmp_path):
-    small = [(2, 4, 5, 5)]
-    summary = gpu_benchmark(torch.device("cpu"), tmp_path, small, [(2, 3, 9, 9)], small)
-    over_stock, bandwidth, over_compiled = summary.values()
-    assert over_stock > 0 and over_compiled > 0 and bandwidth is None
-    assert len(json.loads((tmp_path / "gpu_speed.json").read_text())["seconds"]) == 12
+def test_the_targets_are_ratios_of_the_right_times():
+    def case(name, shape, **times):
+        labels = {"case": name, "layout": "planar", "dtype": "float16", "shape": shape}
+        return [labels | {"method": method, "seconds": time} for method, time in times.items()]
+
+    rows = case("resnet50", (2, 4), stock=6, InPlaceABN=2, copy=1, compile=4)
+    rows += case("large", (2**26,), stock=1, InPlaceABN=8, copy=1)
+    assert list(targets(rows).values()) == pytest.approx([3, 0.5, 2])
 
 
 @pytest.mark.parametrize(
@@ -36,5 +36,6 @@ def test_needs_no_optional_package():
     blocked = ["hypothesis", "rich", "matplotlib", "PIL", "sklearn", "nbclient", "timm"]
     arguments = ["-q", "--collect-only", "--disable-plugin-autoload", *command.FOLDERS]
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
-    code += f"import tests.gpu.__main__, pytest; sys.exit(pytest.main({arguments}))"
+    code += "import tests.gpu.__main__, tests.gpu.benchmark, pytest\n"
+    code += f"sys.exit(pytest.main({arguments}))"
     assert "test_graph_capture" in run(code, cwd=ROOT)[0]

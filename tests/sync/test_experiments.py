@@ -40,13 +40,12 @@ def test_example_learns():
     assert float(re.search(r"2 ranks, accuracy (\S+)", output)[1]) > 0.9
 
 
-def test_sync_speed(tmp_path):
-    output = torchrun("sync_speed.py", "--device=cpu", "--batch=1", "--rounds=1", "--out", tmp_path)
-    saved = json.loads((tmp_path / "sync_speed.json").read_text())
-    assert saved["format"] == "abnkit.sync_speed" and saved["settings"]["ranks"] == 2
-    assert saved["environment"]["backend"] != "reference"
-    assert len(saved["timings"]) == output.count("float16") == 48
-    assert all(row["abnkit_seconds"] > 0 and not row["stock_seconds"] for row in saved["timings"])
+def test_only_the_first_rank_reports_the_sync_benchmark(tmp_path):
+    flags = "bench --only sync --batch 1 --rounds 1 --dtypes bf16 --layouts planar --out"
+    output = torchrun("../abnkit/__main__.py", *flags.split(), tmp_path)
+    rows = json.loads((tmp_path / "bench-sync.json").read_text())["rows"]
+    assert [row["method"] for row in rows] == ["InPlaceABNSync", "InPlaceABN"] * 12
+    assert output.count("Wrote") == 1
 
 
 @pytest.mark.parametrize(

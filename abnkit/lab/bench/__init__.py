@@ -1,1 +1,1 @@
-"""The parts of `abnkit bench`, and the speed experiments."""
+"""`abnkit bench`: `parts.py` lists the benchmarks, and `runner.py` times them."""

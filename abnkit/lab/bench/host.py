@@ -1,32 +1,26 @@
-"""The host's share of a step, on networks so narrow that their arithmetic is negligible."""
+"""Measures the host's time for a step, on networks so narrow that arithmetic is negligible."""
 
 import copy
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
+from abnkit.lab.bench.runner import BenchSettings, Case, Contender
+from abnkit.lab.common.measure import seconds
 from abnkit.lab.workload.methods import apply_method
 from abnkit.nn import ABN, InPlaceABN, InPlaceABNSync
-from abnkit.reports import Report, Row
 from abnkit.rewrite import convert
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 WIDTH, SHAPE = 8, (2, 8, 4, 4)
 CHAIN = 50
-BUDGET = "min"  # which replays the most
-STEPS_A_ROUND = 10
+BUDGET = "min"  # makes backward repeat the most ops
 
 
 class _NarrowBlock(nn.Module):
-    """Written as torchvision's bottleneck is."""
+    """A bottleneck block with the same Python calls as torchvision's."""
 
     def __init__(self, projects: bool) -> None:
         super().__init__()
@@ -47,51 +41,8 @@ class _NarrowBlock(nn.Module):
         return result
 
 
-@dataclass(frozen=True)
-class HostCost:
-    network: str
-    method: str
-    seconds: float
-    python_calls: int
-
-
-@dataclass(frozen=True)
-class HostBenchmark(Report):
-    costs: list[HostCost]
-
-    def title(self) -> str:
-        return "The host's time for a step with negligible arithmetic"
-
-    def rows(self) -> list[Row]:
-        stock = {cost.network: cost.seconds for cost in self.costs if cost.method == "stock"}
-        return [
-            {
-                "network": cost.network,
-                "method": cost.method,
-                "share of stock": round(cost.seconds / stock[cost.network], 2),
-                "Python calls": cost.python_calls,
-            }
-            for cost in self.costs
-        ]
-
-    def plot(self) -> "Figure":
-        from abnkit.reports.figures import look_of, new_figure
-
-        rows = [row for row in self.rows() if row["method"] != "stock"]
-        figure = new_figure(6, 1.2 + 0.4 * len(rows))
-        axes = figure.subplots()
-        for row in rows:
-            look = look_of(row["method"].replace("convert", "recompute"))
-            name = f"{row['network']}, {row['method']}"
-            axes.barh(name, row["share of stock"], color=look.colour, hatch=look.hatch)
-        axes.axvline(1, color="black", linewidth=1)
-        axes.set(xlabel="host time, as a share of stock layers'")
-        axes.invert_yaxis()
-        return figure
-
-
 def narrow_networks() -> dict[tuple[str, str], nn.Module]:
-    """By network and method."""
+    """Returns the models by the names of their network and method."""
     stages = ([_NarrowBlock(i == 0) for i in range(depth)] for depth in (3, 4, 6, 3))
     resnet = nn.Sequential(*(nn.Sequential(*blocks) for blocks in stages))
     return {
@@ -105,7 +56,7 @@ def narrow_networks() -> dict[tuple[str, str], nn.Module]:
 
 
 def python_calls(model: nn.Module, x: Tensor) -> int:
-    """In one step, on this thread."""
+    """Counts the Python functions that one step calls on this thread."""
     calls, before = 0, sys.getprofile()
 
     def count(frame: object, event: str, argument: object) -> None:
@@ -120,20 +71,17 @@ def python_calls(model: nn.Module, x: Tensor) -> int:
     return calls
 
 
-def benchmark_host(
-    rounds: int, device: torch.device, progress: Progress = no_progress
-) -> HostBenchmark:
-    models = {key: model.to(device) for key, model in narrow_networks().items()}
-    x, threads = torch.randn(SHAPE, device=device), torch.get_num_threads()
-    timers = {" ".join(key): partial(_time, model, x) for key, model in models.items()}
-    torch.set_num_threads(1)
-    try:
-        times = interleaved_medians(timers, STEPS_A_ROUND * rounds, progress)
-    finally:
-        torch.set_num_threads(threads)
-    return HostBenchmark(
-        [HostCost(*key, times[" ".join(key)], python_calls(m, x)) for key, m in models.items()]
-    )
+def host_cases(settings: BenchSettings) -> Iterator[Case]:
+    x = torch.randn(SHAPE, device=settings.device)
+
+    def contender(network: str, method: str, model: nn.Module) -> Contender:
+        return Contender(
+            {"case": network, "method": method},
+            partial(_time, model.to(x.device), x),
+            lambda: {"python_calls": python_calls(model, x)},
+        )
+
+    yield Case("narrow networks", lambda: [contender(*k, m) for k, m in narrow_networks().items()])
 
 
 def _conv() -> nn.Conv2d:
@@ -147,7 +95,12 @@ def _chain(*kinds: Callable[[int], nn.Module]) -> nn.Module:
 
 def _time(model: nn.Module, x: Tensor) -> float:
     model.zero_grad()
-    return seconds(partial(_step, model, x), x.device)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # waking other threads would take longer than the arithmetic
+    try:
+        return seconds(partial(_step, model, x), x.device)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _step(model: nn.Module, x: Tensor) -> None:

@@ -1,176 +1,221 @@
-"""Forward plus backward of one layer, beside its peers."""
+"""Benchmark cases that time the forward and backward of a single layer."""
 
-import importlib
 import itertools
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
-from abnkit.nn import ABN, InPlaceABN
-from abnkit.reports import Report, Row
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from abnkit.functional.scattering import scatter
+from abnkit.lab.bench.runner import DTYPES, LAYOUTS, BenchSettings, Case, Contender
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.measure import relative_error, seconds
+from abnkit.lab.models.voxel_network import torch_scatter
+from abnkit.lab.workload.original import original_layer
+from abnkit.nn import ABN, GroupNormAct, InPlaceABN, InPlaceABNSync
+from abnkit.ops.scatter_reference import REDUCTIONS
+from abnkit.reports import Row
 
 Shape = tuple[int, ...]
+Contenders = Callable[[Row, Tensor], list[Contender]]
 
-# (channels, side) of each distinct BatchNorm input at 224 px.
+# The (channels, side) of each distinct BatchNorm input at 224 px.
 RESNET50_SHAPES = (
     *((64, 112), (64, 56), (128, 56), (256, 56), (128, 28), (256, 28)),
     *((512, 28), (256, 14), (512, 14), (1024, 14), (512, 7), (2048, 7)),
 )
-OTHER_SHAPES = {"segmentation": (2, 64, 512, 512), "points": (200_000, 64), "tiny": (2, 8, 4, 4)}
-LAYOUTS = {"planar": torch.contiguous_format, "channels-last": torch.channels_last}
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-PEERS = ("compile", "inplace_abn")
-GPU_CALLS = 8  # queued between waits, as in a model, so that launches overlap with running kernels
-
-# Each speed-up is the first one's time over the second's.
-_RATIOS = {
-    "stock": ("stock", "inplace"),
-    "compile": ("compile", "inplace"),
-    "inplace_abn": ("inplace_abn", "inplace"),
-    "ReLU: ABN over stock": ("stock_relu", "abn_relu"),
+# The same for a latent diffusion model's autoencoder, and for both ends of its U-Net.
+DIFFUSION_SHAPES = ((128, 128), (320, 64), (1280, 16))
+OTHER_SHAPES: dict[str, list[Shape]] = {
+    "segmentation": [(2, 64, 512, 512)],
+    "points": [(200_000, 64)],
+    "tiny": [(2, 8, 4, 4)],
 }
-_LEAST_COPIES = 2.5  # forward reads one tensor and writes one; backward reads two and writes one
+LARGE_SHAPES: list[Shape] = [(8, 64, 512, 512), (16, 3, 1024, 2048)]
+_GPU_CALLS = 8  # are queued between two waits, so that launches overlap with kernels as in a model
 
 
-@dataclass(frozen=True)
-class Timing:
-    layout: str
-    dtype: str
-    group: str  # "resnet50", or one of OTHER_SHAPES
-    shape: Shape
-    seconds: dict[str, float]  # of each contender that can run this case
+def batch_norm_cases(settings: BenchSettings) -> Iterator[Case]:
+    def contenders(labels: Row, x: Tensor) -> list[Contender]:
+        return _leaky_relu(labels, x, settings.peers) + _relu(labels, x)
+
+    shapes = {"resnet50": _batches(RESNET50_SHAPES, settings.batch or 32), **OTHER_SHAPES}
+    return _cases(settings, shapes, contenders)
 
 
-@dataclass(frozen=True)
-class LayerBenchmark(Report):
-    timings: list[Timing]
+def bandwidth_cases(settings: BenchSettings) -> Iterator[Case]:
+    def contenders(labels: Row, x: Tensor) -> list[Contender]:
+        # Compiling takes seconds for each case, so only a large and a small shape are compiled.
+        compiles = x.dtype == torch.float16 and x.shape[1:3] in ((256, 56), (1024, 14))
+        return _leaky_relu(labels, x, [p for p in settings.peers if p == "compile" and compiles])
 
-    def title(self) -> str:
-        return "Speed of InPlaceABN over each peer, forward plus backward"
+    shapes = {"resnet50": _batches(RESNET50_SHAPES, settings.batch or 32), "large": LARGE_SHAPES}
+    return _cases(settings, shapes, contenders)
 
-    def rows(self) -> list[Row]:
-        """Geometric means over each group's shapes."""
-        rows = []
-        for group in ("resnet50", *OTHER_SHAPES):
-            members = (timing for timing in self.timings if timing.group == group)
-            for (layout, dtype), same in itertools.groupby(members, lambda t: (t.layout, t.dtype)):
-                times = [timing.seconds for timing in same]
-                row: Row = {"shapes": group, "layout": layout, "dtype": dtype}
-                row |= {name: _mean_ratio(times, *pair) for name, pair in _RATIOS.items()}
-                row["worst over stock"] = min(
-                    time[peer] / time[ours]
-                    for time in times
-                    for peer, ours in _RATIOS.values()
-                    if peer.startswith("stock")
-                )
-                row["2.5 copies"] = _LEAST_COPIES * (_mean_ratio(times, "copy", "inplace") or 0)
-                rows.append(row)
-        return rows
 
-    def shown_rows(self) -> list[Row]:
+def group_norm_cases(settings: BenchSettings) -> Iterator[Case]:
+    def contenders(labels: Row, x: Tensor) -> list[Contender]:
+        # The parameters have the input's dtype, or stock would make a float32 copy of the input.
+        stock = nn.Sequential(nn.GroupNorm(32, x.size(1)), nn.SiLU()).to(x)
+        layers = {"stock": stock, "GroupNormAct": GroupNormAct(32, x.size(1)).to(x)}
+        if "compile" in settings.peers:
+            layers["compile"] = _compiled(stock)
+        return _timed(labels, layers, x)
+
+    shapes = {"diffusion": _batches(DIFFUSION_SHAPES, settings.batch or 8)}
+    return _cases(settings, shapes, contenders)
+
+
+def sync_cases(settings: BenchSettings) -> Iterator[Case]:
+    """Every rank of the default process group must run these cases together."""
+    if not dist.is_initialized():
+        raise InputError("the sync benchmark needs ranks: start it with torchrun -m abnkit bench")
+    shapes = {"resnet50": _batches(RESNET50_SHAPES, settings.batch or 8)}
+    return _cases(settings, shapes, _synced)
+
+
+def scatter_cases(settings: BenchSettings) -> Iterator[Case]:
+    def contenders(dtype: str, voxels: int, reduce: str) -> list[Contender]:
+        like = {"device": settings.device, "dtype": DTYPES[dtype]}
+        src = torch.empty(settings.points, settings.channels, **like).normal_()  # type: ignore[call-overload]
+        index = torch.randint(voxels, (settings.points,), device=settings.device)
+        grad = src.new_empty(voxels, settings.channels).normal_()
+
+        def run(pool: Callable[..., Tensor], backward: bool) -> None:
+            leaf = src.detach().requires_grad_(backward)
+            out = pool(leaf, index, voxels, reduce)
+            if backward:
+                torch.autograd.grad(out, leaf, grad)
+
         return [
-            {
-                key: f"{value:.2f}x" if isinstance(value, float) else value
-                for key, value in row.items()
-            }
-            for row in self.rows()
+            Contender(
+                {"case": f"{reduce}, {passes}", "dtype": dtype, "method": method}
+                | {"shape": (*src.shape, voxels)},
+                partial(seconds, partial(run, pool, backward), src.device),
+            )
+            for passes, backward in (("forward", False), ("with backward", True))
+            for method, pool in (("stock", torch_scatter), ("abnkit", scatter))
         ]
 
-    def notes(self) -> list[str]:
-        return ["-: not asked for, not installed, or unable to run this case."]
-
-    def plot(self) -> "Figure":
-        from abnkit.lab.bench.plots import layer_figure
-
-        return layer_figure([timing for timing in self.timings if timing.group == "resnet50"])
+    for case in itertools.product(settings.dtypes, settings.voxels, REDUCTIONS):
+        yield Case("{}, {:,} voxels, {}".format(*case), partial(contenders, *case))
 
 
-def _mean_ratio(times: Sequence[dict[str, float]], peer: str, ours: str) -> float | None:
-    if not all(peer in time for time in times):
-        return None
-    return statistics.geometric_mean(time[peer] / time[ours] for time in times)
+def _batches(sizes: Sequence[tuple[int, int]], batch: int) -> list[Shape]:
+    return [(batch, channels, side, side) for channels, side in sizes]
 
 
-def benchmark_layers(
-    batch: int,
-    rounds: int,
-    layouts: Sequence[str],
-    dtypes: Sequence[str],
-    peers: Sequence[str],
-    device: torch.device,
-    progress: Progress = no_progress,
-) -> LayerBenchmark:
-    shapes: list[tuple[str, Shape]] = [("resnet50", (batch, c, s, s)) for c, s in RESNET50_SHAPES]
-    cases = [
-        (layout, dtype, group, shape)
-        for layout, dtype, (group, shape) in itertools.product(
-            layouts, dtypes, [*shapes, *OTHER_SHAPES.items()]
-        )
-        if len(shape) == 4 or layout == layouts[0]  # (N, C) has one layout
-    ]
-    timings = []
-    for index, (layout, dtype, group, shape) in enumerate(cases):
-        progress(f"{layout} {dtype} {shape}", index / len(cases))
-        memory_format = LAYOUTS[layout] if len(shape) == 4 else torch.contiguous_format
-        x = torch.empty(shape, device=device, dtype=DTYPES[dtype], memory_format=memory_format)
-        calls = 100 if group == "tiny" else 1 if x.is_cpu else GPU_CALLS
-        times = time_contenders(x.normal_(), peers, rounds, calls)
-        timings.append(Timing(layout if len(shape) == 4 else "rows", dtype, group, shape, times))
-    return LayerBenchmark(timings)
+def _cases(
+    settings: BenchSettings, shapes: Mapping[str, Sequence[Shape]], contenders: Contenders
+) -> Iterator[Case]:
+    """Yields a case for each shape, layout and dtype, with a random input."""
+
+    def build(name: str, layout: str, dtype: str, shape: Shape) -> list[Contender]:
+        form = LAYOUTS.get(layout, torch.contiguous_format)
+        x = torch.empty(shape, device=settings.device, dtype=DTYPES[dtype], memory_format=form)
+        labels = {"case": name, "layout": layout, "dtype": dtype, "shape": shape}
+        return contenders(labels, x.normal_())
+
+    for name, listed in shapes.items():
+        layouts = settings.layouts if len(listed[0]) == 4 else ["rows"]
+        for case in itertools.product(layouts, settings.dtypes, listed):
+            yield Case(" ".join(map(str, case)), partial(build, name, *case))
 
 
-def time_contenders(x: Tensor, peers: Sequence[str], rounds: int, calls: int) -> dict[str, float]:
-    """Median seconds for a call, with `calls` of them between two waits for the device."""
-    channels, grad, copy = x.size(1), torch.randn_like(x), torch.empty_like(x)
-    norm = nn.BatchNorm2d if x.dim() == 4 else nn.BatchNorm1d
+def _stock(x: Tensor, activation: nn.Module) -> nn.Module:
     # Float32 parameters, as under autocast, are what the stock kernels are tuned for.
-    layers: dict[str, nn.Module] = {
-        "stock": nn.Sequential(norm(channels), nn.LeakyReLU(inplace=True)),
-        "inplace": InPlaceABN(channels, inplace=True),
-        "stock_relu": nn.Sequential(norm(channels), nn.ReLU(inplace=True)),
-        "abn_relu": ABN(channels, activation="relu"),
+    norm = nn.BatchNorm2d if x.dim() == 4 else nn.BatchNorm1d
+    return nn.Sequential(norm(x.size(1), device=x.device), activation)
+
+
+def _leaky_relu(labels: Row, x: Tensor, peers: Sequence[str]) -> list[Contender]:
+    layers = {
+        "stock": _stock(x, nn.LeakyReLU(inplace=True)),
+        "InPlaceABN": InPlaceABN(x.size(1), device=x.device, inplace=True),
     }
     if "compile" in peers:
-        torch.compiler.reset()
-        layers["compile"] = nn.Sequential(norm(channels), nn.LeakyReLU())
-        layers["compile"] = torch.compile(layers["compile"], dynamic=False)  # type: ignore[assignment]
-    if "inplace_abn" in peers and (layer := _original_layer(x)) is not None:
+        layers["compile"] = _compiled(_stock(x, nn.LeakyReLU()))
+    if "inplace_abn" in peers and (layer := _original_that_takes(x)) is not None:
         layers["inplace_abn"] = layer
-    timers: dict[str, Callable[[], float]] = {
-        name: partial(_time_layer, layer.to(x.device), x, grad, calls)
-        for name, layer in layers.items()
+    labels, target, calls = labels | {"activation": "leaky_relu"}, torch.empty_like(x), _calls(x)
+
+    def time_copy() -> float:
+        return seconds(lambda: [target.copy_(x) for _ in range(calls)], x.device) / calls
+
+    return [*_timed(labels, layers, x), Contender(labels | {"method": "copy"}, time_copy)]
+
+
+def _relu(labels: Row, x: Tensor) -> list[Contender]:
+    layers = {
+        "stock": _stock(x, nn.ReLU(inplace=True)),
+        "ABN": ABN(x.size(1), activation="relu", device=x.device),
     }
-    timers["copy"] = lambda: seconds(lambda: [copy.copy_(x) for _ in range(calls)], x.device)
-    return {name: time / calls for name, time in interleaved_medians(timers, rounds).items()}
+    return _timed(labels | {"activation": "relu"}, layers, x)
 
 
-def _original_layer(x: Tensor) -> nn.Module | None:
-    """The `inplace_abn` package's layer, if it is installed and takes such an input."""
+def _synced(labels: Row, x: Tensor) -> list[Contender]:
+    """InPlaceABN is there to show what the exchanges cost. nn.SyncBatchNorm needs a GPU."""
+    layers: dict[str, nn.Module] = {
+        kind.__name__: kind(x.size(1), device=x.device, inplace=True)
+        for kind in (InPlaceABNSync, InPlaceABN)
+    }
+    if not x.is_cpu:
+        norm = nn.SyncBatchNorm(x.size(1), device=x.device)
+        layers["stock"] = nn.Sequential(norm, nn.LeakyReLU(inplace=True))
+        ours, theirs = (layers[name](x.clone()).double() for name in ("InPlaceABNSync", "stock"))
+        labels = labels | {"output_difference": relative_error([ours], [theirs])}
+
+    def slowest(timer: Callable[[], float]) -> float:
+        # The reduction also makes the ranks start the next contender together.
+        taken = torch.tensor(timer(), device=x.device, dtype=torch.float64)
+        dist.all_reduce(taken, dist.ReduceOp.MAX)
+        return float(taken)
+
+    return [each._replace(timer=partial(slowest, each.timer)) for each in _timed(labels, layers, x)]
+
+
+def _compiled(layer: nn.Module) -> Any:
+    torch.compiler.reset()
+    return torch.compile(layer, dynamic=False)
+
+
+def _original_that_takes(x: Tensor) -> nn.Module | None:
+    """Returns the `inplace_abn` package's layer, if it is installed and supports this input."""
     try:
-        package: Any = importlib.import_module("inplace_abn")
-        layer: nn.Module = package.InPlaceABN(x.size(1)).to(x.device)
-        _time_layer(layer, x[:2], torch.ones_like(x[:2]), 1)
-    except (ImportError, RuntimeError):
+        layer = original_layer()(x.size(1)).to(x.device)
+        _time_layer(layer, x[:2], torch.ones_like(x[:2]))
+    except (InputError, RuntimeError):
         return None
-    return None if isinstance(layer, ABN) else layer  # compat.install() makes it ours
+    return layer
 
 
-def _time_layer(layer: nn.Module, source: Tensor, grad: Tensor, calls: int) -> float:
+def _calls(x: Tensor) -> int:
+    """Returns how many calls to time at once. One call on a tiny input is too short to time."""
+    return 100 if x.numel() <= 256 else 1 if x.is_cpu else _GPU_CALLS
+
+
+def _timed(labels: Row, layers: Mapping[str, nn.Module], x: Tensor) -> list[Contender]:
+    contenders, grads = [], {}
+    for method, layer in layers.items():
+        # Each layer gets its gradient in the memory format of its own output.
+        out = layer(x.detach().requires_grad_().clone())
+        if out.stride() not in grads:
+            grads[out.stride()] = torch.randn_like(out)
+        timer = partial(_time_layer, layer, x, grads[out.stride()])
+        contenders.append(Contender(labels | {"method": method}, timer))
+    return contenders
+
+
+def _time_layer(layer: nn.Module, source: Tensor, grad: Tensor) -> float:
+    calls = _calls(source)
     leaves = [source.detach().requires_grad_() for _ in range(calls)]
-    inputs = [leaf.clone() for leaf in leaves]  # stand for convolutions' outputs, and are not timed
-    # One peer writes over the gradient that it is given.
-    grads = [grad.clone() for _ in range(calls)]
+    # A layer may overwrite its input, and inplace_abn its gradient. These copies are not timed.
+    inputs, grads = [leaf.clone() for leaf in leaves], [grad.clone() for _ in leaves]
 
     def run() -> None:
         torch.autograd.grad([layer(x) for x in inputs], [*leaves, *layer.parameters()], grads)
 
-    return seconds(run, source.device)
+    return seconds(run, source.device) / calls
