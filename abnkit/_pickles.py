@@ -52,6 +52,11 @@ HOMES = {
     "ResNet": "lab.models.resnets:ResNet",
     "BasicBlock": "lab.models.resnets:BasicBlock",
     "Bottleneck": "lab.models.resnets:Bottleneck",
+    "WiderBlock": "lab.models.preactivation:WiderBlock",
+    "DenseLayer": "lab.models.preactivation:DenseLayer",
+    "DenseBlock": "lab.models.preactivation:DenseBlock",
+    "AtrousPyramid": "lab.models.deeplab:AtrousPyramid",
+    "DeepLab": "lab.models.deeplab:DeepLab",
 }
 _KEYS = {f"abnkit.{home}": key for key, home in HOMES.items()}
 _MARK = "abnkit name"

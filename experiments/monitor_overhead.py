@@ -13,8 +13,8 @@ from abnkit.cli.arguments import add_device_and_out, positive
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import seconds
-from abnkit.lab.workload.description import synthetic_step
 from abnkit.lab.workload.methods import apply_method
+from abnkit.lab.workload.parameters import workload_from
 from abnkit.memory.step import OPTIMIZERS
 from abnkit.reports import Row
 from abnkit.reports.report import text_table
@@ -26,7 +26,7 @@ EVERY = 3  # so that a short run has many samples
 def trainer(case: str, scaled: bool, device: torch.device):
     name, shape, method, optimizer_name = CASES[case]
     torch.manual_seed(0)
-    step = synthetic_step(name, device=device, shape=shape)
+    step = workload_from({"model": name, "device": device, "shape": shape}, synthetic=True).stock
     model = apply_method(step.model, method)
     optimizer = OPTIMIZERS[optimizer_name](model.parameters(), lr=1e-4)
     scaler = torch.amp.GradScaler(device.type, 64, enabled=scaled)

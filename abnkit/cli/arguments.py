@@ -16,8 +16,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
 def listed_names(given: Iterable[str]) -> list[str]:
-    """Commas separate them too."""
+    """Splits the given names at commas and spaces."""
     return [name for text in given for name in text.replace(",", " ").split() or [text]]
 
 
@@ -26,7 +32,7 @@ def flag_of(name: str) -> str:
 
 
 def add_flag(parser: Any, name: str, **form: Any) -> None:
-    """`--name`, and its other spelling if it has one. The help shows the singular."""
+    """Adds `--name`, and its plural or other spelling if it has one. The help shows only one."""
     shown, *hidden = [name, *other_spellings([name])][:: -1 if name.endswith("s") else 1]
     parser.add_argument(flag_of(shown), dest=name, **form)
     for other in hidden:
@@ -34,8 +40,8 @@ def add_flag(parser: Any, name: str, **form: Any) -> None:
         parser.add_argument(flag_of(other), dest=name, **form | unseen)
 
 
-def add_parameter(parser: argparse.ArgumentParser, parameter: Parameter) -> None:
-    """Values stay text here. `checked_arguments` reads them, as it does a sweep file's."""
+def add_parameter(parser: Any, parameter: Parameter) -> None:
+    """Adds a flag whose values stay text, to be checked in the same way as a sweep file's."""
     form: dict[str, Any] = {"metavar": "PATH" if parameter.kind is Path else None}
     if parameter.many:
         form |= {"action": "extend", "nargs": "+"}

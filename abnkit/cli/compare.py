@@ -3,13 +3,11 @@
 import argparse
 from functools import partial
 
-from abnkit.cli.arguments import add_flag, listed_names
+from abnkit.cli.arguments import add_flag, listed_names, natural
 from abnkit.cli.output import machine, print_written, shown_progress
 from abnkit.cli.workload import (
-    add_blocks_argument,
     add_memory_argument,
     add_workload_arguments,
-    natural,
     workload_from,
 )
 from abnkit.lab.common import naive_statistics, results
@@ -17,22 +15,21 @@ from abnkit.lab.common.parameters import one_of
 from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
 from abnkit.lab.compare.report import Comparison
 from abnkit.lab.workload.budgets import DEFAULT_BUDGETS
-from abnkit.lab.workload.description import DTYPES
 from abnkit.lab.workload.methods import METHODS
+from abnkit.lab.workload.steps import DTYPES
 from abnkit.reports.report import text_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With no --model: ResNet-50 with leaky ReLU, which every method can handle."
     add_workload_arguments(parser, batch=8, device="cpu")
-    add_blocks_argument(parser)
     add_memory_argument(parser)
     add = partial(add_flag, parser)
     add(
         "methods",
         nargs="+",
         metavar="NAME",
-        help=f"{', '.join(METHODS)} (default: all but compile)",
+        help=f"{', '.join(METHODS)} (default: all but compile and inplace_abn)",
     )
     add(
         "dtype",

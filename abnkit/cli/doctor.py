@@ -33,13 +33,13 @@ def run(options: argparse.Namespace) -> int:
         return _rebuild()
     for label, text in _setup():
         _show(label, text)
-    cards = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    passed = [_check_device(device) for device in (torch.device("cpu"), *cards)]
+    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    passed = [_check_device(device) for device in (torch.device("cpu"), *gpus)]
     return 0 if all(passed) else 1
 
 
 def _rebuild() -> int:
-    """One library's failure does not keep the others from being built."""
+    """Rebuilds every library, even if one of them fails."""
     failures = []
     for spec in _specs():
         try:

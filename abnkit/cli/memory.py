@@ -9,18 +9,18 @@ import torch
 from abnkit.cli.arguments import add_flag
 from abnkit.cli.output import print_written, shown_progress
 from abnkit.cli.workload import (
-    add_blocks_argument,
     add_memory_argument,
     add_workload_arguments,
     workload_from,
 )
 from abnkit.lab.common import results
-from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.errors import InputError, is_out_of_memory
 from abnkit.lab.common.parameters import one_of
-from abnkit.lab.compare.comparing import memory_limit, settings_of
+from abnkit.lab.compare.comparing import settings_of
+from abnkit.lab.compare.costs import memory_limit
 from abnkit.lab.workload.budgets import BUDGETED, DEFAULT_BUDGET, budget_for, method_label
-from abnkit.lab.workload.description import DTYPES, is_out_of_memory, precision_named, profile_step
 from abnkit.lab.workload.methods import METHODS
+from abnkit.lab.workload.steps import DTYPES, precision_named, profile_step
 from abnkit.memory.step import OPTIMIZERS, Precision
 from abnkit.precision import Policy
 from abnkit.reports import format_bytes
@@ -30,7 +30,6 @@ from abnkit.reports.report import text_table
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The default model is resnet50. The meta device computes and allocates nothing."
     add_workload_arguments(parser, batch=32, device="meta")
-    add_blocks_argument(parser)
     add_memory_argument(parser)
     add = partial(add_flag, parser)
     add("method", default="stock", metavar="NAME", help=f"{', '.join(METHODS)} (default: stock)")

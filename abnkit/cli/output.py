@@ -1,4 +1,4 @@
-"""What the commands print beside their reports: files, machine and progress."""
+"""Prints the progress of a command, the machine that it ran on and the files that it wrote."""
 
 import sys
 import time
@@ -23,7 +23,7 @@ def machine(environment: dict[str, Any]) -> str:
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    """A bar on a terminal, and a line for each step in a log."""
+    """Shows a progress bar on a terminal, and otherwise prints a line for each update."""
     if not sys.stderr.isatty():
         started = time.monotonic()
         yield lambda doing, share: print(

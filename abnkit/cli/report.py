@@ -7,6 +7,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="what `abnkit sweep` wrote to")
     parser.add_argument("--out", type=Path, metavar="OTHER", help="where to write (default: DIR)")
+    parser.add_argument("--digits", metavar="N", help="after the decimal point, in the tables")
     parser.add_argument(
         "--all", action="store_true", help="add stored results that are no longer in the grid"
     )
@@ -17,6 +18,6 @@ def run(options: argparse.Namespace) -> int:
 
     report = read_sweep(options.folder, everything=options.all)
     print(report)
-    for path in report.save(options.out):
+    for path in report.save(options.out, digits=options.digits):
         print("Wrote", path)
     return 0

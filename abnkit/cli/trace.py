@@ -1,7 +1,8 @@
 """Find the first overflow or dtype mismatch in a step of your own model."""
 
 import argparse
-from dataclasses import replace
+import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import torch
 
 from abnkit.cli.arguments import add_flag, flag_of, listed_names, positive
 from abnkit.cli.output import print_written
-from abnkit.cli.workload import add_workload_arguments, positive_number, workload_from
+from abnkit.cli.workload import add_workload_arguments, workload_from
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import seeded
 from abnkit.lab.common.parameters import DTYPES, one_of
 from abnkit.lab.studies.traces import DEFAULT_LOSS_SCALE, trace_steps
 from abnkit.lab.workload import Workload
+from abnkit.lab.workload.parameters import workload_parameters
 from abnkit.precision import Policy, PrecisionReport
 from abnkit.precision.monitor.bundles import BundleError, load_bundle, trace_bundle
 
@@ -51,20 +53,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--loss-scale",
-        type=positive_number,
+        type=_positive_number,
         help="default: 65536, or less if O0 shows that it overflows",
     )
     add("--optimizer", default="sgd", help="sgd (default) or adam")
     add("--steps", type=positive, default=1, help="default: 1")
 
 
+def _positive_number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+    return float(text)
+
+
 def run(options: argparse.Namespace) -> int:
-    workload = replace(workload_from(options), seed=None)
+    workload = workload_from(options)
     device = torch.device(workload.device)
     trace = _trace_policies if options.bundle is None else _trace_bundle
     reports = trace(workload, device, options)
     print()
-    print_written(_save(reports, device, options))
+    print_written(_save(reports, workload, options))
     return 0
 
 
@@ -74,7 +82,7 @@ def _trace_bundle(
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     for name in _SET_BY_A_BUNDLE:
-        if getattr(options, name) != parser.get_default(name):
+        if vars(options).get(name, default := parser.get_default(name)) != default:
             raise InputError(f"{flag_of(name)} cannot be combined with --bundle, which has its own")
     try:
         bundle = load_bundle(options.bundle)
@@ -93,7 +101,7 @@ def _trace_policies(
     levels = {one_of("policy", level, known) for level in listed_names(options.policy)}
     dtype = DTYPES[one_of("dtype", options.dtype, ("float16", "bfloat16"))]
     optimizer = one_of("optimizer", options.optimizer, ("sgd", "adam"))
-    with seeded(options.seed, device):
+    with seeded(workload.seed or 0, device):
         shape = workload.stock.shape  # builds it, under the seed
     results.prepare_folder(options.out)
 
@@ -101,7 +109,7 @@ def _trace_policies(
     reports, scale = {}, options.loss_scale or DEFAULT_LOSS_SCALE
     for level in sorted(levels, key=known.index):
         policy = None if level == _AS_BUILT else Policy(level, dtype)
-        with seeded(options.seed, device):
+        with seeded(workload.seed or 0, device):
             report = reports[level] = trace_steps(
                 workload,
                 policy,
@@ -118,16 +126,15 @@ def _trace_policies(
 
 
 def _save(
-    reports: dict[str, PrecisionReport], device: torch.device, options: argparse.Namespace
+    reports: dict[str, PrecisionReport], workload: Workload, options: argparse.Namespace
 ) -> list[Path]:
-    settings = {
-        name: value if isinstance(value, list | tuple | int | float | None) else str(value)
-        for name, value in vars(options).items()
-        if name not in ("out", "run", "workload_defaults")
-    }
+    fields = asdict(workload) | {"resolution": workload.size}
+    settings = vars(options) | {name: fields[name] for name in workload_parameters(True)}
+    for name in ("out", "run", "workload_defaults"):
+        settings.pop(name, None)
     content: dict[str, Any] = {
         "settings": settings,
-        "environment": results.environment(device),
+        "environment": results.environment(torch.device(workload.device)),
         "traces": {
             level: {
                 "findings": [finding.row() for finding in report.findings],

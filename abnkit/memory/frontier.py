@@ -1,4 +1,4 @@
-"""What `plan_memory` returns."""
+"""The report that `plan_memory` returns."""
 
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ class FrontierPoint:
 
 @dataclass(frozen=True)
 class Frontier(Report):
-    """From the highest peak to the least. Bytes and seconds are the planner's estimates."""
+    """The budgets that a model can meet, from the largest down, by the planner's estimates."""
 
     model: str
     device: str

@@ -2,45 +2,49 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from abnkit.memory.timeline import Moment
-from abnkit.reports import format_bytes
 from abnkit.reports.figures import as_text, look_of, new_figure
-
-if TYPE_CHECKING:
-    from abnkit.memory.report import MemoryReport
+from abnkit.reports.report import byte_unit, format_bytes
 
 _INK = "#332288"
 _SPANS = {"forward": (0.0, 1.0), "backward": (1.0, 2.0), "optimizer": (2.0, 2.25)}
 
 
-def byte_unit(largest: float) -> tuple[str, int]:
-    units = (("GiB", 2**30), ("MiB", 2**20))
-    return next((unit for unit in units if largest >= 2 * unit[1]), ("KiB", 2**10))
+class Profiled(Protocol):
+    """The part of a `MemoryReport` that a timeline is drawn from."""
+
+    @property
+    def timeline(self) -> Sequence[Moment]: ...
 
 
-def memory_figure(report: "MemoryReport") -> Figure:
+def memory_figure(
+    title: str,
+    timeline: Sequence[Moment],
+    resident_bytes: int,
+    layers: Mapping[str, int],
+    ops: Mapping[str, int],
+) -> Figure:
+    """`resident_bytes` are those of the parameters and the optimizer's state."""
     figure = new_figure(9, 6.4)
     grid = figure.add_gridspec(2, 1, height_ratios=(1.15, 1))
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    _draw_timeline(top.add_subplot(), report)
-    layers = {layer.name or "(model)": layer.saved_bytes for layer in report.largest_layers()}
-    ops = {op.name: op.saved_bytes for op in report.ops[:10]}
+    _draw_timeline(top.add_subplot(), timeline, resident_bytes)
     _draw_bars(bottom.add_subplot(1, 2, 1), "Largest layers", layers)
     _draw_bars(bottom.add_subplot(1, 2, 2), "By op", ops)
-    figure.suptitle(as_text(report.title()))
+    figure.suptitle(as_text(title))
     return figure
 
 
-def timelines_figure(reports: Mapping[str, "MemoryReport"]) -> Figure:
-    """The activation memory of several methods, with their passes lined up."""
+def timelines_figure(reports: Mapping[str, Profiled]) -> Figure:
+    """Draws the activation memory of several methods, with their passes lined up."""
     figure = new_figure(8, 3.8)
     axes = figure.add_subplot()
-    unit, scale = byte_unit(max(report.peak_bytes for report in reports.values()))
+    unit, scale = byte_unit(max(m.activation_bytes for r in reports.values() for m in r.timeline))
     for index, (name, report) in enumerate(reports.items()):
         moments = [moment for moment in report.timeline if moment.phase != "optimizer"]
         times, sizes = _times(moments), [moment.activation_bytes / scale for moment in moments]
@@ -71,15 +75,13 @@ def _mark_phases(axes: Axes, phases: Collection[str]) -> None:
     axes.set(xlabel="allocations, in order", xlim=(0, max(end for _, end in spans.values())))
 
 
-def _draw_timeline(axes: Axes, report: "MemoryReport") -> None:
-    unit, scale = byte_unit(report.total_peak_bytes)
-    moments = report.timeline
+def _draw_timeline(axes: Axes, moments: Sequence[Moment], resident_bytes: int) -> None:
     bands = {
-        "parameters, optimizer state": [report.parameter_bytes + report.optimizer_bytes]
-        * len(moments),
+        "parameters, optimizer state": [resident_bytes] * len(moments),
         "gradients, optimizer's temporaries": [m.gradient_bytes + m.update_bytes for m in moments],
         "activations": [m.activation_bytes for m in moments],
     }
+    unit, scale = byte_unit(max(map(sum, zip(*bands.values(), strict=True))))
     sizes = ([size / scale for size in band] for band in bands.values())
     colours = ("#dddddd", "#cc79a7", _INK)
     times = _times(moments)

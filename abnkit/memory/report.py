@@ -1,4 +1,4 @@
-"""What `profile_memory` returns."""
+"""The report that `profile_memory` returns."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
@@ -56,11 +56,11 @@ class MemoryReport(Report):
 
     @property
     def total_peak_bytes(self) -> int:
-        """With parameters, their gradients, and the optimizer's state and temporaries."""
+        """The peak with parameters, gradients, and the optimizer's state and temporaries."""
         return max(map(self._total, self.timeline))
 
     def largest_batch(self, memory: int | float | str, *, batch: int | None = None) -> int:
-        """The largest batch whose step fits `memory`, in bytes or as "16GiB"; 0 if none does.
+        """Returns the largest batch that fits `memory`, in bytes or as "16GiB"; 0 if none does.
 
         Activations are taken to grow in proportion to the batch. Pass the profiled `batch` if it
         was not the first dimension of the first input.
@@ -117,7 +117,10 @@ class MemoryReport(Report):
     def plot(self) -> "Figure":
         from abnkit.memory.plots import memory_figure
 
-        return memory_figure(self)
+        layers = {layer.name or "(model)": layer.saved_bytes for layer in self.largest_layers()}
+        ops = {op.name: op.saved_bytes for op in self.ops[:_SHOWN]}
+        resident = self.parameter_bytes + self.optimizer_bytes
+        return memory_figure(self.title(), self.timeline, resident, layers, ops)
 
     def _share(self, size: int) -> str:
         return f"{size / self.saved_bytes:.1%}"

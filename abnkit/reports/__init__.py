@@ -1,4 +1,4 @@
-"""What every report shares: a table for the terminal and for Jupyter, and one look for figures."""
+"""The tables and figure styles that every report shares."""
 
 from abnkit.reports.report import Report, Row, format_bytes
 

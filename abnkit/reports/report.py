@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]  # of str, int, float, bool and None
 
+_BYTE_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+
 
 class Report(ABC):
     """Prints as a table, shows in Jupyter, draws itself and turns into plain rows."""
@@ -20,17 +22,17 @@ class Report(ABC):
 
     @abstractmethod
     def rows(self) -> list[Row]:
-        """The figures as plain values, in bytes and seconds, for CSV or a data frame."""
+        """Returns plain values, in bytes and seconds, for a CSV file or a data frame."""
 
     @abstractmethod
     def plot(self) -> "Figure": ...
 
     def shown_rows(self) -> list[Row]:
-        """The rows for people to read, where a report would shorten or format them."""
+        """Returns the rows to print, which a report may shorten or format."""
         return self.rows()
 
     def notes(self) -> list[str]:
-        """Sentences under the table."""
+        """Returns the sentences to print under the table."""
         return []
 
     def __str__(self) -> str:
@@ -53,8 +55,13 @@ def grouped(rows: Iterable[Row], columns: Sequence[str]) -> dict[tuple[Any, ...]
     return groups
 
 
+def byte_unit(largest: float) -> tuple[str, int]:
+    """Returns the name and size of the unit for an axis that reaches `largest` bytes."""
+    return next((unit for unit in _BYTE_UNITS if largest >= 2 * unit[1]), ("bytes", 1))
+
+
 def format_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+    for unit, size in _BYTE_UNITS:
         if abs(count) >= size:
             return f"{count / size:.4g} {unit}"
     return f"{count:.0f} B"

@@ -10,7 +10,7 @@ from torch import nn
 from abnkit.cli import main
 from abnkit.cli.workload import add_workload_arguments, workload_from
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.compare.comparing import measure_memory
+from abnkit.lab.compare.costs import measure_memory
 from abnkit.lab.studies import inversion, policies
 from abnkit.lab.workload.arguments import model_keywords, read_model_args
 from tests.lab.sweeps.helpers import cells_of
@@ -129,7 +129,7 @@ def test_refusals(arguments, message, tmp_path, capsys):
 
 
 def test_a_detector_in_the_studies():
-    two, six = (measure_memory(**DETECTOR, batch=n, resolution=32).rows()[0] for n in (2, 6))
+    two, six = (measure_memory(**DETECTOR, batch=n, resolution=32) for n in (2, 6))
     assert six["held_bytes"] == pytest.approx(3 * two["held_bytes"], rel=0.01)
     assert six["largest_batch"] == pytest.approx(two["largest_batch"], rel=0.01)
     report = policies.run(**DETECTOR, batch=3, policy="O0", method="stock", cudnn=True, steps=2)

@@ -15,9 +15,8 @@ from abnkit.lab.common import results
 from abnkit.lab.common.torchrun import process_group
 from abnkit.reports.report import grouped
 
-PASSES = (
-    8  # A large tensor is read or written 3 times in forward and 5 in backward. A copy makes 2.
-)
+# A large tensor is read or written 3 times in forward and 5 in backward. A copy makes 2 passes.
+PASSES = 8
 
 
 def targets(rows):

@@ -48,9 +48,7 @@ def test_only_the_first_rank_reports_the_sync_benchmark(tmp_path):
     assert output.count("Wrote") == 1
 
 
-@pytest.mark.parametrize(
-    ("ranks", "message"), [(None, "with torchrun"), ("999", "a card for each")]
-)
+@pytest.mark.parametrize(("ranks", "message"), [(None, "with torchrun"), ("999", "a GPU for each")])
 def test_a_wrong_start_is_explained(monkeypatch, ranks, message):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     if ranks:

@@ -136,7 +136,7 @@ def _step(
         optimizer.zero_grad()
 
 
-def _time(step: Callable[[], None], device: torch.device) -> float:
+def _time(step: Callable[[], object], device: torch.device) -> float:
     count = 1 if device.type == "cpu" else _GPU_STEPS
     return seconds(lambda: [step() for _ in range(count)], device) / count
 

@@ -1,1 +1,1 @@
-"""What every part of the lab uses: errors, parameters, timing, result files and ranks."""
+"""The errors, parameters, timers, result files and processes that the whole lab uses."""

@@ -1,4 +1,4 @@
-"""Ways of measuring that the studies share."""
+"""Timers, seeding and error measures that the studies share."""
 
 import math
 import statistics
@@ -24,11 +24,11 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def relative_error(values: Iterable[Tensor], exact: Iterable[Tensor]) -> float:
-    """Relative L2 error, with all the tensors taken as one vector."""
+    """Returns the relative L2 error, with all the tensors taken as one vector."""
     error = size = 0.0
-    for value, truth in zip(values, exact, strict=True):
-        error += float((value.detach().to(truth) - truth.detach()).square().sum())
-        size += float(truth.detach().square().sum())
+    for value, expected in zip(values, exact, strict=True):
+        error += float((value.detach().to(expected) - expected.detach()).square().sum())
+        size += float(expected.detach().square().sum())
     return math.sqrt(error / size) if size else (0.0 if error == 0 else math.inf)
 
 
@@ -47,7 +47,10 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
 def interleaved_medians(
     timers: Mapping[str, Callable[[], float]], rounds: int, progress: Progress = no_progress
 ) -> dict[str, float]:
-    """Takes turns, so that a noisy machine slows all alike. An extra first round warms up."""
+    """Returns each timer's median. They take turns, so that a noisy machine slows all alike.
+
+    An extra first round warms up, and is not counted.
+    """
     times: dict[str, list[float]] = {name: [] for name in timers}
     for turn in range(rounds + 1):
         progress("timing", turn / (rounds + 1))

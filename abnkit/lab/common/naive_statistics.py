@@ -1,4 +1,4 @@
-"""The mean and variance of half a million fp16 values, done naively and by abnkit."""
+"""Computes the mean and variance of half a million float16 values, naively and with abnkit."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class MeanAndVariance:
 
 
 def sum_over_size(device: torch.device) -> list[MeanAndVariance]:
-    """The values are drawn with mean 3 and deviation 1."""
+    """Returns each method's statistics of normal values with mean 3 and deviation 1."""
     generator = torch.Generator().manual_seed(0)
     x = (torch.randn(SHAPE, generator=generator) + 3).to(device, torch.float16)
     naive_mean = x.sum() / COUNT

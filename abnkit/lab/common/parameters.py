@@ -1,4 +1,4 @@
-"""Reads a `run` function's signature, and turns text, TOML or Python values into its arguments.
+"""Reads a function's or dataclass's signature, and turns text or TOML values into its arguments.
 
 A parameter is a str, int, float, bool, Path or Literal, a `tuple[..., ...]` of one of those, or
 any of them `| None`. `Annotated` may add a `Range` for a number, a `Reader`, and a string of help.
@@ -8,7 +8,6 @@ import difflib
 import functools
 import inspect
 import math
-import numbers
 import os
 import pkgutil
 import re
@@ -34,10 +33,7 @@ _SYNONYMS = {
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),
 }
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
-# Commands and studies have spelt these either way, so each takes the other spelling too.
+# Users may write each of these names in either way.
 _OTHER_SPELLINGS = {"resolution": "size"} | {
     name: other
     for pair in (("dtype", "dtypes"), ("method", "methods"), ("policy", "policies"))
@@ -62,6 +58,9 @@ class Range:
     def __str__(self) -> str:
         low, high = (f"{end:,}" for end in (self.low, self.high))
         return f"at least {low}" if self.high == math.inf else f"from {low} to {high}"
+
+
+Count = Annotated[int, Range(1)]
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Parameter:
         return self.default is inspect.Parameter.empty
 
     def convert(self, value: object) -> Any:
-        """The argument that `value` means. A tuple may come as one value or as `"a,b"`."""
+        """Returns the argument that `value` means. A tuple may come as one value or as `"a,b"`."""
         if self.optional and (value is None or (isinstance(value, str) and _fold(value) == "none")):
             return None
         if self.reader is not None:
@@ -125,49 +124,64 @@ class Parameter:
 
 
 def as_list(value: object) -> list[Any]:
-    """One value stands for a list of one."""
+    """Returns the items of `value`, or a list of it alone if it is a single value."""
     listed = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return list(value) if listed else [value]  # type: ignore[call-overload]
 
 
 def other_spellings(names: Iterable[str]) -> dict[str, str]:
-    """Each further spelling that is not taken, with the name that it stands for."""
+    """Maps each alternative spelling to its name, unless the spelling is a name itself."""
     names = list(names)
     others = {_OTHER_SPELLINGS[name]: name for name in names if name in _OTHER_SPELLINGS}
     return {other: name for other, name in others.items() if other not in names}
 
 
 def own_name(what: str, key: object, names: Iterable[str]) -> str:
-    """As `one_of`, for the name of a parameter or a column, in either of its spellings."""
+    """Returns the parameter or column that `key` names, in either of its spellings."""
     names = list(names)
     return other_spellings(names).get(_fold(key)) or one_of(what, key, names)
 
 
 def parameters_of(run: Callable[..., Any]) -> dict[str, Parameter]:
-    """Every parameter but `progress`, in the signature's order."""
+    """Returns every parameter but `progress`, in the signature's order."""
     listed = {n: p for n, p in inspect.signature(run).parameters.items() if n != "progress"}
+    return parameters_in(listed, getattr(inspect.unwrap(run), "__globals__", {}))
+
+
+def parameters_in(
+    listed: Mapping[str, inspect.Parameter], namespace: dict[str, Any] | None = None
+) -> dict[str, Parameter]:
     # Only these annotations are evaluated: the others may name types that were never imported.
     holder = types.SimpleNamespace(__annotations__={n: p.annotation for n, p in listed.items()})
-    hints = typing.get_type_hints(holder, inspect.unwrap(run).__globals__, include_extras=True)
+    hints = typing.get_type_hints(holder, namespace or {}, include_extras=True)
     return {name: _parameter(name, p.default, hints[name]) for name, p in listed.items()}
 
 
-def checked_arguments(run: Callable[..., Any], values: Mapping[str, object]) -> dict[str, Any]:
-    """`values` under the parameters' own names and types. Defaults are not added."""
-    parameters = parameters_of(run)
-    arguments: dict[str, Any] = {}
-    for key, value in values.items():
-        name = own_name("parameter", key, parameters)
-        if name in arguments:
+def named(table: object, valid: Iterable[str], what: str = "key") -> dict[str, Any]:
+    """Returns a table's entries under the valid names that its keys spell."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"expected a table of keys and values, got {table!r}")
+    entries: dict[str, Any] = {}
+    for key, value in table.items():
+        name = own_name(what, re.sub(r"\s+", "_", str(key).strip()), valid)
+        if name in entries:
             raise InputError(f"{name} is given twice")
-        arguments[name] = parameters[name].convert(value)
+        entries[name] = value
+    return entries
+
+
+def checked_arguments(run: Callable[..., Any], values: object) -> dict[str, Any]:
+    """Returns the values under the parameters' own names and types. It adds no defaults."""
+    parameters = parameters_of(run)
+    given = named(values, parameters, "parameter")
+    arguments = {name: parameters[name].convert(value) for name, value in given.items()}
     if missing := [n for n, p in parameters.items() if p.required and n not in arguments]:
         raise InputError(f"{' and '.join(missing)} must be given")
     return arguments
 
 
 def checked(run: Run) -> Run:
-    """Decorates a `run`, so that a call from Python is read and checked as a command line is."""
+    """Makes a study check its arguments from Python in the same way as those from flags."""
 
     @functools.wraps(run)
     def checked_run(**values: Any) -> Any:
@@ -180,7 +194,7 @@ def checked(run: Run) -> Run:
 def one_of(
     what: str, value: object, valid: Iterable[Choice], *, exact: bool = False, otherwise: str = ""
 ) -> Choice:
-    """The valid name that `value` spells: unless `exact`, in any case and with `-` or `_`."""
+    """Returns the valid name that `value` spells. Unless `exact`, case and `-` or `_` are free."""
     fold, cutoff = (str, 0.6) if exact else (_fold, 0.5)
     by_spelling = {fold(choice): choice for choice in valid}
     if fold(value) in by_spelling:
@@ -194,7 +208,7 @@ def one_of(
 
 
 def load_object(name: str, what: str) -> Any:
-    """What `package.module:name` names. An error calls it `what`."""
+    """Imports `package.module:name`. An error message calls the object `what`."""
     module, _, attribute = name.rpartition(":")
     module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
     try:
@@ -205,15 +219,15 @@ def load_object(name: str, what: str) -> Any:
 
 def checked_device(value: object) -> str:
     name = str(value).strip().lower()
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name != "cpu" and ("cuda:0" if name == "cuda" else name) not in cards:
-        raise InputError(f"device {name!r} is not available; there is {', '.join(['cpu', *cards])}")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name != "cpu" and ("cuda:0" if name == "cuda" else name) not in gpus:
+        raise InputError(f"device {name!r} is not available; there is {', '.join(['cpu', *gpus])}")
     return name
 
 
 def _parameter(name: str, default: object, hint: Any) -> Parameter:
     parameter = _described(Parameter(name, default), hint)
-    if parameter.kind not in _EXPECTED:
+    if parameter.kind not in _EXPECTED and parameter.reader is None:
         raise TypeError(f"the parameter {name} has a type that text cannot give: {hint}")
     if name in ("dtype", "dtypes") and not parameter.choices:
         return replace(parameter, choices=tuple(DTYPES))
@@ -247,24 +261,26 @@ def _described(parameter: Parameter, hint: Any) -> Parameter:
     return replace(parameter, kind=hint)
 
 
+@functools.cache
+def _validator(kind: type) -> Callable[[object], Any]:
+    from pydantic import ConfigDict, TypeAdapter  # `abnkit bench` runs without it
+
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python
+
+
 def _read(kind: type, value: object) -> Any:
-    """None if `value` cannot mean a `kind`."""
-    if kind is bool:
-        return _TRUTHS.get(_fold(value))
-    if kind is Path:
-        given = isinstance(value, str | os.PathLike) and str(value).strip()
-        return Path(os.path.expanduser(given)) if given else None
-    if kind is str:
-        return value.strip() if isinstance(value, str) else None
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+    """Returns `value` as a `kind`, or None if it cannot mean one."""
+    if isinstance(value, str):
+        value = value.strip()
+        if kind is Path and not value:
+            return None
+        if kind is int and "e" in value.lower():  # as in 1e6
+            value = _read(float, value)
+    if isinstance(value, bool) and kind is not bool:
         return None
-    if kind is int and isinstance(value, str | numbers.Integral):
-        with suppress(ValueError):
-            return int(value)  # without a float between, which would round a large one
-    with suppress(ValueError, OverflowError):
-        number = float(value)
-        if math.isfinite(number) and (kind is float or number.is_integer()):
-            return kind(number)
+    with suppress(ValueError):
+        result = _validator(kind)(value)
+        return Path(os.path.expanduser(result)) if kind is Path else result
     return None
 
 

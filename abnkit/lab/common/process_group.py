@@ -16,10 +16,10 @@ import torch.distributed as dist
 
 @contextmanager
 def default_process_group(backend: str, **options: Any) -> Iterator[None]:
-    """No DistributedDataParallel may outlive the block. `options` are `init_process_group`'s."""
-    # Its default arguments hold the group of the moment it is imported, and a sync layer or an
-    # optimizer would import it later. Not in `import abnkit`: a script that keeps its model past
-    # `destroy_process_group` could then hang.
+    """Runs the block in a process group. No DistributedDataParallel may outlive the block."""
+    # This module's default arguments keep alive the group that exists when it is imported, and a
+    # sync layer or an optimizer would import it later. `import abnkit` must not do this, because a
+    # script that keeps its model past `destroy_process_group` could then hang.
     importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(backend, **options)
     yield  # after an error the group stays, because the traceback may hold a model

@@ -44,7 +44,7 @@ def _convolves_in_tf32() -> bool:
 
 
 def prepare_folder(folder: Path) -> None:
-    """Fails before a long run, rather than after it."""
+    """Creates the folder and tests writing to it, so that a long run does not fail at its end."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -80,7 +80,7 @@ def save_report(
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no inf or NaN, so they become the strings that `float` reads back."""
+    """Replaces inf and NaN, which JSON lacks, by the strings that `float` reads back."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

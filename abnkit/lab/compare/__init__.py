@@ -1,4 +1,4 @@
-"""Ways of saving memory side by side, as in `abnkit compare`."""
+"""Compares the ways of saving memory, for `abnkit compare` and for sweeps."""
 
 from abnkit.lab.compare.comparing import compare
 

@@ -1,56 +1,35 @@
-"""Training steps of one model under each way of saving memory, side by side."""
+"""Measures training steps of one model with each way of saving memory."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import torch
 
 from abnkit.lab.common import naive_statistics, results
-from abnkit.lab.common.errors import InputError, first_line
+from abnkit.lab.common.errors import InputError, first_line, is_out_of_memory
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.common.parameters import one_of
+from abnkit.lab.compare.costs import memory_columns, memory_limit
 from abnkit.lab.compare.gradient_error import GradientCheck
-from abnkit.lab.compare.measurement import MethodReport
-from abnkit.lab.compare.report import Comparison, Measurement
-from abnkit.lab.workload.arguments import (
-    BlockNames,
-    Count,
-    Inputs,
-    Loss,
-    Model,
-    ModelArgs,
-    Shape,
-    Weights,
-)
+from abnkit.lab.compare.measurement import Measurement
+from abnkit.lab.compare.report import Comparison
+from abnkit.lab.workload import Workload
 from abnkit.lab.workload.budgets import (
     BUDGETED,
     DEFAULT_BUDGET,
     DEFAULT_BUDGETS,
-    MethodBudget,
     budget_for,
     read_budget,
 )
-from abnkit.lab.workload.description import (
-    DEFAULT_BATCH,
-    DTYPES,
-    Workload,
-    is_out_of_memory,
-    precision_named,
-    profile_step,
-    study_workload,
-    trainer,
-)
 from abnkit.lab.workload.methods import METHODS
+from abnkit.lab.workload.steps import DTYPES, precision_named, profile_step, trainer
 from abnkit.memory.step import Step
-from abnkit.remat.sizes import parse_size
 
-DEFAULT_METHODS = tuple(method for method in METHODS if method != "compile")
+DEFAULT_METHODS = tuple(method for method in METHODS if method not in ("compile", "inplace_abn"))
 
-Dtype = Literal["float32", "float16", "bfloat16"]
 Budgets = Sequence[float | str]
 
 
@@ -64,10 +43,10 @@ def compare(
     memory: int | str | None = None,
     progress: Progress = no_progress,
 ) -> Comparison:
-    """Stock layers are always measured. With `steps=0` nothing is timed; on meta, only bytes.
+    """Measures stock layers and each method. With `steps=0`, or on meta, nothing is timed.
 
-    `budgets` are for `planned` and `compile`, of which the latter takes only the shares. A dict
-    gives each its own.
+    `budgets` are for `planned` and `compile`, but `compile` takes only those that are shares. A
+    dict gives each method its own budgets.
     """
     methods = list(dict.fromkeys(one_of("method", name, METHODS) for name in ("stock", *methods)))
     dtypes = list(dict.fromkeys(one_of("dtype", name, DTYPES) for name in dtypes))
@@ -115,26 +94,10 @@ def _with_budgets(
     return list(dict.fromkeys(cases))
 
 
-def memory_limit(memory: int | str | None, device: str) -> int:
-    """By default a GPU's own memory, and elsewhere 16 GiB."""
-    if memory is None and torch.device(device).type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    try:
-        return parse_size("16GiB" if memory is None else memory)
-    except ValueError as error:
-        raise InputError(str(error)) from None
-
-
 def settings_of(workload: Workload) -> dict[str, Any]:
     settings = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(workload).items()}
-    for name in (
-        "synthetic",
-        "input_scale",
-        "inputs",
-        "loss",
-        "model_args",
-        "blocks",
-    ):  # where used
+    optional = "synthetic input_scale input_gradient inputs loss model_args blocks"
+    for name in optional.split():
         if settings[name] == getattr(Workload, name):
             del settings[name]
     used = {"batch": workload.samples, "size": workload.resolution}
@@ -148,7 +111,7 @@ class _Trial:
 
     @contextmanager
     def attempt(self, doing: str) -> Iterator[None]:
-        """One method's failure is a result. Only a model that cannot run at all ends the run."""
+        """Records an error in the method's row. Only a model that cannot run at all raises."""
         try:
             yield
         except Exception as error:
@@ -175,7 +138,7 @@ def _run_trials(
             budget = DEFAULT_BUDGET if row.budget is None else row.budget
             step = workload.step(row.method, precision_named(row.dtype), budget)
             row = replace(row, wrapped=workload.wrapped_by(row.method))
-            trial.row, trial.step = replace(row, **_memory_columns(step, limit)), step
+            trial.row, trial.step = replace(row, **memory_columns(profile_step(step), limit)), step
         if computes and trial.step is not None:
             progress(f"{row.label}: gradients against float64", share * (index + 0.4) / len(trials))
             with trial.attempt("gradients not checked"):
@@ -203,118 +166,3 @@ def _time(trials: list[_Trial], steps: int, progress: Progress) -> None:
     for trial in trials:
         if trial.step is not None:
             trial.row = replace(trial.row, step_seconds=times[trial.row.label])
-
-
-def _memory_columns(step: Step, limit: int) -> dict[str, Any]:
-    report = profile_step(step)
-    return {
-        "held_bytes": report.saved_bytes,
-        "peak_bytes": report.peak_bytes,
-        "allocator_peak_bytes": report.allocator_peak_bytes,
-        "total_peak_bytes": report.total_peak_bytes,
-        "largest_batch": report.largest_batch(limit),
-    }
-
-
-def measure_memory(
-    *,
-    model: Model = "resnet50",
-    model_args: ModelArgs = (),
-    weights: Weights = None,
-    activation: Annotated[str | None, "replaces the model's ReLUs"] = None,
-    method: str = "stock",
-    dtype: Dtype = "float32",
-    batch: Count | None = DEFAULT_BATCH,
-    resolution: Count = 224,
-    shape: Shape = (),
-    inputs: Inputs = None,
-    loss: Loss = None,
-    channels_last: bool = False,
-    budget: MethodBudget = DEFAULT_BUDGET,
-    blocks: BlockNames = (),
-    memory: Annotated[str | None, "for the largest batch: the GPU's, or 16GiB"] = None,
-    seed: int = 0,
-    device: Annotated[str, "cpu, cuda or meta"] = "cpu",
-) -> MethodReport:
-    """The bytes of one training step with SGD."""
-    limit = memory_limit(memory, device)
-    workload = study_workload(
-        model,
-        model_args=model_args,
-        weights=weights,
-        activation=activation,
-        batch=batch,
-        resolution=resolution,
-        shape=shape,
-        inputs=inputs,
-        loss=loss,
-        blocks=tuple(blocks),
-        channels_last=channels_last,
-        seed=seed,
-        device=device,
-    )
-    step = workload.step(method, precision_named(one_of("dtype", dtype, DTYPES)), budget)
-    with workload.explaining_failures():
-        return _method_report(workload, method, _memory_columns(step, limit))
-
-
-def measure_speed(
-    *,
-    model: Model = "resnet50",
-    model_args: ModelArgs = (),
-    weights: Weights = None,
-    activation: Annotated[str | None, "replaces the model's ReLUs"] = None,
-    method: str = "stock",
-    dtype: Dtype = "float32",
-    batch: Count | None = DEFAULT_BATCH,
-    resolution: Count = 224,
-    shape: Shape = (),
-    inputs: Inputs = None,
-    loss: Loss = None,
-    channels_last: bool = False,
-    budget: MethodBudget = DEFAULT_BUDGET,
-    blocks: BlockNames = (),
-    steps: Annotated[Count, "to time, after one to warm up"] = 5,
-    seed: int = 0,
-    device: Annotated[str, "cpu or cuda"] = "cpu",
-    progress: Progress = no_progress,
-) -> MethodReport:
-    """The time of one training step with SGD, taken in turns with stock layers if those fit."""
-    if device == "meta" or steps < 1:
-        raise InputError("timing needs a real device and at least one step")
-    workload = study_workload(
-        model,
-        model_args=model_args,
-        weights=weights,
-        activation=activation,
-        batch=batch,
-        resolution=resolution,
-        shape=shape,
-        inputs=inputs,
-        loss=loss,
-        blocks=tuple(blocks),
-        channels_last=channels_last,
-        seed=seed,
-        device=device,
-    )
-    precision = precision_named(one_of("dtype", dtype, DTYPES))
-    trainers = {name: trainer(workload.step(name, precision, budget)) for name in {method, "stock"}}
-    with workload.explaining_failures():
-        trainers[method]()
-    try:
-        trainers["stock"]()
-    except torch.OutOfMemoryError:
-        del trainers["stock"]
-    timers = {name: partial(seconds, run, torch.device(device)) for name, run in trainers.items()}
-    times = interleaved_medians(timers, steps, progress)
-    columns = {
-        "step_seconds": times[method],
-        "samples_per_second": workload.samples / times[method],
-        "time_ratio": times[method] / times["stock"] if "stock" in times else None,
-    }
-    return _method_report(workload, method, columns)
-
-
-def _method_report(workload: Workload, method: str, columns: dict[str, Any]) -> MethodReport:
-    wrapped = {"wrapped": text} if (text := workload.wrapped_by(method)) else {}
-    return MethodReport(workload.describe(), method, columns | wrapped)

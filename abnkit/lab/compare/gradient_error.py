@@ -1,4 +1,4 @@
-"""The error of a model's gradient against float64, on the same side of every kink.
+"""Measures a gradient's error against float64, on the same side of every ReLU's kink.
 
 Rounding puts a few values on the other side of a ReLU's kink, or changes a max pool's winner.
 Either gradient is right there, but in a fresh ResNet-50 those few differences come to several
@@ -17,7 +17,7 @@ from abnkit.lab.common.measure import relative_error
 from abnkit.lab.compare.branches import Branches, Following, Recording, same_branches
 from abnkit.memory.step import Step
 
-# Their masks depend on the dtype and on the compiler, so they are switched off on both sides.
+# The masks of these layers depend on the dtype and on the compiler, so they are switched off.
 _RANDOM_LAYERS = ("Dropout", "DropPath", "DropBlock", "StochasticDepth", "RReLU")
 _FLOAT16_SCALES = (2.0**12, 2.0**6, 1.0)
 
@@ -30,7 +30,7 @@ class GradientCheck:
         self._last: tuple[Branches, dict[str, Tensor]] | None = None
 
     def error(self, step: Step) -> float:
-        """The relative L2 error over all parameters."""
+        """Returns the relative L2 error over all parameters."""
         scaled = step.policy is not None and step.policy.dtype == torch.float16
         for scale in _FLOAT16_SCALES if scaled else (1.0,):
             recording = Recording()
@@ -41,8 +41,8 @@ class GradientCheck:
         if self._last is None or not same_branches(self._last[0], recording.branches):
             self._last = None
             self._last = recording.branches, _gradients(self._exact, Following(recording.branches))
-        truth = self._last[1]
-        return relative_error((measured[name] for name in truth), truth.values())
+        exact = self._last[1]
+        return relative_error((measured[name] for name in exact), exact.values())
 
 
 def _gradients(step: Step, mode: TorchFunctionMode, scale: float = 1.0) -> dict[str, Tensor]:

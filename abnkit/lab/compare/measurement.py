@@ -1,27 +1,27 @@
-"""One method's figures, as a cell of a sweep returns them."""
+"""One row of a comparison."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from abnkit.reports import Report, Row
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from abnkit.lab.workload.budgets import method_label
 
 
 @dataclass(frozen=True)
-class MethodReport(Report):
-    description: str
+class Measurement:
+    """The figures of one method in one dtype. A figure that was not measured is None."""
+
     method: str
-    columns: Row
+    dtype: str
+    budget: float | str | None = None
+    held_bytes: int | None = None
+    peak_bytes: int | None = None
+    allocator_peak_bytes: int | None = None
+    total_peak_bytes: int | None = None
+    largest_batch: int | None = None
+    step_seconds: float | None = None
+    gradient_error: float | None = None
+    failure: str | None = None
+    wrapped: str | None = None  # the modules that checkpoint or compile wrapped
 
-    def title(self) -> str:
-        return f"{self.description}, {self.method}"
-
-    def rows(self) -> list[Row]:
-        return [dict(self.columns)]
-
-    def plot(self) -> "Figure":
-        from abnkit.lab.compare.plots import method_figure
-
-        return method_figure(self)
+    @property
+    def label(self) -> str:
+        return method_label(self.method, self.budget)

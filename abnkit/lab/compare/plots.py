@@ -2,64 +2,43 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from abnkit.memory.plots import byte_unit
+from abnkit.lab.compare.measurement import Measurement
 from abnkit.reports.figures import as_text, look_of, new_figure
-
-if TYPE_CHECKING:
-    from abnkit.lab.compare.measurement import MethodReport
-    from abnkit.lab.compare.report import Comparison, Measurement
+from abnkit.reports.report import byte_unit
 
 
-def comparison_figure(comparison: "Comparison") -> Figure:
-    """A row of panels for each dtype."""
-    computed = any(row.gradient_error is not None for row in comparison.methods)
-    timed = any(row.step_seconds is not None for row in comparison.methods)
-    figure = new_figure(11, 0.6 + 3.2 * len(comparison.dtypes))
-    grid = figure.subplots(len(comparison.dtypes), 3, squeeze=False)
-    unit, scale = byte_unit(max(row.peak_bytes or 0 for row in comparison.methods))
+def comparison_figure(title: str, methods: Sequence[Measurement], peak_column: str) -> Figure:
+    """Draws a row of panels for each dtype."""
+    dtypes = list(dict.fromkeys(row.dtype for row in methods))
+    computed = any(row.gradient_error is not None for row in methods)
+    timed = any(row.step_seconds is not None for row in methods)
+    figure = new_figure(11, 0.6 + 3.2 * len(dtypes))
+    grid = figure.subplots(len(dtypes), 3, squeeze=False)
+    unit, scale = byte_unit(max(row.peak_bytes or 0 for row in methods))
     peak = f"peak of activations ({unit})"
-    for dtype, panels in zip(comparison.dtypes, grid, strict=True):
-        rows = [row for row in comparison.methods if row.dtype == dtype and row.peak_bytes]
+    for dtype, panels in zip(dtypes, grid, strict=True):
+        rows = [row for row in methods if row.dtype == dtype and row.peak_bytes]
         _bars(panels[0], rows, "held_bytes", f"held for backward ({unit})", scale)
         panels[0].set_title(dtype, loc="left")
         if timed:
-            _memory_against_time(panels[1], rows, comparison.peak_column, peak, scale)
+            _memory_against_time(panels[1], rows, peak_column, peak, scale)
         else:
-            _bars(panels[1], rows, comparison.peak_column, peak, scale)
+            _bars(panels[1], rows, peak_column, peak, scale)
         if computed:
             _errors(panels[2], rows)
         else:
             _bars(panels[2], rows, "largest_batch", "largest batch (samples)", 1)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(
-        as_text(f"{comparison.description}\n{comparison.environment['device']}"), size=11
-    )
+    figure.suptitle(as_text(title), size=11)
     return figure
 
 
-def method_figure(report: "MethodReport") -> Figure:
-    sizes = {
-        name.removesuffix("_bytes").replace("_", " "): value
-        for name, value in report.columns.items()
-        if name.endswith("_bytes") and value is not None
-    }
-    unit, scale = byte_unit(max(sizes.values())) if sizes else ("s", 1)
-    values = sizes or {"training step": report.columns["step_seconds"]}
-    figure, look = new_figure(7, 2.6), look_of(report.method)
-    axes = figure.add_subplot(xlabel=f"{'memory' if sizes else 'time'} ({unit})")
-    lengths = [value / scale for value in values.values()]
-    axes.barh(list(values), lengths, color=look.colour, hatch=look.hatch)
-    figure.suptitle(as_text(report.title()), size=10)
-    return figure
-
-
-def _bars(axes: Axes, rows: Sequence["Measurement"], column: str, label: str, scale: int) -> None:
+def _bars(axes: Axes, rows: Sequence[Measurement], column: str, label: str, scale: int) -> None:
     for row in rows:
         look, length = look_of(row.method), getattr(row, column) / scale
         bar = axes.barh(row.label, length, color=look.colour, hatch=look.hatch, edgecolor="white")
@@ -70,7 +49,7 @@ def _bars(axes: Axes, rows: Sequence["Measurement"], column: str, label: str, sc
 
 
 def _memory_against_time(
-    axes: Axes, rows: Sequence["Measurement"], column: str, label: str, scale: int
+    axes: Axes, rows: Sequence[Measurement], column: str, label: str, scale: int
 ) -> None:
     points = [(r, r.step_seconds, getattr(r, column) / scale) for r in rows if r.step_seconds]
     for index, (row, time, peak) in enumerate(points):
@@ -86,7 +65,7 @@ def _memory_against_time(
         axes.legend(fontsize=9, loc="best", handletextpad=0.1, facecolor="#f4f4f4")
 
 
-def _errors(axes: Axes, rows: Sequence["Measurement"]) -> None:
+def _errors(axes: Axes, rows: Sequence[Measurement]) -> None:
     for place, row in enumerate(rows):
         look, error = look_of(row.method), row.gradient_error
         if error is not None and 0 < error < math.inf:

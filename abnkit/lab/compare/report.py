@@ -5,33 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from abnkit.lab.common import naive_statistics, results
-from abnkit.lab.workload.budgets import method_label
+from abnkit.lab.compare.measurement import Measurement
 from abnkit.reports import Report, Row, format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """One method in one dtype. None is what was not measured."""
-
-    method: str
-    dtype: str
-    budget: float | str | None = None
-    held_bytes: int | None = None
-    peak_bytes: int | None = None
-    allocator_peak_bytes: int | None = None
-    total_peak_bytes: int | None = None
-    largest_batch: int | None = None
-    step_seconds: float | None = None
-    gradient_error: float | None = None
-    failure: str | None = None
-    wrapped: str | None = None  # the modules that a peer was put around
-
-    @property
-    def label(self) -> str:
-        return method_label(self.method, self.budget)
 
 
 @dataclass(frozen=True)
@@ -48,12 +26,12 @@ class Comparison(Report):
 
     @property
     def peak_column(self) -> str:
-        """Compiled code has only the allocator's peak, so the others are shown by theirs."""
+        """Names the peak to show. If code was compiled, only the allocator's can be compared."""
         compiled = any(row.method == "compile" and row.peak_bytes for row in self.methods)
         return "allocator_peak_bytes" if compiled else "peak_bytes"
 
     def ratio(self, row: Measurement, column: str) -> float | None:
-        """To stock layers in the same dtype."""
+        """Returns the ratio of a row's figure to that of stock layers in the same dtype."""
         stock = next(other for other in self.methods if other.dtype == row.dtype)
         value, base = getattr(row, column), getattr(stock, column)
         return value / base if value is not None and base else None
@@ -73,7 +51,7 @@ class Comparison(Report):
         memory = format_bytes(self.settings["memory_bytes"])
         notes = [f"In brackets: ratio to stock. Largest batch: in {memory}, with SGD's state."]
         if self.peak_column != "peak_bytes":
-            notes.append("Peaks are the allocator's. Only compile's largest batch has workspaces.")
+            notes.append("Peaks count workspaces. Of the largest batches, only compile's does.")
         notes += dict.fromkeys(f"{r.method} wraps {r.wrapped}." for r in self.methods if r.wrapped)
         failed = (row for row in self.methods if row.failure)
         return notes + [f"{row.label} in {row.dtype}: {row.failure}." for row in failed]
@@ -81,7 +59,8 @@ class Comparison(Report):
     def plot(self) -> "Figure":
         from abnkit.lab.compare.plots import comparison_figure
 
-        return comparison_figure(self)
+        title = f"{self.description}\n{self.environment['device']}"
+        return comparison_figure(title, self.methods, self.peak_column)
 
     def save(self, folder: Path) -> list[Path]:
         return results.save_report(self, asdict(self), folder, "compare")

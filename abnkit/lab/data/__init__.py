@@ -16,7 +16,7 @@ Source = Literal["digits", "fashion-mnist", "folder"]
 
 
 def load_data(source: Source, folder: Path | None = None, resolution: int | None = None) -> Dataset:
-    """`resolution` is the side of the square that the images are scaled to."""
+    """Loads a data set, whose images are scaled to squares with a side of `resolution`."""
     source = one_of("data", source, get_args(Source))
     if source == "folder":
         if folder is None:

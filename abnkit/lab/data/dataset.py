@@ -1,4 +1,4 @@
-"""Images stay as they are stored until a batch is asked for."""
+"""A labelled data set, which converts its images to float32 one batch at a time."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ _SAMPLES_FOR_MOMENTS = 512
 
 
 class Images(Protocol):
-    """A tensor (N, C, H, W) on the scale of bytes, or something that reads its rows from disk."""
+    """A tensor (N, C, H, W) of values from 0 to 255, or an object that reads one from disk."""
 
     def __getitem__(self, indices: Tensor, /) -> Tensor: ...
 
@@ -27,7 +27,7 @@ class Split:
         return len(self.labels)
 
     def sample(self, count: int | None) -> Tensor:
-        """The indices of at most `count` images: a random choice, but the same in every run."""
+        """Returns the indices of at most `count` random images, the same ones in every run."""
         if count is None or count >= len(self):
             return torch.arange(len(self))
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count]
@@ -49,7 +49,7 @@ class Dataset:
         return len(self._moments[0])
 
     def batch(self, split: Split, indices: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Float32 images, standardised by the training set's moments, and their labels."""
+        """Returns float32 images, standardised by the training set's statistics, and labels."""
         mean, std = (moment.to(device) for moment in self._moments)
         images = (split.images[indices].to(device) - mean) / std
         if self.resolution is not None:
@@ -65,7 +65,7 @@ class Dataset:
 
 
 def split_by_class(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices to train and to test on. Each class gives its second image and every fifth after."""
+    """Returns training and test indices. Every fifth image of each class is for testing."""
     held_out = torch.zeros(len(labels), dtype=torch.bool)
     for label in labels.unique():
         held_out[torch.where(labels == label)[0][1::_HELD_OUT_EVERY]] = True

@@ -1,4 +1,4 @@
-"""Images in a folder for each class, with or without folders for the splits."""
+"""Reads images from a folder for each class, with or without folders for the splits."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from abnkit.lab.data.layout import Classes, layout_of
 DEFAULT_RESOLUTION = 32
 MOST_BYTES_IN_MEMORY = 2**30  # for each split; a larger one is read batch by batch
 
-# The scale of deep images comes from a sample. Nothing is clipped, so the rest may exceed it.
+# Images of over 8 bits are scaled by a sample of them. Brighter ones are not clipped.
 _HEADERS_READ, _DEEP_IMAGES_READ = 2000, 64
 
 
@@ -43,7 +43,7 @@ class _Files:
 
 
 def read_folder(folder: Path, resolution: int | None) -> Dataset:
-    """Each image is cropped to its central square. Labels follow the sorted names of classes."""
+    """Crops each image to its central square. Labels follow the sorted names of the classes."""
     layout = layout_of(folder)
     labels_of = {name: label for label, name in enumerate(layout.train)}
     train = paths, labels = _labelled(layout.train, labels_of)

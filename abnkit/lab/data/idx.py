@@ -1,4 +1,4 @@
-"""Fashion-MNIST, or any data set in MNIST's four IDX files."""
+"""Reads Fashion-MNIST, or any data set that is stored in MNIST's four IDX files."""
 
 import gzip
 import math
@@ -45,7 +45,7 @@ def _read_pair(folder: Path, split: str) -> tuple[Tensor, Tensor]:
 
 
 def _find(folder: Path, stem: str, dimensions: int) -> Path:
-    """Unpackers write a dot for the second dash, and torchvision adds two folders."""
+    """Finds an IDX file. Some tools write a dot for its second dash, or add two folders."""
     names = [f"{stem}{mark}idx{dimensions}-ubyte{end}" for mark in "-." for end in ("", ".gz")]
     for place in (folder, folder / "raw", folder / "FashionMNIST" / "raw"):
         for name in names:

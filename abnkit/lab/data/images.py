@@ -1,4 +1,4 @@
-"""Image files of any depth, as pixels on the scale of 8-bit ones."""
+"""Reads image files of any bit depth, and scales their pixels to the range of 8-bit ones."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 
 from abnkit.lab.common.errors import InputError
 
-Scales = dict[bool, float]  # what deep pixels are multiplied by: floats under True, integers False
+Scales = dict[bool, float]  # factors for images of over 8 bits, by whether they hold floats
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -43,7 +43,7 @@ class Picture:
         return self.planes[0].mode == "F"
 
     def pixels(self, resize: Callable[[Image.Image], Image.Image], scales: Scales) -> np.ndarray:
-        """(3, H, W), in uint8 or, for a deep picture, float32."""
+        """Returns a (3, H, W) array, in uint8 or, for more than 8 bits, in float32."""
         if not self.is_deep:
             return np.asarray(resize(self.planes[0])).transpose(2, 0, 1)
         scale = scales.get(self.is_float) or scales_of([self])[self.is_float]
@@ -52,7 +52,7 @@ class Picture:
 
 
 def scales_of(pictures: Iterable[Picture]) -> Scales:
-    """One scale for all, which keeps their relative brightness. Files do not say their range."""
+    """Returns scales shared by all deep images, so that their relative brightness is kept."""
     largest: Scales = {}
     for picture in pictures:
         if picture.is_deep:
@@ -65,7 +65,7 @@ def scales_of(pictures: Iterable[Picture]) -> Scales:
 
 
 def is_hidden(folder: str) -> bool:
-    """Such as .ipynb_checkpoints, __MACOSX and @eaDir, which tools leave behind."""
+    """Recognises folders that tools leave behind, such as .ipynb_checkpoints and __MACOSX."""
     return folder.startswith((".", "__", "@eaDir", "$RECYCLE"))
 
 
@@ -93,7 +93,7 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def may_be_deep(path: Path) -> bool:
-    """By the header alone."""
+    """Reads only the header, to tell whether the image has more than 8 bits a channel."""
     with suppress(Exception), Image.open(path) as stored:  # `read_image` names what is wrong
         return stored.mode[0] in "IF" or bool(_low_byte_tiles(stored))
     return False
@@ -131,7 +131,7 @@ def _decoded(stored: Image.Image, path: Path) -> Picture:
 
 
 def _low_byte_tiles(stored: Any) -> list[Any]:
-    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low."""
+    """Returns tiles with swapped bytes, since Pillow reads only the high byte of 16-bit colour."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     tiles = []
     for tile in stored.tile:

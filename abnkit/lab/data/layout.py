@@ -1,4 +1,4 @@
-"""Which folders of a data set are its classes, and which its splits."""
+"""Works out which folders of a data set are its classes, and which are its splits."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,7 @@ def layout_of(folder: Path) -> FolderLayout:
     top = _subfolders(folder := _unwrapped(folder))
     inner = {name: _subfolders(path) for name, path in top.items()}
     nested = [name for name, path in top.items() if len(inner[name]) > 1 and not _has_images(path)]
-    # Among folders of images, `train` is a vehicle and `test_tube` is glass.
+    # A folder of images named `train` or `test_tube` may be a class, and not a split.
     named = [name for name in top if _split_of(name)]
     splits = [n for n in named if len(named) == len(top) or not _has_images(top[n])]
     if any(_split_of(name) == "train" for name in splits):
@@ -52,7 +52,7 @@ def layout_of(folder: Path) -> FolderLayout:
 
 
 def _split_of(name: str) -> str | None:
-    """The word for a split in a name such as Training, seg_test or val2017."""
+    """Returns the split that a name such as Training, seg_test or val2017 stands for."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     return next((found[1] for word in words if (found := _SPLIT.fullmatch(word.lower()))), None)
 
@@ -85,9 +85,9 @@ def _test_classes(folder: Path, classes: Classes) -> Classes:
         found = _subfolders(folder / folder.name)
     if not found:
         raise InputError(f"{folder} needs a subfolder of images for each class; it has none")
-    spelt, tests = {name.casefold(): name for name in classes}, Classes()
+    by_lower_case, tests = {name.casefold(): name for name in classes}, Classes()
     for name, path in found.items():
-        own = name if name in classes else spelt.get(name.casefold())
+        own = name if name in classes else by_lower_case.get(name.casefold())
         if own is None or own in tests:
             raise InputError(f"{path} is a class that the training folder does not have")
         tests[own] = path
@@ -95,7 +95,7 @@ def _test_classes(folder: Path, classes: Classes) -> Classes:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Unpacking an archive often adds a folder that holds only one other."""
+    """Skips folders that hold only one other folder, as unpacking an archive often adds."""
     while len(inner := _subfolders(folder)) == 1 and not _has_images(folder):
         ((name, only),) = inner.items()
         if not _subfolders(only) or (_split_of(name) and name != folder.name):

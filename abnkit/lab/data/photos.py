@@ -1,4 +1,4 @@
-"""Batches of random crops from real photographs."""
+"""Makes batches of random crops from real photographs."""
 
 import random
 from importlib.util import find_spec
@@ -20,12 +20,12 @@ _SAMPLES = (
 
 
 def photos_in(folder: Path | None) -> list[Path]:
-    """The samples, if there is no folder."""
+    """Lists the folder's images, or the sample photographs if there is no folder."""
     return sample_photos() if folder is None else images_in(folder)
 
 
 def sample_photos() -> list[Path]:
-    """The photographs that come with our dependencies."""
+    """Lists the photographs that come with scikit-learn and Matplotlib."""
     specs = ((find_spec(package), name) for package, name in _SAMPLES)
     paths = (Path(spec.origin).parent / name for spec, name in specs if spec and spec.origin)
     if found := [path for path in paths if path.is_file()]:
@@ -36,7 +36,7 @@ def sample_photos() -> list[Path]:
 def crop_batch(
     photos: list[Path], batch: int, size: int, seed: int = 0
 ) -> tuple[Tensor, Tensor, int]:
-    """Crops, (batch, 3, size, size); which photograph each is from; and how many were used."""
+    """Returns the crops, the index of each one's photograph, and the number of photographs."""
     generator = random.Random(seed)
     pictures = [read_image(path) for path in generator.sample(photos, min(batch, len(photos)))]
     labels = [index % len(pictures) for index in range(batch)]

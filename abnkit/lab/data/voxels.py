@@ -1,4 +1,4 @@
-"""Made-up scans of simple shapes, and the voxel grid that a network reads them on."""
+"""Makes synthetic lidar scans of simple shapes, and sorts their points into a voxel grid."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ class Voxels(NamedTuple):
 
 
 def random_scans(count: int, crowd: int, generator: torch.Generator) -> list[Scan]:
-    """The first also has `crowd` returns from one spot, as from dirt on the sensor."""
+    """Returns scans. The first has `crowd` more points in one spot, as from dirt on the sensor."""
     scans = [_random_scan(generator) for _ in range(count)]
     spot = scans[0].points[:1, :3].expand(crowd, 3)
     returns = torch.cat([spot, intensities(crowd, generator)], 1)
@@ -38,7 +38,7 @@ def random_scans(count: int, crowd: int, generator: torch.Generator) -> list[Sca
 
 
 def intensities(count: int, generator: torch.Generator) -> Tensor:
-    """(count, 1), as a lidar's whole numbers."""
+    """Returns a column of random intensities, which are whole numbers as a lidar's are."""
     return torch.randint(LARGEST_INTENSITY + 1, (count, 1), generator=generator).float()
 
 

@@ -1,4 +1,4 @@
-"""The built-in models, and loading the user's own."""
+"""Builds the built-in models, and loads the user's own."""
 
 from abnkit.lab.models.building import build_model
 

@@ -12,12 +12,15 @@ from torch import nn
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import load_object, one_of
 from abnkit.lab.models.checkpoints import load_weights
+from abnkit.lab.models.deeplab import DeepLab
+from abnkit.lab.models.preactivation import densenet, single_block, wider_resnet
 from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
 from abnkit.lab.models.unet import UNet
 
 _small_resnet = partial(ResNet, BasicBlock, width=16, small_images=True, classes=10)
 
-MODELS: dict[str, Callable[..., nn.Module]] = {
+_resnext = partial(ResNet, partial(Bottleneck, groups=64))
+_CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {
     "resnet8": partial(_small_resnet, (1, 1, 1)),
     "resnet14": partial(_small_resnet, (2, 2, 2)),
     "resnet20": partial(_small_resnet, (3, 3, 3)),
@@ -26,8 +29,18 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
     "resnet50": partial(ResNet, Bottleneck, (3, 4, 6, 3)),
     "resnet101": partial(ResNet, Bottleneck, (3, 4, 23, 3)),
     "resnet152": partial(ResNet, Bottleneck, (3, 8, 36, 3)),
-    "unet": UNet,
+    "resnext101": partial(_resnext, (3, 4, 23, 3)),
+    "resnext152": partial(_resnext, (3, 8, 36, 3)),
+    "wider_resnet38": partial(wider_resnet, (3, 3, 6, 3, 1, 1)),
+    "densenet264": partial(densenet, (6, 12, 64, 48)),
 }
+MODELS: dict[str, Callable[..., nn.Module]] = {
+    **_CLASSIFIERS,
+    **{f"deeplab_{name}": partial(DeepLab, build) for name, build in _CLASSIFIERS.items()},
+    "unet": UNet,
+    "bn_act_conv": single_block,
+}
+MODEL_NAMES = f"{', '.join(_CLASSIFIERS)}, any of those after deeplab_, unet, bn_act_conv"
 
 # In place where that saves memory, as careful stock code has them.
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -51,7 +64,7 @@ def build_model(
     activation: str | None = None,
     arguments: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """A model in training mode, initialised from torch's global generator.
+    """Builds a model in training mode, initialised from torch's global generator.
 
     A factory gets `classes` and `channels` if it has a parameter for them under a usual name,
     and then `arguments`. `activation` replaces every `nn.ReLU`. `weights` is a checkpoint.

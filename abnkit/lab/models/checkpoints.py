@@ -15,7 +15,7 @@ from abnkit.lab.common.errors import InputError
 
 State = dict[str, Any]
 
-# What scripts store beside the weights. A placeholder is built for each, and nothing is imported.
+# Scripts store these beside the weights. Each becomes a placeholder, so that nothing is imported.
 _TABLES = re.compile(r".*\.(AttributeDict|EasyDict|CfgNode|ConfigDict|defaultdict)")
 _SETTINGS = re.compile(
     r"numpy\.(dtype|ndarray|dtypes\.\w+|_?core\.multiarray\.(scalar|_reconstruct))"
@@ -36,14 +36,14 @@ class _Skipped:
 
 
 class _SkippedTable:
-    """A plain dict in its place, as torch's reader fills no other kind."""
+    """Unpickles as a plain dict, which is the only kind that torch's safe loader can fill."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
 def file_of(weights: Path) -> Path:
-    """`best.pt#ema` is the part `ema` of the file `best.pt`."""
+    """Returns the file of a path such as `best.pt#ema`, which means the part `ema` of `best.pt`."""
     name = weights.name.rpartition("#")[0]
     return weights.with_name(name) if name and not weights.exists() else weights
 
@@ -69,7 +69,7 @@ def load_weights(model: nn.Module, weights: Path) -> None:
 
 
 def _states(stored: Mapping[Any, Any], place: str = "") -> Iterator[tuple[str, State]]:
-    """Each table that holds tensors, with the keys that lead to it."""
+    """Yields each nested dict that holds tensors, with the keys that lead to it."""
     if any(isinstance(value, Tensor) for value in stored.values()):
         yield place, {str(key): value for key, value in stored.items()}
     for key, value in stored.items():
@@ -78,7 +78,7 @@ def _states(stored: Mapping[Any, Any], place: str = "") -> Iterator[tuple[str, S
 
 
 def _chosen(states: dict[str, State], expected: State, path: Path, part: str) -> State:
-    """The entries under whichever prefix leaves the most of the model's keys."""
+    """Returns the entries under the prefix that matches the most of the model's keys."""
     own = {_WRAPPERS.sub("", key): key for key in expected}
     states = {at: {_WRAPPERS.sub("", k): v for k, v in s.items()} for at, s in states.items()}
     matches: Counter[tuple[str, str]] = Counter()
@@ -124,7 +124,7 @@ def _read(path: Path) -> object:
 
 def _unpickled(path: Path) -> object:
     names: list[str] = []
-    with suppress(ValueError):  # the format before torch 1.6 gives them up one at a time, below
+    with suppress(ValueError):  # the format before torch 1.6 reveals them one at a time, below
         names += torch.serialization.get_unsafe_globals_in_checkpoint(path)
     while True:
         if others := [n for n in names if not (_TABLES.fullmatch(n) or _SETTINGS.fullmatch(n))]:

@@ -1,22 +1,26 @@
-"""ResNets of torch.nn layers, written as users write them, with torchvision's state-dict keys."""
+"""ResNet and ResNeXt in stock torch.nn layers, with torchvision's state-dict keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from abnkit._pickles import pickled_stably
 
 
-def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv
+def conv(
+    inputs: int, outputs: int, size: int, stride: int = 1, *, groups: int = 1, dilation: int = 1
+) -> nn.Conv2d:
+    """Builds a convolution with no bias, padded so that only its stride changes the size."""
+    padding = dilation * (size // 2)
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
 
 
 def _projection(inputs: int, outputs: int, stride: int) -> nn.Module | None:
     if stride == 1 and inputs == outputs:
         return None
-    return nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+    return nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
 
 @pickled_stably
@@ -25,8 +29,8 @@ class BasicBlock(nn.Module):
 
     def __init__(self, inputs: int, width: int, stride: int = 1) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width, 3), nn.BatchNorm2d(width)
+        self.conv1, self.bn1 = conv(inputs, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv(width, width, 3), nn.BatchNorm2d(width)
         self.relu = nn.ReLU(inplace=True)
         self.downsample = _projection(inputs, width, stride)
 
@@ -40,14 +44,18 @@ class BasicBlock(nn.Module):
 
 @pickled_stably
 class Bottleneck(nn.Module):
+    """With `groups`, it is ResNeXt's block, whose groups have 4 channels in the first stage."""
+
     expansion = 4
 
-    def __init__(self, inputs: int, width: int, stride: int = 1) -> None:
+    def __init__(self, inputs: int, width: int, stride: int = 1, groups: int = 1) -> None:
         super().__init__()
         outputs = self.expansion * width
-        self.conv1, self.bn1 = _conv(inputs, width, 1), nn.BatchNorm2d(width)
-        self.conv2, self.bn2 = _conv(width, width, 3, stride), nn.BatchNorm2d(width)
-        self.conv3, self.bn3 = _conv(width, outputs, 1), nn.BatchNorm2d(outputs)
+        if groups > 1:
+            width = groups * width // 16
+        self.conv1, self.bn1 = conv(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = conv(width, width, 3, stride, groups=groups), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = conv(width, outputs, 1), nn.BatchNorm2d(outputs)
         self.relu = nn.ReLU(inplace=True)
         self.downsample = _projection(inputs, outputs, stride)
 
@@ -66,7 +74,7 @@ class ResNet(nn.Module):
 
     def __init__(
         self,
-        block: type[BasicBlock | Bottleneck],
+        block: Callable[[int, int, int], BasicBlock | Bottleneck],
         depths: Sequence[int],
         width: int = 64,
         small_images: bool = False,
@@ -74,7 +82,7 @@ class ResNet(nn.Module):
         channels: int = 3,
     ) -> None:
         super().__init__()
-        self.conv1 = _conv(channels, width, 3) if small_images else _conv(channels, width, 7, 2)
+        self.conv1 = conv(channels, width, 3) if small_images else conv(channels, width, 7, 2)
         self.bn1, self.relu = nn.BatchNorm2d(width), nn.ReLU(inplace=True)
         self.maxpool = nn.Identity() if small_images else nn.MaxPool2d(3, stride=2, padding=1)
         self.stage_names = tuple(f"layer{stage + 1}" for stage in range(len(depths)))
@@ -82,8 +90,9 @@ class ResNet(nn.Module):
         for stage, (name, depth) in enumerate(zip(self.stage_names, depths, strict=True)):
             blocks = nn.Sequential()
             for index in range(depth):
-                blocks.append(block(inputs, width << stage, 2 if stage and not index else 1))
-                inputs = block.expansion * (width << stage)
+                built = block(inputs, width << stage, 2 if stage and not index else 1)
+                blocks.append(built)
+                inputs = built.expansion * (width << stage)
             self.add_module(name, blocks)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(inputs, classes)

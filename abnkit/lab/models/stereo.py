@@ -1,4 +1,4 @@
-"""A Siamese tower for stereo matching, with synthetic pairs to train it on."""
+"""A network that computes features for stereo matching, and synthetic image pairs to train it."""
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ class ResidualBlock(nn.Module):
 
 
 class StereoTower(nn.Module):
-    """One set of weights for both views, which come as a batch: left images, then right ones."""
+    """Applies the same weights to both views. Its batch holds left images, then right ones."""
 
     def __init__(self, channels: int = 1, width: int = 32) -> None:
         super().__init__()
@@ -39,14 +39,14 @@ class StereoTower(nn.Module):
 
 
 def random_dot_pairs(shape: tuple[int, ...]) -> Tensor:
-    """Pixels from 0 to 1. Each right view is its left view, shifted and with a little noise."""
+    """Returns random images, then the same ones shifted sideways and with a little noise."""
     left = torch.rand(shape[0] // 2, *shape[1:])
     right = left.roll(-STRIDE * _TRUE_DISPARITY, -1).lerp(torch.rand_like(left), 0.1)
     return torch.cat([left, right])
 
 
 def matching_loss(features: Tensor) -> Tensor:
-    """Cross-entropy of the true disparity, by the correlation of the two views' features."""
+    """Returns the cross-entropy of the true shift, scored by correlating the views' features."""
     left, right = features.float().chunk(2)
     scores = torch.stack([(left * right.roll(d, -1)).mean(1) for d in range(_DISPARITIES)], 1)
     return -F.log_softmax(scores, 1)[:, _TRUE_DISPARITY].mean()

@@ -13,7 +13,7 @@ Scatter = Callable[[Tensor, Tensor, int, Any], Tensor]
 
 
 class SparseConvolution(torch.autograd.Function):
-    """Gather, multiply, scatter. As in many extensions, its buffers are always float32."""
+    """Gathers, multiplies and scatters. As in many extensions, its buffers are always float32."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, neighbours: list[Tensor]) -> Tensor:
@@ -36,14 +36,14 @@ class SparseConvolution(torch.autograd.Function):
 
 
 def torch_scatter(src: Tensor, index: Tensor, size: int, reduce: str) -> Tensor:
-    """Torch at its fastest: in place, with an expanded index, and a sum that includes the zeros."""
+    """Calls `scatter_reduce_` in its fastest form, with an expanded index and in place."""
     out, rows = src.new_zeros(size, src.size(1)), index[:, None].expand_as(src)
     name = "amax" if reduce == "max" else reduce
     return out.scatter_reduce_(0, rows, src, name, include_self=reduce == "sum")
 
 
 class VoxelNetwork(nn.Module):
-    """Names the shape in each scan. `convolve` stands for `SparseConvolution.apply`."""
+    """Classifies the shape in each scan. `convolve` is called as `SparseConvolution.apply`."""
 
     scale: Tensor
 

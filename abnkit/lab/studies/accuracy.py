@@ -1,4 +1,4 @@
-"""The accuracy of a result against float64, by the tolerances of docs/method.md."""
+"""Judges the accuracy of a result against float64, by the tolerances of docs/method.md."""
 
 import math
 from typing import Literal, NamedTuple
@@ -29,7 +29,7 @@ def exact_statistics(x: Tensor) -> Statistics:
 
 
 def statistics_error(found: Statistics, exact: Statistics) -> float:
-    """The errors of the mean and of the deviation, in deviations: what a norm's output inherits."""
+    """Returns the error of the mean and deviation in deviations, as a norm's output sees it."""
     if not all(map(math.isfinite, found)) or found.variance + EPS <= 0:
         return math.nan
     deviation = math.sqrt(exact.variance + EPS)
@@ -48,7 +48,7 @@ def classify(error: float, tolerance: float) -> str:
 def normal_values(
     shape: tuple[int, ...], mean: float | Tensor, deviation: float, dtype: str, seed: int
 ) -> Tensor:
-    """Drawn on the CPU, so that every device and rank sees the same ones."""
+    """Draws values on the CPU, so that every device and rank sees the same ones."""
     generator = torch.Generator().manual_seed(seed)
     values = (torch.randn(shape, generator=generator) * deviation + mean).to(DTYPES[dtype])
     if not values.isfinite().all():
@@ -60,5 +60,5 @@ def normal_values(
 
 
 def severity(error: float) -> float:
-    """A key for `max`, which would pass over a NaN."""
+    """Turns NaN into inf, for use as a key of `max`, which could otherwise skip a NaN."""
     return math.inf if math.isnan(error) else error

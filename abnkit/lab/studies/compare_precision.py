@@ -8,8 +8,8 @@ import torch
 from abnkit.lab.common.measure import Progress, no_progress, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.studies.accuracy import HalfDtype
-from abnkit.lab.workload.arguments import Count, Inputs, Loss, ModelArgs, Shape, Weights
-from abnkit.lab.workload.description import STEREO, synthetic_workload
+from abnkit.lab.workload import Workload
+from abnkit.lab.workload.parameters import takes_workload
 from abnkit.precision import compare_precision
 from abnkit.precision.compare.report import PrecisionComparison, StepError
 from abnkit.precision.trace.findings import module_label
@@ -62,40 +62,18 @@ class ComparisonStudy(Report):
 
 
 @checked
+@takes_workload(synthetic=True, without=["blocks"])
 def run(
+    workload: Workload,
     *,
-    model: Annotated[str, "stereo, a ResNet's name, or package.module:factory"] = STEREO,
-    model_args: ModelArgs = (),
-    shape: Shape = (),
-    batch: Annotated[Count | None, "default: guessed, as the shape is"] = None,
-    resolution: Annotated[Count | None, "in pixels; default: guessed"] = None,
-    input_scale: Annotated[float, Range(0), "multiplies the input, as raw pixels do"] = 1.0,
-    inputs: Inputs = None,
-    loss: Loss = None,
-    weights: Weights = None,
     dtype: Annotated[HalfDtype, "the one to cure; both are measured"] = "float16",
     autocast: Annotated[bool, "without it, the model is cast"] = True,
     autocast_lists: Annotated[Literal["cuda", "cpu"], "whose op lists a CPU follows"] = "cuda",
     tolerance: Annotated[float | None, Range(1e-6, 0.99), "of each output's error"] = None,
     by_layer: Annotated[bool, "write a row for each layer, not for each whole step"] = False,
-    seed: int = 0,
-    device: str = "cpu",
     progress: Progress = no_progress,
 ) -> ComparisonStudy:
-    where = torch.device(device)
-    with seeded(seed, where):
-        workload = synthetic_workload(
-            model,
-            device=where,
-            model_args=model_args,
-            shape=shape,
-            batch=batch,
-            size=resolution,
-            loss=loss,
-            input_scale=input_scale,
-            weights=weights,
-            inputs=inputs,
-        )
+    with seeded(workload.seed or 0, torch.device(workload.device)):
         step = workload.stock
         progress("comparing, and searching for a cure", 0)
         with workload.explaining_failures():

@@ -1,9 +1,9 @@
-"""Counts cast to the weights' dtype when statistics are joined across ranks or replicas."""
+"""Shows what goes wrong when synchronised BatchNorm holds its counts in 16 bits."""
 
 import itertools
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,18 @@ from abnkit.lab.common.naive_statistics import COUNT
 from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.studies import accuracy, joining
 from abnkit.lab.studies.accuracy import LARGEST_FLOAT16, OUTPUT_TOLERANCES, HalfDtype
+from abnkit.lab.studies.charts import Chart, Panel
 from abnkit.lab.studies.joining import Joined
 from abnkit.lab.studies.ranks import run_on_ranks
-from abnkit.reports import Report, Row
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from abnkit.lab.studies.report import StudyReport, verdicts_by_method
 
 _COUNTS = (256, 257, 2048, 2049, 20_001, LARGEST_FLOAT16, 65_520, 80_000, COUNT)
-_METHODS = ("total16", "counts16", "abnkit")
+_REMARKS = (
+    "Figures are errors of the mean and deviation against float64, in deviations.",
+    "total16 holds each rank's count, and their total, in the weights' dtype.",
+    "counts16 holds each rank's count in that dtype, and adds them in float32.",
+    "abnkit is InPlaceABNSync cast to that dtype. It exchanges counts in float64.",
+)
 
 
 @dataclass(frozen=True)
@@ -38,62 +41,30 @@ class CountAccuracy:
     verdict: str
 
 
-@dataclass(frozen=True)
-class CountsReport(Report):
-    ranks: int
-    outcomes: tuple[CountAccuracy, ...] = field(repr=False)
+def _report(ranks: int, outcomes: list[CountAccuracy]) -> StudyReport:
+    shown = [outcome for outcome in outcomes if outcome.method != "float64"]
+    totals = {(o.dtype, o.count): o.held_count for o in shown if o.method == "total16"}
+    table = [
+        row | {"total in 16 bits": f"{totals[row['dtype'], row['count']]:,.0f}"}
+        for row in verdicts_by_method(shown, "transport", "dtype", "count")
+    ]
 
-    def title(self) -> str:
-        return f"Statistics of a 16-bit batch joined over {self.ranks} ranks or replicas"
-
-    def rows(self) -> list[Row]:
-        return [asdict(outcome) for outcome in self.outcomes]
-
-    def shown_rows(self) -> list[Row]:
-        shown: dict[tuple[str, str, int], Row] = {}
-        for o in self.outcomes:
-            if o.method in _METHODS:
-                first = {"transport": o.transport, "dtype": o.dtype, "count": o.count}
-                row = shown.setdefault((o.transport, o.dtype, o.count), first)
-                if o.method == "total16":
-                    row["total in 16 bits"] = f"{o.held_count:,.0f}"
-                row[o.method] = f"{o.verdict} {o.error:.1e}".removesuffix(" nan")
-        return list(shown.values())
-
-    def notes(self) -> list[str]:
-        return [
-            "Figures are errors of the mean and deviation against float64, in deviations.",
-            "total16 holds each rank's count, and their total, in the weights' dtype.",
-            "counts16 holds each rank's count in that dtype, and adds them in float32.",
-            "abnkit is InPlaceABNSync cast to that dtype. It exchanges counts in float64.",
-        ]
-
-    def plot(self) -> "Figure":
-        from abnkit.lab.studies import charts
-
-        transports = list(dict.fromkeys(o.transport for o in self.outcomes))
-        dtypes = list(dict.fromkeys(o.dtype for o in self.outcomes))
-        counts = sorted({o.count for o in self.outcomes})
-        figure, grid = charts.panels(
-            len(transports), len(dtypes), (4, 2.6), sharex=True, sharey=True
+    def panel(transport: str, dtype: str) -> Panel:
+        own = [o for o in shown if (o.transport, o.dtype) == (transport, dtype)]
+        return Panel(
+            f"{dtype}, {transport}",
+            [(o.method, o.count, o.error) for o in own],
+            "count on all ranks (values)",
+            "error (deviations)",
+            OUTPUT_TOLERANCES[dtype],
+            x_scale="evenly spaced",  # because 2,048 and 2,049 would coincide on any other
         )
-        places = itertools.product(transports, dtypes)
-        for axes, (transport, dtype) in zip(grid.flat, places, strict=True):
-            for index, method in enumerate(_METHODS):
-                key = (transport, dtype, method)
-                series = [o for o in self.outcomes if (o.transport, o.dtype, o.method) == key]
-                xs, errors = [counts.index(o.count) for o in series], [o.error for o in series]
-                charts.draw_series(axes, xs, errors, method, index, linestyle="", markersize=7)
-            charts.error_scale(axes, f"{dtype}, {transport}", OUTPUT_TOLERANCES[dtype])
-        for axes in grid[-1]:
-            # Evenly spaced, because 2,048 and 2,049 would coincide on any scale.
-            labels = [f"{count:,}" for count in counts]
-            axes.set_xticks(range(len(counts)), labels, rotation=45, ha="right")
-            axes.set_xlabel("count on all ranks (values)")
-        for axes in grid[:, 0]:
-            axes.set_ylabel("error (deviations)")
-        charts.add_legend(figure, self.title())
-        return figure
+
+    dtypes = dict.fromkeys(o.dtype for o in shown)
+    transports = dict.fromkeys(o.transport for o in shown)
+    chart = Chart([[panel(transport, dtype) for dtype in dtypes] for transport in transports], True)
+    heading = f"Statistics of a 16-bit batch merged over {ranks} ranks or replicas"
+    return StudyReport(heading, outcomes, chart, table, _REMARKS)
 
 
 class _Batch(NamedTuple):
@@ -134,21 +105,21 @@ def run(
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
-) -> CountsReport:
-    """One channel's values are dealt out as evenly as they go. All ranks use the one device."""
+) -> StudyReport:
+    """Splits one channel's values evenly among the ranks, which all use the same device."""
     if min(counts) < ranks:
         raise InputError(f"{min(counts)} values are too few to give each of {ranks} ranks one")
     batches = [_Batch(*case, mean, seed, device) for case in itertools.product(dtypes, counts)]
     exact = [accuracy.exact_statistics(batch.values()) for batch in batches]
     outcomes = []
     for index, transport in enumerate(transports):
-        progress(f"{transport}: joining {ranks} shares", index / len(transports))
+        progress(f"{transport}: merging the statistics of {ranks} ranks", index / len(transports))
         results = _joined(transport, batches, ranks)
-        for (dtype, count, *_), truth, result in zip(batches, exact, results, strict=True):
-            for method, (held, found) in (result | {"float64": Joined(count, truth)}).items():
-                error = accuracy.statistics_error(found, truth)
+        for (dtype, count, *_), expected, result in zip(batches, exact, results, strict=True):
+            for method, (held, found) in (result | {"float64": Joined(count, expected)}).items():
+                error = accuracy.statistics_error(found, expected)
                 verdict = accuracy.classify(error, OUTPUT_TOLERANCES[dtype])
                 outcomes.append(
                     CountAccuracy(transport, dtype, count, method, held, *found, error, verdict)
                 )
-    return CountsReport(ranks, tuple(outcomes))
+    return _report(ranks, outcomes)

@@ -47,7 +47,7 @@ def _wide_sums(x: Tensor) -> Statistics:
 
 
 def _welford(x: Tensor) -> Statistics:
-    """Welford's update in each lane, as in a GPU's threads, and then Chan's merge."""
+    """Applies Welford's update in parallel lanes, as a GPU does, and merges them by Chan's rule."""
     counts, means, m2s = x.new_zeros(3, min(_LANES, len(x)), dtype=torch.float32)
     for values in x.float().split(_LANES):
         count, mean, m2 = (lanes[: len(values)] for lanes in (counts, means, m2s))
@@ -66,12 +66,12 @@ def _kernel(x: Tensor) -> Statistics:
 
 
 def _as_two_groups(x: Tensor) -> Tensor:
-    """Each holds `x`. With one channel there would be no channels-last."""
+    """Repeats `x` as two channels, because one channel has no channels-last form."""
     return torch.stack([x, x], 1).view(1, -1, 1, 2).movedim(3, 1)
 
 
 def _group_norm(x: Tensor) -> Statistics:
-    """What `nn.GroupNorm` hands its backward. On a GPU it first makes its input planar."""
+    """Returns the statistics that `nn.GroupNorm` saves. On a GPU it takes contiguous input."""
     groups = _as_two_groups(x) if x.is_cpu else _as_two_groups(x).contiguous()
     _, mean, inv_std = torch.native_group_norm(groups, None, None, 1, 2, len(x), 2, 0.0)
     return Statistics(float(mean[0, 0]), float(inv_std[0, 0].double() ** -2))

@@ -1,4 +1,4 @@
-"""One layer's gradients by stock layers and by inverting, against float64."""
+"""Compares one layer's gradients with float64, for stock layers and for inverting the output."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from abnkit.ops.layout import dense
 
 
 class Layer(NamedTuple):
-    """Its parameters are float32, as under autocast, so only `x`'s dtype causes errors."""
+    """A layer and its input. The parameters are float32, so only `x`'s dtype causes errors."""
 
     x: Tensor
     weight: Tensor
@@ -68,7 +68,7 @@ METHODS: dict[str, Callable[[Layer, Tensor], Gradients]] = {
 
 
 def gradient_errors(layer: Layer, seed: int) -> dict[str, Errors]:
-    """Each method's relative L2 errors, for one random gradient of the output."""
+    """Returns each method's relative L2 errors, for one random gradient of the output."""
     wide = layer._replace(
         x=layer.x.double(), weight=layer.weight.double(), bias=layer.bias.double()
     )
@@ -87,7 +87,7 @@ def gradient_errors(layer: Layer, seed: int) -> dict[str, Errors]:
 
 
 def _gradient_away_from_the_kink(layer: Layer, seed: int) -> Tensor:
-    """Zero where rounding could put a value on either side, so that both gradients are right."""
+    """Returns a random gradient that is 0 where rounding could change the activation's slope."""
     y = F.batch_norm(layer.x, None, None, layer.weight, layer.bias, True, eps=layer.eps)
     margin = 1e-4 * per_channel(layer.weight.abs() + layer.bias.abs(), y)
     # Not the seed of the input, or the gradient would be the input.
@@ -96,6 +96,6 @@ def _gradient_away_from_the_kink(layer: Layer, seed: int) -> Tensor:
 
 
 def _loss_scale(*gradients: Tensor) -> float:
-    """A power of two, as a loss scaler would settle on, to keep small gradients in range."""
+    """Returns a power of two that keeps small gradients in range, as a loss scaler would."""
     largest = max(float(gradient.abs().max()) for gradient in gradients)
     return 2.0 ** (12 - math.frexp(largest)[1])

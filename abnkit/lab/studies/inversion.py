@@ -1,4 +1,4 @@
-"""Gradient error from inverting the output, by bias / weight or layer by layer on a checkpoint."""
+"""Measures the gradient error from inverting the output, by bias / weight or layer by layer."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -17,7 +17,8 @@ from abnkit.lab.data import photos
 from abnkit.lab.models.building import build_model
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.gradients import Layer, gradient_errors
-from abnkit.lab.studies.inversion_reports import GradientAccuracy, LayersReport, RatiosReport
+from abnkit.lab.studies.inversion_report import GradientAccuracy, layers_report, ratios_report
+from abnkit.lab.studies.report import StudyReport
 from abnkit.lab.workload.arguments import (
     Inputs,
     ModelArgs,
@@ -70,8 +71,8 @@ def run(
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
-) -> RatiosReport | LayersReport:
-    """Stock layers, inverting every channel, and `InPlaceABN`, which keeps the hard ones."""
+) -> StudyReport:
+    """Compares stock layers, inverting every channel, and `InPlaceABN`, which inverts most."""
     if model is None and (weights, classes, images) != (None, None, None):
         raise InputError("weights, classes and images need a model, such as resnet50")
     if model is None and (model_args or shape or inputs):
@@ -86,12 +87,12 @@ def run(
         for index, ratio in enumerate(ratios):
             progress(f"bias / weight {ratio:g}", index / len(ratios))
             outcomes += study(None, x, bias.abs() / ratio, bias, accuracy.EPS)
-        return RatiosReport(activation, tuple(outcomes))
+        return ratios_report(activation, outcomes)
 
     where = torch.device(device)
     with seeded(seed, where):
         if shape or inputs:
-            # The default batch gives way to that of the shape or the inputs.
+            # The batch of the shape or the inputs overrides the default one.
             count, sample = batch_and_sample(
                 shape, None if batch == _BATCH else batch, lone_is_sample=True
             )
@@ -117,7 +118,7 @@ def run(
             step = Step(network.to(where), (x,), {})
         outcomes = _layer_by_layer(step, study, progress)
     description = f"{model} with {weights.name}" if weights else f"{model} as built"
-    return LayersReport(activation, tuple(outcomes), description)
+    return layers_report(activation, outcomes, description)
 
 
 def _outcomes(
@@ -143,7 +144,7 @@ def _outcomes(
 
 
 def _layer_by_layer(step: Step, study: _Study, progress: Progress) -> list[GradientAccuracy]:
-    """Each norm alone, on the input that it first gets in a float32 pass in training mode."""
+    """Studies each norm alone, on its first input in a float32 pass in training mode."""
     model = step.model.float()
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _Norm)}
     inputs: dict[str, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Ways to join the statistics of a batch that is spread over ranks or replicas."""
+"""Merges the statistics of a batch that is spread over ranks or replicas, in several ways."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Joined(NamedTuple):
 
 
 class _Summary(nn.Module):
-    """A share's count in the weights' dtype, which is the only fault, and float32 moments."""
+    """Returns a rank's float32 statistics, and its count in 16 bits, which is the only fault."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         variance, mean = torch.var_mean(x.float(), 0, correction=0)
@@ -24,7 +24,7 @@ class _Summary(nn.Module):
 
 
 def on_replicas(x: Tensor, replicas: int) -> dict[str, Joined]:
-    """Each method's result for the whole batch `x`, (count, 1)."""
+    """Returns each method's statistics for the whole batch `x`, which has one column."""
     devices = [x.device] * replicas
     layer = _sync_layer(x)
     DataParallel(layer, devices)(x)
@@ -33,7 +33,7 @@ def on_replicas(x: Tensor, replicas: int) -> dict[str, Joined]:
 
 
 def on_this_rank(x: Tensor) -> dict[str, Joined]:
-    """As `on_replicas`. Every rank calls this with the whole batch, and uses only its share."""
+    """Does the same on ranks. Each calls this with the whole batch, and uses only its share."""
     share = x.tensor_split(dist.get_world_size())[dist.get_rank()]
     layer = _sync_layer(x)
     layer(share.clone())

@@ -1,4 +1,4 @@
-"""A voxel network in 16 bits: a float32-only op, an overflowing scatter mean, and their cures."""
+"""Trains a voxel network in 16 bits, where a float32-only op and a scatter mean both fail."""
 
 import itertools
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from abnkit.lab.data.voxels import intensities
 from abnkit.lab.models.voxel_network import Scatter, torch_scatter
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES, HalfDtype
-from abnkit.lab.studies.point_cloud_reports import MeansReport, PointCloudReport, VoxelMean
+from abnkit.lab.studies.point_cloud_report import PointCloudReport, VoxelMean, means_report
 from abnkit.lab.studies.ranks import run_on_ranks
 from abnkit.lab.studies.voxel_training import (
     TOOLS,
@@ -91,4 +91,4 @@ def run(
     if ranks > 1:
         progress(f"training on {ranks} uneven ranks", 0.5)
         trainings += _on_uneven_ranks(task, ranks, [s for s in halves if s.tools == "both"])
-    return PointCloudReport(crowd, MeansReport(tuple(means)), tuple(trainings))
+    return PointCloudReport(crowd, means_report(means), tuple(trainings))

@@ -1,4 +1,4 @@
-"""Precision policies O0 to O3: speed, memory, skipped steps and the first non-finite step."""
+"""Compares the precision policies O0 to O3 by speed, memory, skipped steps and overflows."""
 
 import copy
 import itertools
@@ -14,9 +14,11 @@ from abnkit.lab.common.errors import InputError, first_line
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.studies.accuracy import HalfDtype
-from abnkit.lab.studies.policy_report import PolicyMeasurement, PolicyReport
-from abnkit.lab.workload.arguments import BlockNames, Count, Inputs, Loss, ModelArgs, Shape, Weights
-from abnkit.lab.workload.description import STEREO, profile_step, synthetic_workload
+from abnkit.lab.studies.policy_report import PolicyMeasurement, policy_report
+from abnkit.lab.studies.report import StudyReport
+from abnkit.lab.workload import Workload
+from abnkit.lab.workload.parameters import takes_workload
+from abnkit.lab.workload.steps import profile_step
 from abnkit.memory.batches import batch_size
 from abnkit.memory.step import OPTIMIZERS, Step
 from abnkit.memory.trees import tensors_in
@@ -45,7 +47,7 @@ class _Run:
         self.error: str | None = None
 
     def train(self) -> float:
-        """The seconds of one step, or NaN once the model has raised."""
+        """Takes one step and returns its seconds, or NaN if the model has raised an error."""
         if self.error is not None:
             return math.nan
         try:
@@ -72,7 +74,7 @@ class _Run:
         return taken
 
     def cause(self) -> str | None:
-        """Runs again, and traces the step that failed."""
+        """Repeats the run with the failing step traced, and returns the op at fault."""
         if self.failure is None and self.error is None:
             return None
         last, what = self.failure or (len(self.losses) + 1, "")
@@ -159,48 +161,27 @@ def _measure(
 
 
 @checked
+@takes_workload(synthetic=True)
 def run(
+    workload: Workload,
     *,
-    model: Annotated[str, "stereo, a ResNet's name, or package.module:factory"] = STEREO,
     policies: tuple[Level, ...] = ("O0", "O1", "O2", "O3", "O3-norms"),
     dtypes: tuple[HalfDtype, ...] = ("float16", "bfloat16"),
     cudnn: Annotated[tuple[bool, ...], "cuDNN, and on a CPU oneDNN"] = (True, False),
     methods: tuple[Method, ...] = ("stock", "inplace"),
-    blocks: BlockNames = (),
-    model_args: ModelArgs = (),
-    shape: Shape = (),
-    batch: Annotated[Count | None, "default: guessed, as the shape is"] = None,
-    resolution: Annotated[Count | None, "in pixels; default: guessed"] = None,
-    input_scale: Annotated[float, Range(0), "multiplies the input, as raw pixels do"] = 1.0,
-    inputs: Inputs = None,
-    loss: Loss = None,
-    weights: Weights = None,
     optimizer: Literal["sgd", "adam"] = "sgd",
     steps: Annotated[int, Range(2, 100_000), "training steps; the first is not timed"] = 6,
-    seed: int = 0,
-    device: str = "cpu",
     progress: Progress = no_progress,
-) -> PolicyReport:
+) -> StudyReport:
     """Every run starts from the same weights and trains on the same batch."""
-    where = torch.device(device)
+    where, seed = torch.device(workload.device), workload.seed or 0
     with seeded(seed, where):
-        workload = synthetic_workload(
-            model,
-            device=where,
-            model_args=model_args,
-            shape=shape,
-            batch=batch,
-            size=resolution,
-            loss=loss,
-            blocks=blocks,
-            input_scale=input_scale,
-            weights=weights,
-            inputs=inputs,
-        )
         _check_that_it_trains(workload.stock, where)
         by_method: dict[str, Step] = {method: workload.step(method) for method in methods}
         grid, outcomes = _policies(policies, dtypes, cudnn), []
         for index, policy in enumerate(grid):
             progress(str(policy), index / len(grid))
             outcomes += _measure(by_method, policy, optimizer, steps, seed, where)
-    return PolicyReport(model, workload.batch_shape, optimizer, steps, where.type, tuple(outcomes))
+    shape = "x".join(map(str, workload.batch_shape))
+    heading = f"{workload.model} on {shape} input, {steps} steps of {optimizer}"
+    return policy_report(heading, outcomes, on_cpu=where.type == "cpu")

@@ -1,17 +1,13 @@
-"""Calls a function on real gloo ranks of this machine, which talk over the loopback interface.
-
-A fresh interpreter starts them, because multiprocessing would import the caller's script again. It
-has computed nothing, so it can fork them, and torch is imported once however many there are.
-"""
+"""Calls a function on gloo ranks on this machine, which talk over the loopback interface."""
 
 import multiprocessing
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,38 +17,30 @@ import torch.distributed as dist
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.process_group import default_process_group
+from abnkit.lab.common.processes import run_in_new_python
 
 Result = TypeVar("Result")
 
 
 def run_on_ranks(work: Callable[[], Result], ranks: int) -> list[Result]:
-    """Each rank's result. `work` must pickle. If one rank fails, the others are stopped."""
+    """Returns each rank's result. `work` must pickle. If a rank fails, the others are stopped."""
     if not (dist.is_available() and dist.is_gloo_available()):
         raise InputError("this build of torch has no gloo, so it cannot start ranks")
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    variables = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
     }
     with tempfile.TemporaryDirectory(prefix="abnkit-ranks-") as name:
-        folder, command = Path(name), [sys.executable, "-P", "-m", __name__, name, str(ranks)]
+        folder = Path(name)
         (folder / "work").write_bytes(pickle.dumps(work))
-        # It stops the ranks when its stdin closes, so they go with this process however that dies.
-        with (
-            (folder / "log").open("wb") as log,
-            subprocess.Popen(
-                command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log
-            ) as launcher,
-        ):
-            status = launcher.wait()
-        if status:
-            raise RuntimeError((folder / "log").read_text(errors="replace").strip())
+        try:
+            run_in_new_python(partial(_launch, folder, ranks), variables)
+        except ChildProcessError as error:
+            raise RuntimeError(str(error)) from None
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
 
 
-def _launch(folder: Path, ranks: int) -> str | None:
-    """Returns what went wrong."""
-    lifeline = sys.stdin.fileno()
+def _launch(folder: Path, ranks: int, stop_pipe: int) -> None:
     forks = sys.platform == "linux" and not torch.cuda.device_count()
     if forks:
         torch.compiler.reset()  # imports dynamo, as every optimizer does
@@ -64,9 +52,10 @@ def _launch(folder: Path, ranks: int) -> str | None:
             (folder / f"{rank}.log").touch()
             process.start()
         while running := [process.sentinel for process in processes if process.exitcode is None]:
-            if _failures(processes, folder) or lifeline in wait([lifeline, *running]):
+            if _failures(processes, folder) or stop_pipe in wait([stop_pipe, *running]):
                 break
-        return _failures(processes, folder)
+        if failures := _failures(processes, folder):
+            sys.exit(failures)
     finally:
         for process in multiprocessing.active_children():
             process.kill()
@@ -93,7 +82,3 @@ def _serve(folder: Path, rank: int, ranks: int) -> None:
     with default_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout):
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work()))
         dist.barrier()  # so that no rank closes a connection that another still reads
-
-
-if __name__ == "__main__":
-    sys.exit(_launch(Path(sys.argv[1]), int(sys.argv[2])))

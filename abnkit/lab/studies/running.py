@@ -1,10 +1,10 @@
-"""Running statistics in 16 bits: overflow, updates that stall, and a mismatch only at eval."""
+"""Shows how running statistics in 16 bits overflow, stop changing, or fail only in eval mode."""
 
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict, dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -14,17 +14,15 @@ from abnkit.lab.common.measure import Progress, no_progress, relative_error
 from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES, HalfDtype
+from abnkit.lab.studies.charts import Chart, Panel
+from abnkit.lab.studies.report import StudyReport
 from abnkit.nn import ABN
-from abnkit.reports import Report, Row
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _BATCH = 1024
 
 
 class _WideBuffers(nn.BatchNorm1d):
-    """A home-made cure: 16-bit weights beside float32 buffers, which only eval reads."""
+    """A common workaround, with 16-bit weights and float32 buffers that only eval mode reads."""
 
     running_mean: Tensor
     running_var: Tensor
@@ -66,55 +64,6 @@ class RunningAccuracy:
     eval: str  # the accuracy of a new batch, or "raises"
     eval_error: float | None
     message: str | None  # what eval raised
-
-
-@dataclass(frozen=True)
-class RunningReport(Report):
-    mean: float
-    momentum: float
-    outcomes: tuple[RunningAccuracy, ...] = field(repr=False)
-    histories: tuple[list[list[float]], ...] = field(repr=False)  # each one's means and variances
-
-    def title(self) -> str:
-        return f"Running statistics of values with mean {self.mean:g}, momentum {self.momentum:g}"
-
-    def rows(self) -> list[Row]:
-        return [asdict(outcome) for outcome in self.outcomes]
-
-    def shown_rows(self) -> list[Row]:
-        return [{name: row[name] for name in row if name != "message"} for row in self.rows()]
-
-    def notes(self) -> list[str]:
-        raised = [
-            f"{o.method} in {o.dtype} raises: {o.message}" for o in self.outcomes if o.message
-        ]
-        return [
-            "stock is nn.BatchNorm1d and abnkit is ABN, both cast to the dtype.",
-            "buffers32 casts only the weights; norm32 leaves nn.BatchNorm1d in float32.",
-            "A linear layer in the dtype follows each. Errors are relative L2 against float64.",
-            *dict.fromkeys(raised),
-        ]
-
-    def plot(self) -> "Figure":
-        from abnkit.lab.studies import charts
-
-        cases = list(dict.fromkeys((o.dtype, o.deviation) for o in self.outcomes))
-        figure, grid = charts.panels(2, len(cases), (2.7, 2.5), sharex=True)
-        for outcome, history in zip(self.outcomes, self.histories, strict=True):
-            column = grid[:, cases.index((outcome.dtype, outcome.deviation))]
-            index, steps = list(_NORMS).index(outcome.method), range(1, len(history[0]) + 1)
-            # Staggered, so that curves which coincide all show.
-            markers = slice(index * len(steps) // 30, None, max(1, len(steps) // 6))
-            for axes, values in zip(column, history, strict=True):
-                charts.draw_series(
-                    axes, steps, values, outcome.method, index, markevery=markers, linewidth=1
-                )
-            charts.set_title(column[0], f"{outcome.dtype}, deviation {outcome.deviation:g}")
-            column[1].set_xlabel("training step")
-        grid[0, 0].set_ylabel("running mean")
-        grid[1, 0].set_ylabel("running variance")
-        charts.add_legend(figure, self.title())
-        return figure
 
 
 @dataclass(frozen=True)
@@ -180,10 +129,10 @@ def run(
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
-) -> RunningReport:
+) -> StudyReport:
     """Every norm sees the same batches of one channel in training, and then one more in eval."""
     cases = list(itertools.product(dtypes, deviations))
-    outcomes, histories = [], []
+    outcomes, grid = [], (list[Panel](), list[Panel]())
     for index, (dtype, deviation) in enumerate(cases):
         progress(f"{dtype}, deviation {deviation:g}", index / len(cases))
         x = accuracy.normal_values((steps + 1, _BATCH, 1), mean, deviation, dtype, seed).to(device)
@@ -195,5 +144,24 @@ def run(
         }
         for method, found in trained.items():
             outcomes.append(_accuracy_of(dtype, deviation, method, found, trained["float64"]))
-            histories.append(found.history.tolist())
-    return RunningReport(mean, momentum, tuple(outcomes), tuple(histories))
+        for row, statistic in enumerate(("running mean", "running variance")):
+            points = [
+                (method, step, value)
+                for method, found in trained.items()
+                for step, value in enumerate(found.history[row].tolist(), 1)
+            ]
+            title = f"{dtype}, deviation {deviation:g}"
+            grid[row].append(Panel(title, points, "training step", statistic))
+    raised = [f"{o.method} in {o.dtype} raises: {o.message}" for o in outcomes if o.message]
+    return StudyReport(
+        f"Running statistics of values with mean {mean:g}, momentum {momentum:g}",
+        outcomes,
+        Chart(grid, share_y=False),
+        [{name: v for name, v in asdict(o).items() if name != "message"} for o in outcomes],
+        [
+            "stock is nn.BatchNorm1d and abnkit is ABN, both cast to the dtype.",
+            "buffers32 casts only the weights; norm32 leaves nn.BatchNorm1d in float32.",
+            "A linear layer in the dtype follows each. Errors are relative L2 against float64.",
+            *dict.fromkeys(raised),
+        ],
+    )

@@ -1,13 +1,18 @@
-"""Mean and variance of 16-bit values by six methods: where each is right, off or non-finite."""
+"""Finds where each way to take the mean and variance of 16-bit values is right, or fails."""
 
 import itertools
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Annotated
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.naive_statistics import COUNT
 from abnkit.lab.common.parameters import Range, checked
-from abnkit.lab.studies import accuracy
+from abnkit.lab.studies import accuracy, charts
 from abnkit.lab.studies.accuracy import (
     ACCURACY_CLASSES,
     LARGEST_FLOAT16,
@@ -15,14 +20,11 @@ from abnkit.lab.studies.accuracy import (
     HalfDtype,
 )
 from abnkit.lab.studies.estimators import ESTIMATORS
-from abnkit.reports import Report, Row
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from abnkit.lab.studies.report import StudyReport
+from abnkit.reports import Row
 
 _COUNTS = (16, 64, 256, 1024, 4096, 16_384, LARGEST_FLOAT16, 180_000, COUNT)
-_MOST_ROWS_SHOWN = 42
+_MOST_ROWS_SHOWN, _COLUMNS = 42, 4
 _ACCURACY_LOOKS = {
     "right": {"marker": "o", "color": "#bbbbbb", "s": 14},
     "inaccurate": {"marker": "^", "color": "#d55e00", "s": 36},
@@ -43,67 +45,52 @@ class SumAccuracy:
     verdict: str
 
 
-@dataclass(frozen=True)
-class SumSizeReport(Report):
-    estimates: tuple[SumAccuracy, ...] = field(repr=False)
-
-    def title(self) -> str:
-        return "Mean and variance of 16-bit values"
-
-    def rows(self) -> list[Row]:
-        return [asdict(estimate) for estimate in self.estimates]
-
-    def shown_rows(self) -> list[Row]:
-        if len(self.estimates) <= _MOST_ROWS_SHOWN:
-            return self.rows()
-        return [
-            {"dtype": dtype, "method": method}
-            | {verdict: sum(e.verdict == verdict for e in group) for verdict in ACCURACY_CLASSES}
-            | {
-                "fails from count": min(
-                    (e.count for e in group if e.verdict != "right"), default=None
-                )
-            }
-            for (dtype, method), group in self._groups().items()
-        ]
-
-    def notes(self) -> list[str]:
-        notes = [f"{name} accumulates in {way.accumulates_in}." for name, way in ESTIMATORS.items()]
-        if len(self.estimates) > _MOST_ROWS_SHOWN:
-            notes.append(
-                "The table counts cases. Give one count, mean and deviation to see values."
-            )
-        return notes
-
-    def plot(self) -> "Figure":
-        from abnkit.lab.studies import charts
-
-        groups = self._groups()
-        dtypes = list(dict.fromkeys(dtype for dtype, _ in groups))
-        methods = [method for method in ESTIMATORS if method != "float64"]
-        inputs = sorted({(e.mean, e.deviation) for e in self.estimates})
-        size = (1.85, 0.7 + 0.2 * min(len(inputs), 40))
-        figure, grid = charts.panels(len(dtypes), len(methods), size, sharex=True, sharey=True)
-        for axes, key in zip(grid.flat, itertools.product(dtypes, methods), strict=True):
-            _draw_map(axes, groups[key], inputs)
-            for count, dashes in ((LARGEST_FLOAT16, ":"), (COUNT, "--")):
-                axes.axvline(count, c="#555555", ls=dashes, lw=1, label=f"{count:,} values")
-            charts.set_title(axes, "{1}, {0}".format(*key))
-        for axes in grid[-1]:
-            axes.set_xlabel("count (values)")
-        for axes in grid[:, 0]:
-            axes.set_ylabel("mean ± deviation")
-        charts.add_legend(figure, self.title())
-        return figure
-
-    def _groups(self) -> dict[tuple[str, str], list[SumAccuracy]]:
-        groups: dict[tuple[str, str], list[SumAccuracy]] = {}
-        for estimate in self.estimates:
-            groups.setdefault((estimate.dtype, estimate.method), []).append(estimate)
-        return groups
+_Groups = dict[tuple[str, str], list[SumAccuracy]]  # by dtype and method
 
 
-def _draw_map(axes: "Axes", group: list[SumAccuracy], inputs: list[tuple[float, float]]) -> None:
+def _report(estimates: list[SumAccuracy]) -> StudyReport:
+    groups: _Groups = {}
+    for estimate in estimates:
+        groups.setdefault((estimate.dtype, estimate.method), []).append(estimate)
+    remarks = [f"{name} accumulates in {way.accumulates_in}." for name, way in ESTIMATORS.items()]
+    table = None
+    if len(estimates) > _MOST_ROWS_SHOWN:
+        table = [_count_verdicts(group) for group in groups.values()]
+        remarks.append("The table counts cases. Give one count, mean and deviation to see values.")
+    heading = "Mean and variance of 16-bit values"
+    return StudyReport(heading, estimates, partial(_draw, groups), table, remarks)
+
+
+def _count_verdicts(group: list[SumAccuracy]) -> Row:
+    failing = [estimate.count for estimate in group if estimate.verdict != "right"]
+    return (
+        {"dtype": group[0].dtype, "method": group[0].method}
+        | {verdict: sum(e.verdict == verdict for e in group) for verdict in ACCURACY_CLASSES}
+        | {"fails from count": min(failing, default=None)}
+    )
+
+
+def _draw(groups: _Groups, title: str) -> Figure:
+    dtypes = list(dict.fromkeys(dtype for dtype, _ in groups))
+    methods = [method for method in ESTIMATORS if method != "float64"]
+    inputs = sorted({(e.mean, e.deviation) for group in groups.values() for e in group})
+    size = (2.2, 0.7 + 0.2 * min(len(inputs), 40))
+    rows = math.ceil(len(dtypes) * len(methods) / _COLUMNS)
+    figure, grid = charts.panels(rows, _COLUMNS, size, sharex=True, sharey=True)
+    for axes, key in zip(grid.flat, itertools.product(dtypes, methods), strict=False):
+        _draw_map(axes, groups[key], inputs)
+        for count, dashes in ((LARGEST_FLOAT16, ":"), (COUNT, "--")):
+            axes.axvline(count, c="#555555", ls=dashes, lw=1, label=f"{count:,} values")
+        charts.set_title(axes, "{1}, {0}".format(*key))
+    for axes in grid[-1]:
+        axes.set_xlabel("count (values)")
+    for axes in grid[:, 0]:
+        axes.set_ylabel("mean ± deviation")
+    charts.add_legend(figure, title)
+    return figure
+
+
+def _draw_map(axes: Axes, group: list[SumAccuracy], inputs: list[tuple[float, float]]) -> None:
     for verdict, look in _ACCURACY_LOOKS.items():
         found = [e for e in group if e.verdict == verdict]
         heights = [inputs.index((e.mean, e.deviation)) for e in found]
@@ -123,7 +110,7 @@ def run(
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
-) -> SumSizeReport:
+) -> StudyReport:
     """Every method gets the same rounded values, for each combination of the parameters."""
     inputs = list(itertools.product(dtypes, means, deviations))
     estimates = []
@@ -138,4 +125,4 @@ def run(
                 estimates.append(
                     SumAccuracy(dtype, count, mean, deviation, method, *found, error, verdict)
                 )
-    return SumSizeReport(tuple(estimates))
+    return _report(estimates)

@@ -45,7 +45,8 @@ def trace_steps(
                 if stepper is not None:
                     stepper.backward(loss)
                     stepper.step()
-            # Some mismatches show only here. Its ranges, by statistics of one step, would mislead.
+            # Some dtype mismatches show only in eval mode. O0 skips it, because its value ranges
+            # would be misleading after so few updates of the running statistics.
             if policy is None or policy.level != "O0":
                 model.eval()
                 with torch.no_grad(), policy.context(device) if policy else nullcontext():
@@ -55,7 +56,7 @@ def trace_steps(
     except Exception as error:
         if not any(finding.error for finding in report.findings):
             raise InputError(
-                f"the model failed on an input of shape {step.shape}, and not over a dtype: "
-                f"{first_line(error)}. Give its input with --shape or --inputs"
+                f"the model failed on an input of shape {step.shape}, for a reason other than a "
+                f"dtype: {first_line(error)}. Give its input with --shape or --inputs"
             ) from error
     return report

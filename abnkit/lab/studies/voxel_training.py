@@ -50,14 +50,14 @@ class Training:
 
 
 def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
-    """Each rank takes three quarters of what is left. Of three or more, the last gets nothing."""
+    """Gives each rank three quarters of what is left. Of three or more, the last gets nothing."""
     busy = ranks if ranks < 3 else ranks - 1
     ends = [batch - batch // 4**rank for rank in range(busy)] + [batch] * (ranks - busy + 1)
     return tuple(end - start for start, end in itertools.pairwise(ends))
 
 
 class VoxelTrainer:
-    """With several `shares`, every rank of the default process group must make one."""
+    """Trains the network. With several `shares`, every rank must make a trainer of its own."""
 
     def __init__(self, task: VoxelTask, shares: tuple[int, ...] = ()) -> None:
         self.task, self.shares = task, shares or (task.batch,)
@@ -111,7 +111,7 @@ class VoxelTrainer:
             ).to(self.task.device)
 
     def _loss(self, model: nn.Module, policy: Policy, batch: Voxels) -> torch.Tensor:
-        """This rank's part of the batch's mean. A mean of its own would be NaN with no scans."""
+        """Returns this rank's part of the batch's mean. Its own mean would be NaN with no scans."""
         with policy.context(self.task.device):
             logits = model(batch)
         return F.cross_entropy(logits.float(), batch.labels, reduction="sum") / self.task.batch
@@ -131,7 +131,7 @@ class VoxelTrainer:
 def train_on_this_rank(
     task: VoxelTask, shares: tuple[int, ...], setups: Sequence[Setup]
 ) -> list[tuple[Training, list[float]]]:
-    """Each run, and the weights and statistics that it ended with."""
+    """Returns each run's outcome, and the weights and statistics that it ended with."""
     trainer = VoxelTrainer(task, shares)
     return [
         (

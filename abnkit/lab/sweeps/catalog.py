@@ -13,8 +13,8 @@ from abnkit.lab.studies import STUDIES
 Study = Callable[..., Any]
 
 _FUNCTIONS = {
-    "memory": "abnkit.lab.compare.comparing:measure_memory",
-    "speed": "abnkit.lab.compare.comparing:measure_speed",
+    "memory": "abnkit.lab.compare.costs:measure_memory",
+    "speed": "abnkit.lab.compare.costs:measure_speed",
     "training": "abnkit.lab.training:run",
 }
 
@@ -37,7 +37,7 @@ def study_name(given: object) -> str:
 
 
 def search_for_modules_in(base: Path) -> None:
-    """A user's models and studies may lie beside the sweep file or in the working folder."""
+    """Lets a user's modules be imported from beside the sweep file and from the working folder."""
     sys.path.extend(path for path in (str(base), str(Path.cwd())) if path not in sys.path)
 
 

@@ -1,4 +1,4 @@
-"""What happens inside the process of one cell."""
+"""Runs the study of one cell, inside that cell's own process."""
 
 import errno
 import inspect
@@ -23,7 +23,7 @@ import numpy
 import torch
 
 from abnkit.lab.common import results
-from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.errors import InputError, is_out_of_memory
 from abnkit.lab.common.parameters import parameters_of
 from abnkit.lab.sweeps.catalog import Study, is_built_in, load_study
 from abnkit.lab.sweeps.folder import CellResult, Folder
@@ -36,7 +36,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True)
 class SweepTask:
-    """What the cells of one run share."""
+    """The settings that all cells of one run share."""
 
     study: str
     folder: Folder
@@ -46,14 +46,16 @@ class SweepTask:
     most_gpus: int  # for one cell
 
     def gpus_for(self, config: Config) -> int:
-        """One for each rank as far as they go, but the overflow studies' ranks share a device."""
+        """Returns the GPUs that a cell needs. Only training and users' studies take several."""
         spreads = self.study == "training" or not is_built_in(self.study)
         ranks = config.get("ranks") if spreads else None
         return min(ranks if isinstance(ranks, int) else 1, self.most_gpus) * wants_gpu(config)
 
 
 def run_cell(task: SweepTask, config: Config, supervisor: Connection) -> None:
-    """Sends its environment, and then, if it could not write, the cause as text."""
+    """Runs a cell and stores its result. The supervisor is sent the environment, and any
+    error that prevents storing.
+    """
     try:
         _isolate(task.folder.log_of(config))
         task.folder.store(_result(task, config, supervisor))
@@ -67,7 +69,7 @@ def _result(task: SweepTask, config: Config, supervisor: Connection) -> CellResu
     try:
         study = load_study(task.study)
         result = replace(result, environment=environment(task.gpus_for(config)))
-        supervisor.send(result.environment)  # for the record, should this process die
+        supervisor.send(result.environment)  # so that it is recorded even if this process dies
         started = time.monotonic()
         result = replace(result, rows=_rows(_call(study, config)))
     except Exception as error:
@@ -142,10 +144,6 @@ def _plain(name: object, value: object) -> object:
 
 
 def _status(error: BaseException) -> str:
-    # The CPU allocator raises a plain RuntimeError, and a rank's error arrives as text.
-    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        sign in str(error).lower() for sign in signs
-    ):
+    if is_out_of_memory(error):
         return "out-of-memory"
     return "refused" if isinstance(error, InputError) else "error"

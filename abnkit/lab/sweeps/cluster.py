@@ -1,4 +1,4 @@
-"""Runs each cell as a job of submitit's, which stores its own result."""
+"""Runs each cell as a submitit job, which stores its own result."""
 
 import math
 import os
@@ -57,11 +57,11 @@ def run_on_cluster(
     executor: str,
     slurm: Mapping[str, Any],
 ) -> list[str]:
-    """Returns why any cell is still pending."""
+    """Runs the cells, and returns the reason for each one that is still pending."""
     if executor != "slurm" and any(map(task.gpus_for, cells)):
         raise InputError(
             "submitit-local would put every cell on the first GPU. Use the local executor, which "
-            "spreads cells over the cards"
+            "spreads cells over the GPUs"
         )
     waiting = list(cells)
     submitted: list[tuple[Config, Job]] = []
@@ -114,18 +114,18 @@ def _cancel(job: Job) -> None:
 
 
 def _run_job(task: SweepTask, config: Config) -> None:
-    """On the node. Slurm sends SIGTERM to cancel or pre-empt, which submitit would ignore."""
-    lifeline, cut = os.pipe()
-    signal.signal(signal.SIGTERM, lambda *_: os.write(cut, b"."))
-    # At its warning of the job's end, submitit would fail the job, whatever was ending it.
+    """Runs a cell on its node, and stops at the SIGTERM with which Slurm cancels or pre-empts."""
+    stop_pipe, request_stop = os.pipe()
+    signal.signal(signal.SIGTERM, lambda *_: os.write(request_stop, b"."))
+    # submitit would fail the job on this signal, which only warns that the job will end.
     signal.signal(signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"], signal.SIG_IGN)
     try:
-        supervise(task, [config], lifeline=lifeline)
+        supervise(task, [config], stop_pipe=stop_pipe)
     except (InputError, OSError) as error:
         with suppress(OSError):
             print(error, file=sys.stderr, flush=True)
     if not task.folder.file_of(config).exists():
-        os._exit(0)  # no failure, and no result of submitit's, as Slurm may run it again
+        os._exit(0)  # leaves submitit no result to store, because Slurm may run the job again
 
 
 def _submit(
@@ -141,7 +141,7 @@ def _submit(
 
 
 def record_if_lost(task: SweepTask, config: Config, job: EndedJob) -> list[str]:
-    """For a job that ended before its supervisor could say why. Returns a note if still pending."""
+    """Stores a failure for a job that ended with no result, or returns why it stays pending."""
     folder, status = task.folder, _STATUS_OF_STATE.get(job.state)
     message = f"job {job.job_id} ended as {job.state} with no result; see logs/submitit"
     with suppress(filelock.Timeout, InputError), folder.lock_of(config).acquire(blocking=False):

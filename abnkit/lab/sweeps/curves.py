@@ -1,8 +1,7 @@
-"""Lines, points or bars for each series, with their range over seeds."""
+"""Draws lines, points or bars for each series, with their range over seeds."""
 
 import math
 import statistics
-import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,14 +12,23 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from abnkit.lab.sweeps.labels import Scale, key_text, scale_of, value_text, y_scale_of
-from abnkit.lab.sweeps.series import Key, Table, distinct, grouped, is_number
+from abnkit.lab.sweeps.labels import Scale, key_text, scale_of, tick_texts, y_scale_of
+from abnkit.lab.sweeps.series import Key, Table, distinct, is_number
 from abnkit.reports import Row
-from abnkit.reports.figures import as_text, look_of
+from abnkit.reports.figures import look_of, mark_log_axis, wrapped
+from abnkit.reports.report import grouped
 
 _DASHES = ("-", "--", ":", "-.")
 _HATCHES = ("", "++", "OO", "||")
-_AMOUNTS = ("bytes", "seconds", "per_second", "_fps", "_ratio", "largest_batch")
+_AMOUNTS = (
+    "bytes",
+    "seconds",
+    "per_second",
+    "_fps",
+    "_ratio",
+    "largest_batch",
+    "largest_resolution",
+)
 Style = dict[str, Any]
 _NO_LINE: Style = {"linestyle": ""}
 
@@ -39,6 +47,9 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
     x_scale = scale_of(plot.x, xs if continuous else [], plot.x_label)
     ys = [row[plot.y] for row in table.rows]
     log_y = plot.log_y and any(0 < y < math.inf for y in ys)
+    lines, columns = axes[0].get_gridspec().get_geometry()  # type: ignore[union-attr]
+    height = 0.7 * figure.get_figheight() / lines
+    room = 95 * figure.get_figwidth() / columns / plot.font_size
     for panel, rows in zip(axes, panels, strict=True):
         if log_y:
             panel.set_yscale("log")
@@ -47,7 +58,7 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
         for key, own in grouped(rows, plot.series).items():
             points = {}
             for (x,), group in grouped(own, [plot.x]).items():
-                # Those of one category stand side by side, so that no series hides another.
+                # The series of one category stand side by side, so that no series hides another.
                 beside = [other for other in styles if other in at_x[x]]
                 shift = width * (beside.index(key) - (len(beside) - 1) / 2)
                 place = x / x_scale.unit if continuous else xs.index(x) + shift
@@ -69,14 +80,16 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
             panel.axhline(1, color="black", linewidth=0.7, linestyle=":")
         panel.set_axisbelow(True)
         panel.spines[["top", "right"]].set_visible(False)
-        _mark_x(panel, xs, x_scale, continuous, plot.log_x)
+        _mark_x(panel, xs, x_scale, continuous, plot.log_x, room)
         panel.grid(alpha=0.25, axis="both" if continuous else "y")
         if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            panel.set_ylabel(textwrap.fill(as_text(y_scale.label), 36))
+            panel.set_ylabel(wrapped(y_scale.label, height, plot.font_size))
     from_zero = not log_y and is_amount and not any(y < 0 for y in ys)
     low, high = (None if end is None else end / y_scale.unit for end in (plot.y_min, plot.y_max))
     axes[0].set_ylim(0 if low is None and from_zero else low, high)
 
+    if log_y:
+        mark_log_axis(axes[0].yaxis)
     plain: Style = {} if joined else dict(_NO_LINE)
     plain |= {"color": "dimgrey"} if plot.x == "method" else {}
     legend: list[tuple[Any, str]] = [
@@ -95,7 +108,12 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
     if log_y and any(y <= 0 for y in ys):
         legend.append((Line2D([], [], **hollow), "hollow, bottom edge: 0 or less"))
     if legend:
-        fitting = int(figure.get_figwidth() * 12 / (max(len(text) for _, text in legend) + 8))
+        fitting = int(
+            figure.get_figwidth()
+            * 135
+            / plot.font_size
+            / (max(len(text) for _, text in legend) + 8)
+        )
         figure.legend(
             *zip(*legend, strict=True),
             loc="outside lower center",
@@ -105,7 +123,7 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
 
 
 def _styles(keys: list[Key], columns: Sequence[str]) -> dict[Key, Style]:
-    """Colour and marker follow the method, or else the first column; dashes follow the rest."""
+    """Gives each method, or each value of the first column, a colour. Other columns set dashes."""
     main = columns.index("method") if "method" in columns else 0
     firsts = list(dict.fromkeys(key[main : main + 1] for key in keys))
     styles: dict[Key, Style] = {}
@@ -179,11 +197,14 @@ def _draw_points(
             _mark_edge(axes, places, edge, style)
 
 
-def _mark_x(axes: Axes, xs: list[Any], scale: Scale, continuous: bool, log: bool) -> None:
-    axes.set_xlabel(as_text(scale.label))
+def _mark_x(
+    axes: Axes, xs: list[Any], scale: Scale, continuous: bool, log: bool, room: float
+) -> None:
+    """`room` is about how many characters fit along the axis."""
+    axes.set_xlabel(scale.label)
     if not continuous:
-        texts = [value_text(x) for x in xs]
-        crowded = max(map(len, texts)) * len(texts) > 34
+        texts = tick_texts(xs)
+        crowded = max(map(len, texts)) * len(texts) > room
         slant: Style = {"rotation": 30, "ha": "right"} if crowded else {}
         axes.set_xticks(range(len(xs)), texts, **slant)
         axes.set_xlim(-0.5, len(xs) - 0.5)
@@ -192,11 +213,13 @@ def _mark_x(axes: Axes, xs: list[Any], scale: Scale, continuous: bool, log: bool
     if log:
         axes.set_xscale("log")
     places = [x / scale.unit for x in xs]
-    texts = [value_text(x if scale.unit == 1 else x / scale.unit) for x in xs]
+    texts = tick_texts(places)
     spaced = [math.log(place) for place in places] if log else places
     gap = min(b - a for a, b in pairwise(spaced)) / (spaced[-1] - spaced[0])
-    if gap * 34 > max(map(len, texts)) + 0.5:  # there is room to label the values themselves
+    if gap * room > max(map(len, texts)) + 0.5:  # there is room to label the values themselves
         axes.set_xticks(places, texts)
         axes.xaxis.set_minor_locator(NullLocator())
-    elif not log:
+    elif log:
+        mark_log_axis(axes.xaxis)
+    else:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=all(isinstance(x, int) for x in xs)))

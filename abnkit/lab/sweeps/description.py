@@ -1,4 +1,4 @@
-"""A sweep file, or the same as a dict, checked from end to end before anything runs."""
+"""Checks a whole sweep file, or a dict with its keys, before anything runs."""
 
 import os
 from collections.abc import Mapping
@@ -7,11 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Parameter, Range, as_list, parameters_of
+from abnkit.lab.common.parameters import (
+    Parameter,
+    Range,
+    as_list,
+    checked_arguments,
+    named,
+    parameters_of,
+)
 from abnkit.lab.sweeps import catalog, settings
 from abnkit.lab.sweeps.folder import Manifest, refuse_newer
 from abnkit.lab.sweeps.grid import Grid, checked_grid, defaults_of, size_of, with_true_batches
-from abnkit.lab.sweeps.reading import inside, named, read_toml
+from abnkit.lab.sweeps.reading import inside, read_toml
 
 FILE_VERSION = 1
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -46,9 +53,9 @@ def _described(
     study = catalog.study_name(top["study"])
     parameters = _parameters(study)
     with inside("[run]"):
-        run = settings.RunSettings(**settings.run_settings(top.get("run", {})))
+        run = settings.RunSettings(**checked_arguments(settings.RunSettings, top.get("run", {})))
     with inside("[slurm]"):
-        slurm = settings.slurm_settings(top.get("slurm", {}))
+        slurm = checked_arguments(settings.SlurmSettings, top.get("slurm", {}))
     grids = _grids(top, override, study, parameters)
     if (size := sum(map(size_of, grids))) > run.max_cells:
         raise InputError(

@@ -6,7 +6,7 @@ import html
 import io
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -14,14 +14,12 @@ from matplotlib.figure import Figure
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.drawing import draw
+from abnkit.lab.sweeps.results import SweepResults
 from abnkit.lab.sweeps.series import NothingToDrawError, named_plots, table_for
-from abnkit.lab.sweeps.tables import PaperTable, plot_table, results_table
+from abnkit.lab.sweeps.tables import plot_table, results_table
 from abnkit.reports.figures import png_bytes
 from abnkit.reports.report import html_table
-from abnkit.reports.typeset import latex_table, markdown_table
-
-if TYPE_CHECKING:
-    from abnkit.lab.sweeps.report import SweepReport
+from abnkit.reports.typeset import PaperTable, latex_table, markdown_table
 
 _MOST_ROWS_ON_PAGE = 5000
 _STYLE = """
@@ -35,14 +33,14 @@ tr:nth-child(even) { background: #8881 }
 """
 
 
-def save(report: "SweepReport", folder: Path) -> list[Path]:
+def save(report: SweepResults, folder: Path, digits: int | None) -> list[Path]:
     """A plot that cannot be drawn is an error, raised once all else is written."""
     results.prepare_folder(folder)
     files, pictures, problems = {"results.csv": _csv(report)}, {}, []
     mistaken = False
     plots = named_plots(report) if any(cell.rows for cell in report.cells) else {}
     if any(cell.rows for cell in report.cells):
-        files |= _typeset("results", results_table(report))
+        files |= _typeset("results", results_table(report, digits))
     for name, plot in plots.items():
         try:
             figure = draw(report, plot)
@@ -53,7 +51,7 @@ def save(report: "SweepReport", folder: Path) -> list[Path]:
         files[f"{name}.png"] = png_bytes(figure)
         files[f"{name}.svg"] = pictures[name] = _vector(figure, "svg")
         files[f"{name}.pdf"] = _vector(figure, "pdf")
-        files |= _typeset(name, plot_table(report, table_for(report, plot)))
+        files |= _typeset(name, plot_table(report, table_for(report, plot), digits))
     files["report.html"] = _page(report, pictures, problems).encode()
     for name, content in files.items():
         results.write_whole(folder / name, content)
@@ -62,7 +60,7 @@ def save(report: "SweepReport", folder: Path) -> list[Path]:
     return [folder / name for name in files]
 
 
-def _csv(report: "SweepReport") -> bytes:
+def _csv(report: SweepResults) -> bytes:
     machines = {cell.id: cell.environment for cell in report.cells}
     rows = [
         row | {f"environment_{name}": value for name, value in machines[row["cell"]].items()}
@@ -73,18 +71,18 @@ def _csv(report: "SweepReport") -> bytes:
     names = list(dict.fromkeys(name for row in ordered for name in row))
     text = io.StringIO()
     lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(text).writerows([_inert(value) for value in line] for line in lines)
+    csv.writer(text).writerows([_spreadsheet_safe(value) for value in line] for line in lines)
     return text.getvalue().encode()
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _spreadsheet_safe(value: object) -> object:
+    """Quotes text that starts like a formula, which a spreadsheet would otherwise run."""
     runs = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if runs else value
 
 
 def _vector(figure: Figure, kind: str) -> bytes:
-    """The same bytes for the same figure, with editable text. Publishers refuse Type 3 fonts."""
+    """Renders reproducible bytes with editable text, and no Type 3 font, which journals refuse."""
     buffer, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
     with matplotlib.rc_context(
         {"svg.hashsalt": "abnkit", "svg.fonttype": "none", "pdf.fonttype": 42}
@@ -95,12 +93,12 @@ def _vector(figure: Figure, kind: str) -> bytes:
 
 def _typeset(name: str, table: PaperTable) -> dict[str, bytes]:
     return {
-        f"{name}.md": markdown_table(*table).encode(),
-        f"{name}.tex": latex_table(*table).encode(),
+        f"{name}.md": markdown_table(table).encode(),
+        f"{name}.tex": latex_table(table, name).encode(),
     }
 
 
-def _page(report: "SweepReport", pictures: dict[str, bytes], problems: list[str]) -> str:
+def _page(report: SweepResults, pictures: dict[str, bytes], problems: list[str]) -> str:
     title = html.escape(report.manifest.title)
     texts = [f"Study: {report.manifest.study}. {report.title()}", *report.notes(), *problems]
     parts = [

@@ -21,7 +21,7 @@ Stored = TypeVar("Stored", "Manifest", "CellResult", Plot)
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that a report needs of the sweep file, which it can then do without."""
+    """The parts of a sweep file that a report needs, so that the folder can stand alone."""
 
     study: str
     title: str
@@ -42,7 +42,7 @@ class CellResult:
     seconds: float | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
-    stored_as: str | None = None  # its file's name, which predates any parameter added since
+    stored_as: str | None = None  # its file's name, which ignores parameters added later
 
     @property
     def id(self) -> str:
@@ -80,7 +80,7 @@ class Folder:
         return self.path / "cells" / f"{cell_id(config)}.json"
 
     def lock_of(self, config: Config) -> filelock.BaseFileLock:
-        """Held while a cell runs. The system releases it when its holder dies."""
+        """Returns the lock that a running cell holds. The system frees it if the holder dies."""
         return filelock.FileLock(self.logs / f"{cell_id(config)}.lock")
 
     def open_for(self, manifest: Manifest) -> None:
@@ -134,7 +134,7 @@ class Folder:
         return result
 
     def load_all(self, defaults: Config) -> tuple[dict[str, CellResult], list[str]]:
-        """The results by their cells' ids, and the names of damaged files.
+        """Returns the results by their cells' ids, and the names of damaged files.
 
         A parameter that a study gained after a result was stored counts as having had its default.
         """
@@ -150,7 +150,7 @@ class Folder:
         return loaded, damaged
 
     def forget_failure(self, cell: CellResult) -> None:
-        """Makes a failed or damaged cell pending, unless another run is already at it."""
+        """Makes a failed or damaged cell pending, unless another run is already running it."""
         with suppress(filelock.Timeout), self.lock_of(cell.config).acquire(blocking=False):
             self.remove_unless_ok(cell.id)
 
@@ -186,7 +186,7 @@ def _read(path: Path, kind: str) -> dict[str, Any]:
 
 
 def _built(kind: type[Stored], content: dict[str, Any], path: Path) -> Stored:
-    """Keys that were added later without a new format version are passed over."""
+    """Builds `kind` from stored keys, ignoring any that a later release has added."""
     try:
         return kind(**{f.name: content[f.name] for f in fields(kind) if f.name in content})
     except TypeError as error:

@@ -1,4 +1,4 @@
-"""From the values that a user wrote to the cells of a sweep."""
+"""Checks the values in a sweep's grid, and expands them into cells."""
 
 import hashlib
 import itertools
@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Parameter, as_list, one_of
+from abnkit.lab.common.parameters import Parameter, as_list, named, one_of
 from abnkit.lab.models.building import ACTIVATIONS, MODELS, find_factory, find_function
 from abnkit.lab.sweeps.catalog import is_built_in
-from abnkit.lab.sweeps.reading import named
 from abnkit.lab.workload.arguments import batch_and_sample, shape_text
 from abnkit.lab.workload.description import STEREO, takes_batch
 from abnkit.lab.workload.methods import METHODS
@@ -35,7 +34,7 @@ def size_of(grid: Grid) -> int:
 
 
 def cells_of(grids: Iterable[Grid], defaults: Config) -> list[Config]:
-    """Each distinct cell once. The last key of a grid changes fastest."""
+    """Returns each distinct cell once. The last key of a grid changes fastest."""
     cells = (
         defaults | dict(zip(grid, values, strict=True))
         for grid in grids
@@ -45,7 +44,7 @@ def cells_of(grids: Iterable[Grid], defaults: Config) -> list[Config]:
 
 
 def axes_of(cells: Iterable[Config]) -> list[str]:
-    """The arguments that differ between cells."""
+    """Returns the names of the arguments that differ between cells."""
     first, *others = list(cells) or [{}]
     names = dict.fromkeys(name for cell in (first, *others) for name in cell)
     return [name for name in names if any(cell.get(name) != first.get(name) for cell in others)]
@@ -56,7 +55,7 @@ def describe_cell(config: Config, axes: Iterable[str]) -> str:
 
 
 def one_value(value: Any) -> Any:
-    """For a table's cell, which cannot hold a list."""
+    """Joins a list into text, so that it fits in one cell of a table."""
     return " ".join(map(str, value)) if isinstance(value, list) else value
 
 
@@ -74,7 +73,7 @@ def defaults_of(parameters: Mapping[str, Parameter]) -> Config:
 
 
 def checked_grid(table: object, study: str, parameters: Mapping[str, Parameter]) -> Grid:
-    """Where a study takes a list, such as `dtypes`, every cell gets that list whole.
+    """Checks a grid. Where a study takes a list, such as `dtypes`, each cell gets all of it.
 
     Under the singular, `dtype`, each value gets a cell of its own.
     """
@@ -100,7 +99,7 @@ def checked_grid(table: object, study: str, parameters: Mapping[str, Parameter])
 
 
 def with_true_batches(grid: Grid, study: str) -> list[Grid]:
-    """Where a shape or the user's inputs set the batch, a cell's `batch` must not claim another."""
+    """Sets each cell's `batch` to the one that its shape or the user's inputs really have."""
     if study not in ("memory", "speed", "inversion"):
         return [grid]
     if "shape" not in grid and "inputs" not in grid:
@@ -135,7 +134,7 @@ def _checked(value: object, study: str, parameter: Parameter) -> Any:
         find_factory(result)
     elif parameter.name in ("inputs", "loss"):
         find_function(parameter.name, result)
-    elif parameter.name == "model" and study == "policies":
+    elif parameter.name == "model" and parameter.default == STEREO:
         return one_of("model", result, [STEREO, *MODELS])
     elif parameter.name in _NAMES:
         return one_of(parameter.name, result, _NAMES[parameter.name])
@@ -143,12 +142,12 @@ def _checked(value: object, study: str, parameter: Parameter) -> Any:
 
 
 def _checked_device(value: object, study: str, parameter: Parameter) -> str:
-    """Whether there is a GPU is asked later: a cluster's login node has none."""
+    """Checks only the name, because a cluster's login node has no GPU to look for."""
     name = str(value).strip().lower()
     if name.startswith("cuda:"):
         raise InputError(
             f'a sweep hands out the GPUs itself: write device = "cuda" for {value!r}, and choose '
-            "cards with CUDA_VISIBLE_DEVICES"
+            "them with CUDA_VISIBLE_DEVICES"
         )
     takes_meta = study == "memory" or not is_built_in(study)
     devices = parameter.choices or ("cpu", "cuda", *(["meta"] if takes_meta else []))

@@ -1,4 +1,4 @@
-"""A measurement as the colour of each square over two other columns."""
+"""Draws a heat map of one measurement over two other columns."""
 
 import math
 import statistics
@@ -13,10 +13,11 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from abnkit.lab.sweeps.labels import has_names, scale_of, value_text, y_scale_of
-from abnkit.lab.sweeps.series import Table, grouped
+from abnkit.lab.sweeps.labels import has_names, scale_of, tick_texts, value_text, y_scale_of
+from abnkit.lab.sweeps.series import Table
 from abnkit.reports import Row
-from abnkit.reports.figures import as_text
+from abnkit.reports.figures import mark_log_axis
+from abnkit.reports.report import grouped
 
 Fill = tuple[Any, str]  # a colour and a hatch
 Painter = Callable[[list[Any]], Fill]  # from the values of one square's seeds
@@ -46,9 +47,9 @@ def draw_map(figure: Figure, axes: list[Axes], panels: list[list[Row]], table: T
         panel.set(xlim=(-0.5, len(xs) - 0.5), ylim=(-0.5, len(ys) - 0.5))
         panel.set_xticks(*_ticks(xs), rotation=45, ha="right", rotation_mode="anchor")
         panel.set_yticks(*_ticks(ys))
-        panel.set_xlabel(as_text(scale_of(plot.x, [], plot.x_label).label))
+        panel.set_xlabel(scale_of(plot.x, [], plot.x_label).label)
         if panel.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            panel.set_ylabel(as_text(scale_of(plot.y, [], plot.y_label).label))
+            panel.set_ylabel(scale_of(plot.y, [], plot.y_label).label)
 
 
 def _name_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -> Painter:
@@ -56,7 +57,7 @@ def _name_painter(figure: Figure, axes: list[Axes], table: Table, column: str) -
     names = table.values(column)
     fills = {name: fill for name, fill in _ACCURACY_FILLS.items() if name in names}
     fills |= {name: next(others) for name in names if name not in fills}
-    title = as_text(y_scale_of(table).label)
+    title = y_scale_of(table).label
     _add_legend(figure, {value_text(name): fill for name, fill in fills.items()}, title)
     return lambda found: fills[statistics.mode(found)]
 
@@ -70,7 +71,9 @@ def _number_painter(figure: Figure, axes: list[Axes], table: Table, column: str)
     colours = ScalarMappable(
         (LogNorm if logarithmic else Normalize)(low, high), colormaps["viridis"]
     )
-    figure.colorbar(colours, ax=axes, label=as_text(scale.label), aspect=30)
+    bar = figure.colorbar(colours, ax=axes, label=scale.label, aspect=30)
+    if logarithmic:
+        mark_log_axis(bar.ax.yaxis)
     if len(finite) < len(values):
         _add_legend(figure, {"inf or NaN": _NOT_FINITE})
 
@@ -94,4 +97,4 @@ def _add_legend(figure: Figure, fills: dict[str, Fill], title: str | None = None
 
 def _ticks(values: list[object]) -> tuple[range, list[str]]:
     places = range(0, len(values), math.ceil(len(values) / _MOST_TICKS))
-    return places, [value_text(values[place]) for place in places]
+    return places, tick_texts([values[place] for place in places])

@@ -1,23 +1,24 @@
-"""Reads TOML as editors and people save it, and checks the keys of its tables."""
+"""Reads TOML as editors and people save it."""
 
-import codecs
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import own_name
+import charset_normalizer
 
-_LARGEST_FILE = 2**22
-# Strings and comments come first, so that nothing inside them is mended.
+from abnkit.lab.common.errors import InputError
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Finds curly quotes, `True` and invisible characters. Strings and comments are matched first, so
+# that nothing inside them is changed.
 _PIECES = re.compile(
     r"""(?P<kept> \"\"\"[\s\S]*?\"\"\" | '''[\s\S]*?''' | "(?:\\.|[^"\\\n])*" | '[^'\n]*' | \#.*)
     | [\u201c\u201d\u201e] (?P<double> [^\u201c\u201d"\n]*) [\u201c\u201d"]
     | [\u2018\u2019] (?P<single> [^\u2018\u2019'\n]*) [\u2018\u2019']
-    | \b (?P<truth> (?i: true | false)) \b
+    | \b (?P<boolean> (?i: true | false)) \b
     | (?m: ^```\w* $)  # pasted from Markdown
     | [\u00a0\u202f\u200b\ufeff\x1a]""",
     re.VERBOSE,
@@ -25,7 +26,7 @@ _PIECES = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = _PIECES.sub(_mended, re.sub(r"\r+\n?", "\n", _read_text(path)))
+    text = _PIECES.sub(_repaired, re.sub(r"\r+\n?", "\n", _read_text(path)))
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -37,20 +38,16 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def _read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from error
-    if len(content) > _LARGEST_FILE:
-        raise InputError("it is over 4 MiB, too large for a sweep file")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")  # what Windows saves as "ANSI"
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if decoded is None:
+        raise InputError("it is not a text file, so it cannot be TOML. Save it as UTF-8")
+    return str(decoded)
 
 
-def _mended(piece: re.Match[str]) -> str:
+def _repaired(piece: re.Match[str]) -> str:
     match piece.lastgroup:
         case "kept":
             return piece[0]
@@ -58,7 +55,7 @@ def _mended(piece: re.Match[str]) -> str:
             return f'"{piece["double"]}"'
         case "single":
             return f"'{piece['single']}'"
-        case "truth":
+        case "boolean":
             return piece[0].lower()
     return " "
 
@@ -73,22 +70,9 @@ def _advice(error: str, line: str) -> str:
     return ""
 
 
-def named(table: object, valid: Iterable[str], what: str = "key") -> dict[str, Any]:
-    """A table's entries under the valid names that its keys spell."""
-    if not isinstance(table, Mapping):
-        raise InputError(f"expected a table of keys and values, got {table!r}")
-    entries: dict[str, Any] = {}
-    for key, value in table.items():
-        name = own_name(what, re.sub(r"\s+", "_", str(key).strip()), valid)
-        if name in entries:
-            raise InputError(f"{name} is given twice")
-        entries[name] = value
-    return entries
-
-
 @contextmanager
 def inside(place: object) -> Iterator[None]:
-    """Says where the input was wrong."""
+    """Starts the message of an `InputError` with the place where the input was wrong."""
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""`abnkit.lab.sweep`: finds the cells that have no result yet, and has them run."""
+"""Finds the cells of a sweep that have no result yet, and runs them."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
-from abnkit.lab.common.parameters import Parameter, Range, as_list
+from abnkit.lab.common.parameters import Parameter, Range, as_list, checked_arguments
 from abnkit.lab.models.checkpoints import file_of
 from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import SweepTask
@@ -17,7 +17,7 @@ from abnkit.lab.sweeps.folder import DamagedFileError, Folder
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, checked_grid, describe_cell, one_value
 from abnkit.lab.sweeps.reading import inside
 from abnkit.lab.sweeps.report import SweepReport, report_on
-from abnkit.lab.sweeps.settings import run_settings
+from abnkit.lab.sweeps.settings import RunSettings
 from abnkit.lab.sweeps.supervisor import visible_gpus
 
 _READ_PATHS = {"data_dir", "weights", "images"}  # any other path may be one to write to
@@ -43,10 +43,9 @@ def sweep(
     `retry` runs failed cells again. `jobs`, `time_limit` and `executor` replace those of `[run]`.
     """
     description = describe(source, override)
-    given = {"jobs": jobs, "time_limit": time_limit, "executor": executor}
-    run = replace(
-        description.run, **run_settings({k: v for k, v in given.items() if v is not None})
-    )
+    options = {"jobs": jobs, "time_limit": time_limit, "executor": executor}
+    given = {name: value for name, value in options.items() if value is not None}
+    run = replace(description.run, **checked_arguments(RunSettings, given))
     manifest = description.manifest
     folder = Folder(Path(out or Path("abnkit-results", description.name)).expanduser())
     folder.check_study(manifest.study)
@@ -115,7 +114,7 @@ def _check_paths(cells: Sequence[Config], description: Description) -> None:
 def _watcher(
     folder: Folder, cells: Sequence[Config], axes: Sequence[str], progress: Progress
 ) -> Callable[[], None]:
-    """Progress is read off the folder, so it is the same wherever the cells run."""
+    """Returns a function that reports progress from the folder, wherever the cells run."""
     unfinished = {cell_id(cell): cell for cell in cells}
     progress(f"0/{len(cells)} cells", 0)
 

@@ -2,18 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of, own_name
 from abnkit.lab.sweeps.grid import cell_id, singular
+from abnkit.lab.sweeps.results import SweepResults
 from abnkit.lab.sweeps.settings import Plot
-from abnkit.reports import Row
-
-if TYPE_CHECKING:
-    from abnkit.lab.sweeps.report import SweepReport
+from abnkit.reports.report import Row, grouped
 
 Key = tuple[Any, ...]
 _STEPS = ("epoch", "step")
@@ -21,7 +19,7 @@ _MOST_AUTOMATIC_PLOTS = 6
 
 
 class NothingToDrawError(InputError):
-    """No fault of the plot's: its cells have failed or are pending."""
+    """The plot is valid, but all of its cells have failed or are pending."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Table:
 
     plot: Plot  # with the columns' own names, and all the series and panels that are needed
     rows: list[Row]
-    without_baseline: int = 0  # the rows that were left out for that
+    without_baseline: int = 0  # the number of rows left out because they have no baseline
 
     def values(self, column: str) -> list[Any]:
         return distinct(self.rows, column)
@@ -41,19 +39,12 @@ def is_number(value: object) -> bool:
 
 
 def distinct(rows: Iterable[Row], column: str) -> list[Any]:
-    """Numbers in ascending order, anything else in order of appearance."""
+    """Returns a column's values: numbers in ascending order, and others as they first appear."""
     values = list(dict.fromkeys(row.get(column) for row in rows))
     return sorted(values) if all(map(is_number, values)) else values
 
 
-def grouped(rows: Iterable[Row], columns: Sequence[str]) -> dict[Key, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(row.get(column) for column in columns)].append(row)
-    return dict(groups)
-
-
-def table_for(report: "SweepReport", plot: Plot) -> Table:
+def table_for(report: SweepResults, plot: Plot) -> Table:
     rows = [row for row in report.rows() if row["cell_status"] == "ok"]
     plot = _with_own_names(plot, list(dict.fromkeys(name for row in rows for name in row)))
     finished, rows = rows, _kept(report, rows, plot.where)
@@ -71,7 +62,7 @@ def table_for(report: "SweepReport", plot: Plot) -> Table:
     return _as_ratios(report, table, finished) if plot.baseline else table
 
 
-def _kept(report: "SweepReport", rows: list[Row], where: dict[str, list[Any]]) -> list[Row]:
+def _kept(report: SweepResults, rows: list[Row], where: dict[str, list[Any]]) -> list[Row]:
     for column, wanted in where.items():
         present = distinct([row for row in report.rows() if column in row], column)
         try:
@@ -83,12 +74,12 @@ def _kept(report: "SweepReport", rows: list[Row], where: dict[str, list[Any]]) -
     return rows
 
 
-def _as_ratios(report: "SweepReport", table: Table, finished: list[Row]) -> Table:
+def _as_ratios(report: SweepResults, table: Table, finished: list[Row]) -> Table:
     """Divides each row by the baseline's at the same point, and of the same seed if it has that."""
     plot, measure = table.plot, table.plot.colour or table.plot.y
     if not all(is_number(row[measure]) for row in table.rows):
         raise InputError(f"a baseline needs numbers, and {measure} holds text")
-    # What the grid gives the baseline one value of, such as a budget, may vary among the others.
+    # A parameter that the baseline has only one value of, such as a budget, need not match.
     listed = _kept(report, report.rows(), plot.baseline)
     fixed = [name for name in report.axes if len(distinct(listed, name)) == 1]
     free = {*plot.baseline, *fixed}
@@ -119,21 +110,21 @@ def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
         x=own(plot.x),
         y=own(plot.y),
         colour=plot.colour and own(plot.colour),
-        series=list(map(own, plot.series)),
-        panels=list(map(own, plot.panels)),
+        series=tuple(map(own, plot.series)),
+        panels=tuple(map(own, plot.panels)),
         where={own(name): values for name, values in plot.where.items()},
         baseline={own(name): values for name, values in plot.baseline.items()},
     )
 
 
-def _separated(report: "SweepReport", plot: Plot, rows: list[Row]) -> Plot:
+def _separated(report: SweepResults, plot: Plot, rows: list[Row]) -> Plot:
     """Adds series, or panels to a map, until no mean is taken over anything but seeds."""
     used = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
     configs = {cell.id: cell.config for cell in report.cells}
     settings = {name: cell_id(config | {"seed": None}) for name, config in configs.items()}
 
     def mixed(columns: list[str]) -> int:
-        """How many rows share a point with more than another seed of themselves."""
+        """Counts the rows that would be averaged with something other than another seed."""
         return sum(
             len(group) - len({r["cell"] for r in group if settings[r["cell"]] == first})
             for group in grouped(rows, columns).values()
@@ -153,11 +144,11 @@ def _separated(report: "SweepReport", plot: Plot, rows: list[Row]) -> Plot:
             "panels or where, or keep each cell's last row with last = true"
         )
     if plot.colour:
-        return replace(plot, panels=[*plot.panels, *plot.series, *added], series=[])
-    return replace(plot, series=[*plot.series, *added])
+        return replace(plot, panels=(*plot.panels, *plot.series, *added), series=())
+    return replace(plot, series=(*plot.series, *added))
 
 
-def measured_columns(report: "SweepReport") -> dict[str, list[Any]]:
+def measured_columns(report: SweepResults) -> dict[str, list[Any]]:
     columns = defaultdict(list)
     for cell in report.tabled:
         lists = [name for name, value in cell.config.items() if isinstance(value, list)]
@@ -169,8 +160,8 @@ def measured_columns(report: "SweepReport") -> dict[str, list[Any]]:
     return columns
 
 
-def label_columns(report: "SweepReport") -> list[str]:
-    """The columns that tell one cell's rows apart: the fewest, taken from the left."""
+def label_columns(report: SweepResults) -> list[str]:
+    """Returns the fewest columns, taken from the left, that tell one cell's rows apart."""
     labels: list[str] = []
 
     def count(columns: list[str]) -> int:
@@ -182,8 +173,8 @@ def label_columns(report: "SweepReport") -> list[str]:
     return labels
 
 
-def named_plots(report: "SweepReport") -> dict[str, Plot]:
-    """The sweep file's plots, or else one for each of the first measurements, by file name."""
+def named_plots(report: SweepResults) -> dict[str, Plot]:
+    """Returns the sweep file's plots by name. If it has none, the first measurements get one."""
     declared = report.manifest.plots
     taken, plots = {"results", *(plot.name for plot in declared)}, {}
     for plot in declared or _automatic_plots(report):
@@ -198,7 +189,7 @@ def named_plots(report: "SweepReport") -> dict[str, Plot]:
     return plots
 
 
-def _automatic_plots(report: "SweepReport") -> list[Plot]:
+def _automatic_plots(report: SweepResults) -> list[Plot]:
     rows = [row for row in report.rows() if row["cell_status"] == "ok"]
     labels, columns = label_columns(report), measured_columns(report)
     varying = [name for name in dict.fromkeys([*labels, *report.axes]) if name != "seed"]
@@ -219,8 +210,8 @@ def _automatic_plots(report: "SweepReport") -> list[Plot]:
         Plot(
             x,
             y,
-            series=series[:1],
-            panels=series[1:],
+            series=tuple(series[:1]),
+            panels=tuple(series[1:]),
             log_x=x not in _STEPS and _spans_decades(distinct(rows, x), 1.2),
             log_y=_spans_decades(columns[y], 2),
         )

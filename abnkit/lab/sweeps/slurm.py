@@ -20,7 +20,7 @@ UNKNOWN = "UNKNOWN"
 # The states of the manuals of sacct and squeue. One that is in none of these sets is in doubt:
 # PREEMPTED and NODE_FAIL may be followed by a requeue, and REVOKED by a run on a sibling cluster.
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}
-# Until someone steps in. All but the first three are reasons for which a job is PENDING.
+# These last until someone steps in. All but the first three are reasons why a job is PENDING.
 HELD = {
     *("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT", "launch failed requeued held"),
     *("JobHoldMaxRequeue", "DependencyNeverSatisfied", "PartitionTimeLimit", "BadConstraints"),
@@ -30,7 +30,7 @@ _UNDER_WAY = {
     *("STOPPED", "COMPLETING", "STAGE_OUT", "REQUEUED", "REQUEUE_FED", "UPDATE_DB"),
 }
 
-# In seconds. Accounting lags behind the queue, and either may be down for a while.
+# These are seconds to wait. Accounting lags behind the queue, and either may be down for a while.
 PATIENCE, PATIENCE_IN_AN_OUTAGE = 30.0, 900.0
 SHORTEST_PAUSE, LONGEST_PAUSE = 2.0, 60.0
 
@@ -46,7 +46,7 @@ class SlurmWatcher:
         self._in_doubt_since: dict[str, float] = {}
 
     def ended(self, jobs: Collection[str], is_running: Callable[[str], bool]) -> dict[str, str]:
-        """The last state of each job that is over. `is_running` goes by the cell's lock."""
+        """Returns the last state of each job that is over. `is_running` checks the cell's lock."""
         if (now := time.monotonic()) < self._due or not jobs:
             return {}
         self._due = now + min(max(SHORTEST_PAUSE, (now - self._started) / 10), LONGEST_PAUSE)
@@ -79,7 +79,7 @@ def _accounts(jobs: Collection[str]) -> dict[str, str]:
 
 
 def _queue() -> dict[str, str] | None:
-    """By user, since asking for a job that has left the queue is an error."""
+    """Returns the user's queued jobs. Asking by id is an error once a job has left the queue."""
     text = _output(
         ["squeue", "--noheader", "--array", "--all", "--format=%i|%T|%r", "-u", getpass.getuser()]
     )

@@ -6,7 +6,6 @@ only in a process that has computed nothing, so a supervisor is never the user's
 
 import multiprocessing
 import os
-import pickle
 import re
 import signal
 import sys
@@ -28,7 +27,7 @@ from abnkit.lab.sweeps.folder import CellResult
 from abnkit.lab.sweeps.grid import Config, cell_id, wants_gpu
 
 _POLL_SECONDS = 0.1
-# Someone who kills a whole sweep may reach a cell first. That is no crash of the cell's.
+# Someone who kills a whole sweep may reach a cell first. That must not count as a crash.
 _GRACE_SECONDS = 0.5
 
 
@@ -57,7 +56,7 @@ class _RunningCell:
         self.process.join()
 
     def failure(self, seconds: float, overran: bool) -> CellResult | str:
-        """Why it stored nothing: a result, or text if that was no fault of the study's."""
+        """Returns a failed result, or a message if the study was not at fault."""
         code, sent = self.process.exitcode or 0, []
         with suppress(EOFError):
             while self.messages.poll():
@@ -87,20 +86,20 @@ def supervise(
     cells: Sequence[Config],
     jobs: int = 1,
     gpus: Sequence[str] | None = None,
-    lifeline: int | None = None,
+    stop_pipe: int | None = None,
 ) -> None:
-    """Returns when every cell has a result, from this run or another, or `lifeline` closes.
+    """Returns when every cell has a result, from this run or another, or `stop_pipe` closes.
 
     If a cell could not write its result, it raises once the others have run.
     """
     sys.path[:] = task.search_path
     waiting, free = list(cells), visible_gpus() if gpus is None else list(gpus)
     if catalog.is_built_in(task.study) and sum(not wants_gpu(cell) for cell in cells) > 1:
-        # Or the next lines would start the driver, which a forked cell cannot then use.
+        # Otherwise the next lines would start CUDA, which a forked cell cannot then use.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         catalog.load_study(task.study)
         torch.compiler.reset()  # imports dynamo, as every optimizer and the meta device do
-    watched = [] if lifeline is None else [lifeline]
+    watched = [] if stop_pipe is None else [stop_pipe]
     running: list[_RunningCell] = []
     unwritten = []
     try:
@@ -169,10 +168,3 @@ def _oom_kills() -> int:
         if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(found[1])
     return 0
-
-
-if __name__ == "__main__":
-    try:
-        supervise(**pickle.load(sys.stdin.buffer), lifeline=sys.stdin.fileno())
-    except InputError as error:
-        sys.exit(str(error))

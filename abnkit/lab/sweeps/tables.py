@@ -1,86 +1,83 @@
-"""A sweep's results as tables for a paper: seeds merged, and units in the header."""
+"""Makes tables for a paper from a sweep's results, with seeds merged and units in the header."""
 
 import math
 import statistics
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from abnkit.lab.sweeps.labels import remarks_on, scale_of, y_scale_of
-from abnkit.lab.sweeps.series import (
-    Table,
-    distinct,
-    grouped,
-    is_number,
-    label_columns,
-    measured_columns,
-)
-from abnkit.reports.report import format_value
+from abnkit.lab.sweeps.labels import remarks_on, scale_of, value_text, y_scale_of
+from abnkit.lab.sweeps.results import SweepResults
+from abnkit.lab.sweeps.series import Table, distinct, is_number, label_columns, measured_columns
+from abnkit.reports.figures import as_text
+from abnkit.reports.report import format_value, grouped
+from abnkit.reports.typeset import PaperTable
 
-if TYPE_CHECKING:
-    from abnkit.lab.sweeps.report import SweepReport
+_SPREAD = "mean ± standard deviation"
+_MOST_COLUMNS = 8  # that fit across a page
 
 
-class PaperTable(NamedTuple):
-    title: str
-    lines: list[list[str]]  # the header first
-    labels: int  # how many columns name the row
+def plot_table(report: SweepResults, table: Table, digits: int | None) -> PaperTable:
+    """Returns a plot's numbers, with a line for each series and panel and a column for each x."""
+    plot, scale = table.plot, y_scale_of(table)
+    measure, digits = plot.colour or plot.y, digits if plot.digits is None else plot.digits
+    given = {plot.x: plot.x_label} | ({plot.y: plot.y_label} if plot.colour else {})
 
+    def name(column: str) -> str:
+        return scale_of(column, [], given.get(column)).label
 
-def plot_table(report: "SweepReport", table: Table) -> PaperTable:
-    """The numbers that a plot shows: a line for each series and panel, and a column for each x."""
-    plot = table.plot
-    measure = plot.colour or plot.y
-    scale = y_scale_of(table)
+    def heading(x: object) -> str:
+        return value_text(x) if isinstance(x, str) else f"{name(plot.x)}: {value_text(x)}"
+
     down, across = [*plot.panels, *plot.series, *([plot.y] if plot.colour else [])], plot.x
-    if not down or len(table.values(plot.x)) > 8:  # a page is narrow
+    if not down or len(table.values(plot.x)) > _MOST_COLUMNS:
         down, across = [*down, plot.x], ""
     columns = table.values(across) if across else [None]
-    header = [_heading(across, value) if across else scale.label for value in columns]
-    lines = [[*(_name(column) for column in down), *header]]
+    header = [*map(name, down), *(map(heading, columns) if across else [scale.label])]
+    body = []
     for key, rows in grouped(table.rows, down).items():
         at = grouped(rows, [across])
-        cells = (_summary([row[measure] for row in at.get((x,), [])], scale.unit) for x in columns)
-        lines.append([*map(format_value, key), *cells])
-    title = f"{plot.title or report.manifest.title}: {scale.label}"
-    return PaperTable(" ".join([title, *remarks_on(report, table)]), lines, len(down))
+        found = ([row[measure] for row in at.get((x,), [])] for x in columns)
+        body.append([*map(format_value, key), *(_summary(f, scale.unit, digits) for f in found)])
+    caption = f"{plot.title or as_text(report.manifest.title)}: {scale.label}"
+    return PaperTable(
+        " ".join([caption, *remarks_on(report, table, _SPREAD)]), header, body, len(down)
+    )
 
 
-def results_table(report: "SweepReport") -> PaperTable:
-    """Every measurement, with a line for each row of each setting."""
-    labels = label_columns(report)
-    down = [name for name in dict.fromkeys([*report.axes, *labels]) if name != "seed"]
+def results_table(report: SweepResults, digits: int | None) -> PaperTable:
+    """Returns every measurement, with a line for each row of each setting."""
+    down = [
+        name for name in dict.fromkeys([*report.axes, *label_columns(report)]) if name != "seed"
+    ]
     measured = {n: v for n, v in measured_columns(report).items() if n not in down}
     scales = {name: scale_of(name, values) for name, values in measured.items()}
     groups = grouped(report.rows(), down)
     failures = ["not finished"] * any(cell.status != "ok" for cell in report.cells)
-    lines = [[*map(_name, down), *(scale.label for scale in scales.values()), *failures]]
+    header = [scale.label for scale in (*(scale_of(name, []) for name in down), *scales.values())]
+    body = []
     for key, rows in groups.items():
-        cells = [_summary([row.get(name) for row in rows], s.unit) for name, s in scales.items()]
+        cells = [_summary([row.get(n) for row in rows], s.unit, digits) for n, s in scales.items()]
         statuses = [status for status in distinct(rows, "cell_status") if status != "ok"]
-        lines.append([*map(format_value, key), *cells, *[", ".join(statuses)] * len(failures)])
-    seeds = " (mean and range over seeds)" * any(len(rows) > 1 for rows in groups.values())
-    return PaperTable(report.manifest.title + seeds, lines, len(down))
+        body.append([*map(format_value, key), *cells, *[", ".join(statuses)] * len(failures)])
+    seeds = f" ({_SPREAD} over seeds)" * any(len(rows) > 1 for rows in groups.values())
+    return PaperTable(as_text(report.manifest.title) + seeds, header + failures, body, len(down))
 
 
-def _name(column: str) -> str:
-    return scale_of(column, []).label
-
-
-def _heading(column: str, value: object) -> str:
-    return value if isinstance(value, str) else f"{_name(column)}: {format_value(value)}"
-
-
-def _summary(found: Sequence[Any], unit: float) -> str:
+def _summary(found: Sequence[Any], unit: float, digits: int | None) -> str:
     values = [value for value in found if value is not None]
     if not values or not all(map(is_number, values)):
         return ", ".join(dict.fromkeys(map(format_value, values))) or "-"
     if lost := [value for value in values if not math.isfinite(value)]:
         return str(lost[0]) + f" in {len(lost)} of {len(values)}" * (len(values) > 1)
     if min(values) == max(values):
-        return _number(values[0] if unit == 1 else values[0] / unit)
-    mean, low, high = (_number(f(values) / unit) for f in (statistics.fmean, min, max))
-    return f"{mean} ({low} to {high})"
+        return _number(values[0] if unit == 1 else values[0] / unit, digits)
+    mean, deviation = statistics.fmean(values) / unit, statistics.stdev(values) / unit
+    if digits is None and deviation >= 1e-4:  # two digits of the deviation, and the mean to match
+        digits = max(0, 1 - math.floor(math.log10(deviation)))
+    return f"{_number(mean, digits)} ± {_number(deviation, digits)}"
 
 
-def _number(value: float) -> str:
+def _number(value: float, digits: int | None) -> str:
+    if digits is not None and not isinstance(value, int):
+        return f"{value:,.{digits}f}"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else format_value(value)

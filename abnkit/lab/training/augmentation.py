@@ -1,4 +1,4 @@
-"""Random flips and shifts. The draws are apart from the images, so ranks can share them out."""
+"""Flips and shifts images. The random draws are made first, so that ranks can split them."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def draw_moves(count: int, generator: torch.Generator) -> Tensor:
-    """For each image, three numbers in [0, 1): its flip, and its shifts down and across."""
+    """Draws three numbers in [0, 1) for each image: its flip, and its shifts down and across."""
     return torch.rand(count, 3, generator=generator)
 
 

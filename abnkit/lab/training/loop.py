@@ -37,7 +37,7 @@ class TrainingRecipe:
 
 @dataclass(frozen=True)
 class Feed:
-    """Batches as the model takes them."""
+    """Makes batches in the form that the model takes."""
 
     data: Dataset
     train_indices: Tensor
@@ -51,7 +51,7 @@ class Feed:
 
 
 class ClassifierTrainer:
-    """Every rank draws the same batches and takes its share, so ranks do not change the data."""
+    """Trains a model. Every rank draws the same batches and takes its share of each."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class ClassifierTrainer:
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         layout = torch.channels_last if self.recipe.channels_last else torch.contiguous_format
-        # Unlike contiguous(), this settles the strides of a single channel, which fit either.
+        # Unlike contiguous(), this also sets the strides of an image with a single channel.
         output = model(images.clone(memory_format=layout))
         logits: Tensor = getattr(output, "logits", output)
         return logits.float()
@@ -141,7 +141,7 @@ class ClassifierTrainer:
 
 
 def _one_cycle(share_done: float) -> float:
-    """Up in a straight line, then down to 0. torch's OneCycleLR fails on runs of a few steps."""
+    """Rises linearly, then falls to 0. torch's OneCycleLR fails on runs of a few steps."""
     return min(share_done / _WARM_UP_SHARE, (1 - share_done) / (1 - _WARM_UP_SHARE))
 
 

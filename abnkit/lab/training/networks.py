@@ -6,7 +6,7 @@ from abnkit.lab.models.resnets import BasicBlock
 
 
 def resnet6(classes: int = 10, channels: int = 1) -> nn.Module:
-    """Quick on 28 px images. Its head sees where things are, which makes up for its depth."""
+    """Builds a quick network for 28 px images. Its head sees positions, in place of more depth."""
     return nn.Sequential(
         nn.Conv2d(channels, 16, 3, stride=2, padding=1, bias=False),
         nn.BatchNorm2d(16),

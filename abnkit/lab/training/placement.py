@@ -1,4 +1,4 @@
-"""Where a batch is worked on: one device, replicas in this process, or a process group's ranks."""
+"""Places a batch on one device, on replicas in this process, or on a process group's ranks."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -29,8 +29,8 @@ class Placement:
                 )
             return cls((device,), group.size(), group.rank())
         if device.type == "cuda" and device.index is None:
-            first, cards = torch.cuda.current_device(), torch.cuda.device_count()
-            return cls(tuple(torch.device("cuda", (first + i) % cards) for i in range(ranks)))
+            first, gpus = torch.cuda.current_device(), torch.cuda.device_count()
+            return cls(tuple(torch.device("cuda", (first + i) % gpus) for i in range(ranks)))
         return cls((device,) * ranks)
 
     @property
@@ -47,7 +47,7 @@ class Placement:
         return DataParallel(model, self.devices) if len(self.devices) > 1 else model
 
     def share(self, batch: Tensor) -> Tensor:
-        """This process's rows, which are those that the replica of its number would get."""
+        """Returns this process's rows, which are those that the replica of its number would get."""
         return batch.tensor_split(self.processes)[self.rank]
 
     def total(self, value: Tensor) -> float:
@@ -56,7 +56,7 @@ class Placement:
         return float(value)
 
     def share_buffers(self, model: nn.Module) -> None:
-        """Local statistics differ from rank to rank. As among replicas, the first's count."""
+        """Gives every rank the first one's running statistics, as DataParallel does."""
         if self.processes > 1:
             for buffer in model.buffers():
                 dist.broadcast(buffer, src=0)

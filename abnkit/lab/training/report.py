@@ -1,4 +1,4 @@
-"""What a training run gives back."""
+"""The report of a training run."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -34,7 +34,7 @@ class TrainingReport(Report):
 
     @property
     def test_accuracy(self) -> float:
-        """After the last epoch."""
+        """The accuracy after the last epoch."""
         return self.epochs[-1].test_accuracy
 
     def title(self) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
-from abnkit.lab.common.parameters import DTYPES, Range, checked
+from abnkit.lab.common.parameters import DTYPES, Count, Range, checked
 from abnkit.lab.common.results import prepare_folder, write_whole
 from abnkit.lab.data import Source, load_data
 from abnkit.lab.models.building import build_model
@@ -17,14 +17,14 @@ from abnkit.lab.training.checks import check_fit, check_placement
 from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, TrainingRecipe
 from abnkit.lab.training.placement import Placement
 from abnkit.lab.training.report import TrainingReport
-from abnkit.lab.workload.arguments import BlockNames, Count, ModelArgs, model_keywords
+from abnkit.lab.workload.arguments import BlockNames, ModelArgs, model_keywords
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget, budget_for
 from abnkit.lab.workload.methods import apply_method
+from abnkit.lab.workload.steps import Dtype
 from abnkit.precision import Policy
 
 Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "planned", "compile"]
 Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
-Dtype = Literal["float32", "float16", "bfloat16"]
 Activation = Literal["relu", "leaky_relu", "elu", "relu6", "silu", "gelu", "hardswish", "mish"]
 Rate = Annotated[float, Range(0)]
 
@@ -59,7 +59,7 @@ def run(
     learning_rate: Annotated[Rate | None, "the peak: 0.1 for sgd, 0.003 for adamw"] = None,
     weight_decay: Annotated[Rate | None, "0.0005 for sgd, 0.05 for adamw"] = None,
     save: Annotated[Path | None, "a file for the state dict, written after each epoch"] = None,
-    seed: Annotated[int, "of the weights, the order of the images and their moves"] = 0,
+    seed: Annotated[int, "of the weights, the order of the images and their augmentation"] = 0,
     device: Annotated[str, "cpu, cuda or cuda:N"] = "cpu",
     progress: Progress = no_progress,
 ) -> TrainingReport:
@@ -84,8 +84,8 @@ def run(
     if batch > len(chosen[0]):
         raise InputError(f"batch is {batch:,}, but there are {len(chosen[0]):,} training images")
 
-    cards = {device for device in placement.devices if device.type == "cuda"}
-    with torch.random.fork_rng(list(cards)):
+    gpus = {device for device in placement.devices if device.type == "cuda"}
+    with torch.random.fork_rng(list(gpus)):
         torch.manual_seed(seed)
         network = build_model(
             model,

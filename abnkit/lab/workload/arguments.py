@@ -1,4 +1,4 @@
-"""The arguments that name a workload, read alike from a command line, a sweep file and Python."""
+"""Reads a workload's shape and model arguments, from a flag, a sweep file or Python."""
 
 import ast
 import re
@@ -16,7 +16,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def read_shape(given: object) -> tuple[int, ...] | str:
-    """Numbers as a tuple, and one sample's shape as text such as "3x32x32"."""
+    """Returns a list of numbers as a tuple, and one sample's shape as text such as "3x32x32"."""
     items = as_list(given)
     with suppress(InputError):
         if len(items) == 1 and isinstance(items[0], str) and _TIMES.search(items[0]):
@@ -36,7 +36,7 @@ def shape_text(sides: Iterable[int]) -> str:
 def batch_and_sample(
     shape: object, batch: int | None, *, lone_is_sample: bool
 ) -> tuple[int | None, tuple[int, ...] | None]:
-    """The number of samples and the shape of one, each None if it was not given."""
+    """Returns the number of samples and the shape of one, each None if it was not given."""
     sides = read_shape(shape)
     if isinstance(sides, str):
         return batch, tuple(map(int, sides.split("x")))
@@ -51,7 +51,7 @@ def batch_and_sample(
 
 
 def read_model_args(given: object) -> tuple[str, ...]:
-    """Sorted "key=literal" texts, so that every spelling of the same values is the same cell."""
+    """Returns sorted "key=literal" texts, so that equal values make the same cell of a sweep."""
     written = []
     for key, value in sorted(model_keywords(given).items()):
         bare = (
@@ -65,7 +65,7 @@ def read_model_args(given: object) -> tuple[str, ...]:
 
 
 def model_keywords(given: object) -> dict[str, Any]:
-    """From a table, or from "key=value" texts, whose values are Python literals or else text."""
+    """Reads a table, or "key=value" texts whose values are Python literals or else text."""
     keywords: dict[str, Any] = {}
     for item in as_list(given):
         for key, value in item.items() if isinstance(item, Mapping) else _assignments(str(item)):
@@ -99,12 +99,14 @@ def _several_shapes(values: list[Any]) -> bool:
     return any(isinstance(v, list | tuple) or _TIMES.search(str(v)) for v in values)
 
 
-Count = Annotated[int, Range(1)]
-Model = Annotated[str, "a built-in name, or package.module:factory"]
 ModelArgs = Annotated[
     tuple[str, ...], Reader(read_model_args, _several_tables), "key=value, for the factory"
 ]
-Inputs = Annotated[str | None, "package.module:function that returns a batch"]
+Inputs = Annotated[
+    str | None,
+    "package.module:function that returns a tensor, a list of images, a tuple of arguments or a "
+    "dict of keywords; it is given batch and resolution if it takes them",
+]
 Loss = Annotated[str | None, "package.module:function from the model's output to the loss"]
 Weights = Annotated[Path | None, "a checkpoint to load"]
 BlockNames = Annotated[

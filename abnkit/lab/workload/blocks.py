@@ -1,4 +1,4 @@
-"""The blocks that a careful user would checkpoint, and checkpoints around them."""
+"""Finds the blocks that a careful user would checkpoint, and puts checkpoints around them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,12 +18,12 @@ from abnkit.nn.proxy import PROXY
 Blocks = dict[str, nn.Module]
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
-_LARGEST_SHARE = 1 / 3  # of the model's layers in one block, which backward holds all at once
+_LARGEST_SHARE = 1 / 3  # the most layers in one block, all of which backward holds at once
 _SHORTEST_CHAIN, _SEGMENT = 4, 2  # in layers
 
 
 def named_blocks(model: nn.Module, patterns: Sequence[str]) -> Blocks:
-    """The outermost modules whose name or class matches. A list stands for its members."""
+    """Returns the outermost modules whose name or class matches. A list stands for its members."""
     modules, chosen = dict(model.named_modules()), set[str]()
     del modules[""]
     for pattern in patterns:
@@ -51,7 +51,7 @@ def named_blocks(model: nn.Module, patterns: Sequence[str]) -> Blocks:
 
 
 def usual_blocks(model: nn.Module) -> Blocks:
-    """The outermost modules of several layers, other than those that stack such blocks.
+    """Returns the outermost modules of several layers, except those that only stack others.
 
     A layer here is one with a matrix or a kernel. A long chain of bare layers counts as a block,
     to be cut into segments.
@@ -105,19 +105,23 @@ def describe_checkpoints(model: nn.Module, patterns: Sequence[str] = ()) -> str:
 
 
 def _to_checkpoint(model: nn.Module, patterns: Sequence[str]) -> tuple[Blocks, Blocks]:
-    """The blocks to wrap whole, and the chains to cut."""
+    """Returns the blocks to wrap whole, and the chains of layers to cut into segments."""
     if patterns:
         return named_blocks(model, patterns), {}
-    if not (found := usual_blocks(model)):
+    found = usual_blocks(model) or {"": model}  # a flat model is its own block
+    if "" in found and _overwrites_input(model) and not _segment_starts(model):
         raise InputError(
-            "the model has no blocks to checkpoint: modules of several layers. List some as blocks"
+            "the model has no blocks to checkpoint, and cannot run twice because it overwrites its "
+            "input. List some of its modules as blocks"
         )
     chains = {name: block for name, block in found.items() if _segment_starts(block)}
     return {name: block for name, block in found.items() if name not in chains}, chains
 
 
 def describe_blocks(blocks: Blocks) -> str:
-    """Such as "16 Bottleneck (layer1.0 to layer4.2)"."""
+    """Returns text such as "16 Bottleneck (layer1.0 to layer4.2)"."""
+    if "" in blocks:
+        return "the whole model"
     parts = []
     for kind, count in Counter(type(block).__name__ for block in blocks.values()).items():
         names = [name for name, block in blocks.items() if type(block).__name__ == kind]
@@ -137,14 +141,14 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _overwrites_input(module: nn.Module) -> bool:
-    """Then a second run would start from other values."""
+    """Returns whether the module starts in place, so that a checkpoint could not run it again."""
     while isinstance(module, nn.Sequential) and len(module):
         module = module[0]
     return getattr(module, "inplace", False) is True
 
 
 def _segment_starts(module: nn.Module) -> list[int]:
-    """For a plain `nn.Sequential` of bare layers, as VGG has: at every other layer with weights."""
+    """Returns where to cut a long `nn.Sequential` of bare layers, as VGG has, into segments."""
     if type(module).forward is not nn.Sequential.forward or any(map(_children, module.children())):
         return []
     assert isinstance(module, nn.Sequential)

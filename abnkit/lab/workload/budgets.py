@@ -1,4 +1,4 @@
-"""The `budget` of the methods that take one, read alike from flags, sweep files and Python."""
+"""Reads the `budget` of the methods that take one, from flags, sweep files and Python."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -9,13 +9,13 @@ from abnkit.remat.budgets import parse_budget
 
 BUDGETED = ("planned", "compile")
 DEFAULT_BUDGET = 0.5
-DEFAULT_BUDGETS = {"planned": 0.3, "compile": DEFAULT_BUDGET}  # in tables of all the methods
+DEFAULT_BUDGETS = {"planned": 0.3, "compile": DEFAULT_BUDGET}  # for compare and bench
 
 _UNITS = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10, "B": 1}
 
 
 def read_budget(given: object) -> float | str:
-    """A share as a float, and anything else as text, in one spelling for each value."""
+    """Returns a share as a float, and any other budget as text in one standard spelling."""
     with suppress(TypeError, ValueError):
         if not isinstance(given, bool) and 0 <= (share := float(given)) <= 1:  # type: ignore[arg-type]
             return share

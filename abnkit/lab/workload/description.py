@@ -1,4 +1,4 @@
-"""A model, a batch and a loss: what compare, memory, the policy study and the tracer take."""
+"""Builds the model, batch and loss that the commands and studies measure."""
 
 import copy
 import inspect
@@ -7,25 +7,38 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 
-from abnkit.lab.common.errors import InputError, first_line
+from abnkit.lab.common.errors import InputError, first_line, is_out_of_memory
+from abnkit.lab.common.parameters import Count, Range
 from abnkit.lab.models import stereo
-from abnkit.lab.models.building import MODELS, build_model, built_in_name, find_function
-from abnkit.lab.workload.arguments import batch_and_sample, model_keywords, shape_text
+from abnkit.lab.models.building import (
+    ACTIVATIONS,
+    MODEL_NAMES,
+    MODELS,
+    build_model,
+    built_in_name,
+    find_function,
+)
+from abnkit.lab.workload.arguments import (
+    BlockNames,
+    Inputs,
+    Loss,
+    ModelArgs,
+    Weights,
+    model_keywords,
+    shape_text,
+)
 from abnkit.lab.workload.blocks import named_blocks
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET
 from abnkit.lab.workload.losses import label_loss, random_target_loss
 from abnkit.lab.workload.methods import apply_method, wrapped_by
-from abnkit.memory import MemoryReport, profile_memory
 from abnkit.memory.batches import batch_size
-from abnkit.memory.step import OPTIMIZERS, Precision, Step
-from abnkit.precision import Policy
+from abnkit.memory.step import Precision, Step
 
-DTYPES = ("float32", "float16", "bfloat16")
 STEREO = "stereo"
 DEFAULT_BATCH, DEFAULT_RESOLUTION = 8, 224
 _STEREO_SHAPES = {"cpu": (2, 1, 32, 64), "cuda": (2, 1, 320, 640)}
@@ -34,30 +47,32 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Workload:
-    """The task is to tell which photograph a crop came from. With `shape`, the input is noise.
+    """A model, a batch and a loss. The fields are also the flags and keys that choose them.
 
-    A `synthetic` workload has noise and random targets, of a shape that is guessed unless given.
-    Its model may also be "stereo", which matches random dots. `inputs` and `loss` replace the
-    batch and the loss of either kind.
+    By default the task is to tell which photograph a crop came from. With `shape`, the input is
+    noise. A `synthetic` workload has noise and random targets, and guesses the shape if none is
+    given. Its model may also be "stereo", which matches two views of random dots. `inputs` and
+    `loss` replace the batch and the loss of either kind.
     """
 
-    model: str = "resnet50"
-    activation: str | None = None
-    weights: Path | None = None
-    classes: int | None = None
-    images: Path | None = None
-    batch: int | None = None  # None: 8, unless it is guessed or `inputs` has its own
-    size: int | None = None  # the resolution. None: 224, likewise
+    model: Annotated[str, f"{MODEL_NAMES}, or package.module:factory"] = "resnet50"
+    activation: Annotated[str | None, f"replaces nn.ReLU: {', '.join(ACTIVATIONS)}"] = None
+    weights: Weights = None
+    classes: Annotated[Count | None, "the number of outputs, for the factory"] = None
+    images: Annotated[Path | None, "a folder of photographs, in place of three samples"] = None
+    batch: Annotated[Count | None, "the number of samples"] = None
+    size: Annotated[Count | None, "the side of an image, in pixels"] = None
     shape: tuple[int, ...] | None = None  # of one sample
-    channels_last: bool = False
-    seed: int | None = 0  # None leaves the draws to the global generator
-    device: str = "cpu"
+    channels_last: Annotated[bool, "the memory format of model and input"] = False
+    seed: Annotated[int | None, "of the weights and the input"] = 0  # None: the global generator
+    device: Annotated[str, "cpu, cuda[:N], or meta to count bytes only"] = "cpu"
     synthetic: bool = False
-    input_scale: float = 1.0  # multiplies any batch but the user's
-    inputs: str | None = None  # module:function that returns a tensor, a list, a tuple or a dict
-    loss: str | None = None  # module:function of the model's output
-    model_args: tuple[str, ...] | Mapping[str, Any] = ()  # for the factory: "key=value", or a dict
-    blocks: tuple[str, ...] = ()  # the modules that checkpoint and compile wrap
+    input_scale: Annotated[float, Range(0), "multiplies the random input"] = 1.0
+    inputs: Inputs = None
+    loss: Loss = None
+    model_args: ModelArgs = ()
+    blocks: BlockNames = ()
+    input_gradient: Annotated[bool, "compute the input's gradient, as inside a network"] = False
 
     def __post_init__(self) -> None:
         if self.inputs is not None and (self.shape is not None or self.images is not None):
@@ -76,8 +91,13 @@ class Workload:
         return self.size or DEFAULT_RESOLUTION
 
     @property
+    def has_resolution(self) -> bool:
+        """Whether `resolution` sets the size of the input."""
+        return self.shape is None and _takes(self.inputs, "resolution")
+
+    @property
     def photographs(self) -> int:
-        """How many the batch was cropped from."""
+        """The number of photographs that the batch was cropped from."""
         return 0 if self.synthetic or self.inputs is not None else self._labelled[2]
 
     @property
@@ -99,13 +119,13 @@ class Workload:
         return f"{model}, {count} {samples}" + (", channels-last" * self.channels_last)
 
     def check_method(self, method: str) -> None:
-        if method == "compile" and self.device == "meta":
-            raise InputError("compile needs a real device, not meta: use cpu or cuda")
+        if method in ("compile", "inplace_abn") and self.device == "meta":
+            raise InputError(f"{method} needs a real device, not meta: use cpu or cuda")
 
     def step(
         self, method: str, precision: Precision = None, budget: float | str = DEFAULT_BUDGET
     ) -> Step:
-        """On a model of its own. Every method's starts from the same weights."""
+        """Applies a method to a copy of the model, so that all start from the same weights."""
         self.check_method(method)
         model = apply_method(
             copy.deepcopy(self.stock.model), method, budget=budget, blocks=self.blocks
@@ -117,7 +137,7 @@ class Workload:
 
     @contextmanager
     def explaining_failures(self, shape: tuple[int, ...] = ()) -> Iterator[None]:
-        """For a stock model's first run, where an error means that it does not suit the input."""
+        """Turns an error in a model's first run into a message that it does not suit the input."""
         try:
             yield
         except Exception as error:
@@ -135,7 +155,7 @@ class Workload:
 
     @cached_property
     def stock(self) -> Step:
-        """Built once and shared: `step` gives a copy to train."""
+        """The unchanged model's step, which is built once and shared. `step` gives a copy."""
         loss = self._default_loss()
         with torch.random.fork_rng(devices=[], enabled=self.seed is not None):
             if self.seed is not None:
@@ -149,7 +169,9 @@ class Workload:
         if self.inputs is not None:
             self._check_inputs(step)
         step = step.map_inputs(lambda x: self._formatted(x.to(self.device)))
-        named_blocks(model, self.blocks)  # a misspelt one is no failure of a method
+        if self.input_gradient:
+            step = step.map_inputs(lambda x: x.detach().requires_grad_(x.is_floating_point()))
+        named_blocks(model, self.blocks)  # so that a misspelt name is not blamed on a method
         if not self.synthetic:  # the tracer takes a model as it is, even frozen or lazy
             self._make_trainable(step)
         if self.channels_last:
@@ -163,7 +185,7 @@ class Workload:
 
     @property
     def _given_shape(self) -> tuple[int, ...]:
-        """Of the batch. Empty if it is to be guessed from the model."""
+        """The batch's shape, which is empty if it is to be guessed from the model."""
         if not self.synthetic:
             return (self.batch or DEFAULT_BATCH, *(self.shape or (3, *[self.resolution] * 2)))
         if self._is_stereo:
@@ -171,7 +193,7 @@ class Workload:
         return () if self.shape is None else self._adjusted((4,))
 
     def _adjusted(self, usual: tuple[int, ...]) -> tuple[int, ...]:
-        """A batch's usual shape, with what was given."""
+        """Returns a batch's usual shape, changed by the batch, resolution or shape given."""
         sample = (usual[1], *(self.size or side for side in usual[2:])) if usual[1:] else ()
         return (self.batch or usual[0], *(sample if self.shape is None else self.shape))
 
@@ -276,83 +298,13 @@ class Workload:
         return tensor
 
 
-def synthetic_workload(
-    model: str,
-    *,
-    device: torch.device,
-    shape: tuple[int, ...] | str = (),
-    batch: int | None = None,
-    **fields: Any,
-) -> Workload:
-    """With a study's `shape`. The global generator draws the weights, then the batch."""
-    fields["batch"], fields["shape"] = batch_and_sample(shape, batch, lone_is_sample=False)
-    if fields.get("inputs") is not None:
-        fields["batch"], fields["shape"] = batch, None
-    return Workload(model, device=str(device), synthetic=True, seed=None, **fields)
-
-
-def study_workload(
-    model: str,
-    *,
-    batch: int | None,
-    resolution: int,
-    shape: tuple[int, ...] | str,
-    inputs: str | None,
-    device: str,
-    **fields: Any,
-) -> Workload:
-    """From a study's arguments, whose default batch gives way to that of the shape or inputs."""
-    if (batch is not None and batch < 1) or resolution < 1:
-        raise InputError(f"batch and resolution must be at least 1, got {batch} and {resolution}")
-    chosen = None if batch == DEFAULT_BATCH else batch
-    chosen, sample = batch_and_sample(shape, chosen, lone_is_sample=True)
-    batch = chosen or (batch if takes_batch(inputs) else None)
-    fields |= {"shape": sample, "inputs": inputs, "device": str(device)}
-    return Workload(model, batch=batch, size=resolution, **fields)
-
-
-def synthetic_step(name: str, **fields: Any) -> Step:
-    return synthetic_workload(name, **fields).stock
-
-
 def takes_batch(inputs: str | None) -> bool:
-    """Whether the number of samples can be chosen."""
-    return (
-        inputs is None or "batch" in inspect.signature(find_function("inputs", inputs)).parameters
-    )
+    """Returns whether the number of samples can be chosen."""
+    return _takes(inputs, "batch")
 
 
-def precision_named(dtype: str) -> Precision:
-    """16 bits mean autocast."""
-    return None if dtype == "float32" else Policy("O1", getattr(torch, dtype))
-
-
-def profile_step(step: Step) -> MemoryReport:
-    return profile_memory(
-        *(step.model, *step.inputs),
-        kwargs=step.kwargs,
-        loss=step.loss,
-        precision=step.precision,
-        optimizer=step.optimizer,
-    )
-
-
-def trainer(step: Step) -> Callable[[], None]:
-    """A function that takes one step of SGD. It changes the model."""
-    optimizer = OPTIMIZERS["sgd"]([p for p in step.model.parameters() if p.requires_grad], lr=1e-3)
-    # From a low scale, because a step that overflows is skipped and would look quick.
-    stepper = (step.policy or Policy("O0")).stepper(optimizer, loss_scale=64)
-
-    def train() -> None:
-        stepper.backward(step.map_inputs(Tensor.clone).forward())  # it may write over its input
-        stepper.step()
-
-    return train
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    named = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return named or "can't allocate memory" in str(error)  # the CPU's is a plain RuntimeError
+def _takes(inputs: str | None, name: str) -> bool:
+    return inputs is None or name in inspect.signature(find_function("inputs", inputs)).parameters
 
 
 def _guess_shape(model: nn.Module) -> tuple[int, ...]:

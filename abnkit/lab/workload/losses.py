@@ -12,7 +12,7 @@ from abnkit.memory.trees import tensors_in
 
 
 def label_loss(labels: Tensor, output: Any) -> Tensor:
-    """Cross-entropy of each output that has classes along dimension 1; else the mean square."""
+    """Adds the cross-entropy of each output with classes in dimension 1, else a squared error."""
     terms = []
     for out in tensors_in(output):
         if not out.requires_grad:
@@ -30,7 +30,7 @@ def label_loss(labels: Tensor, output: Any) -> Tensor:
 
 
 def random_target_loss(output: Any) -> Tensor:
-    """Cross-entropy for class scores, and squared error for any other output but a loss."""
+    """Returns the model's own loss, or else cross-entropy or squared error to random targets."""
     if isinstance(output, Mapping) and isinstance(own := output.get("loss"), Tensor):
         return own.mean()
     generator = torch.Generator().manual_seed(0)  # the same targets at every step

@@ -1,4 +1,4 @@
-"""The ways to save activation memory, each applied to a model by name."""
+"""Applies each way of saving activation memory to a model, by the method's name."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,19 @@ from abnkit.lab.workload.blocks import (
     named_blocks,
 )
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET, budget_for
+from abnkit.lab.workload.original import with_original_layers
 from abnkit.memory._private import BudgetedInductor, allow_recompiles
 
-METHODS = ("stock", "checkpoint", "inplace", "recompute", "recompute8", "planned", "compile")
+METHODS = (
+    "stock",
+    "checkpoint",
+    "inplace",
+    "recompute",
+    "recompute8",
+    "planned",
+    "compile",
+    "inplace_abn",
+)
 
 _CONVERSIONS: dict[str, dict[str, Any]] = {
     "inplace": {"strategy": "inplace"},
@@ -33,7 +43,7 @@ def apply_method(
     budget: float | str = DEFAULT_BUDGET,
     blocks: Sequence[str] = (),
 ) -> nn.Module:
-    """Changes and returns the model, which keeps its parameters and state-dict keys.
+    """Returns the changed model, which keeps its parameters and state-dict keys.
 
     With `sync`, the methods that are not abnkit's use `nn.SyncBatchNorm`, which needs GPUs.
     `budget` is that of `planned`, or the compiler's `activation_memory_budget`. `blocks` are the
@@ -46,6 +56,8 @@ def apply_method(
         return converted
     if sync:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    if method == "inplace_abn":
+        return with_original_layers(model)
     if method == "checkpoint":
         add_checkpoints(model, blocks)
     elif method == "compile":
@@ -56,7 +68,7 @@ def apply_method(
 
 
 def wrapped_by(method: str, model: nn.Module, blocks: Sequence[str] = ()) -> str | None:
-    """The parts of a stock model that a peer is put around, in words."""
+    """Describes the parts of a stock model that `checkpoint` or `compile` would wrap."""
     if method == "compile":
         return describe_blocks(named_blocks(model, blocks)) or "the whole model"
     return describe_checkpoints(model, blocks) if method == "checkpoint" else None

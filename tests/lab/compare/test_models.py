@@ -1,16 +1,18 @@
 import copy
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 from abnkit import profile_memory
+from abnkit.lab.common import measure
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import parameters_of
-from abnkit.lab.compare.comparing import DEFAULT_METHODS, measure_memory, measure_speed
+from abnkit.lab.compare.comparing import DEFAULT_METHODS
+from abnkit.lab.compare.costs import measure_memory, measure_speed
 from abnkit.lab.models import build_model
 from abnkit.lab.workload.methods import apply_method
-from abnkit.reports.figures import png_bytes
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
@@ -87,7 +89,7 @@ def test_checkpoints_find_the_blocks_of_other_models(name):
 
 def test_targets_on_resnet50():
     stock, exact, packed = (
-        measure_memory(method=method, batch=32, device="meta").rows()[0]
+        measure_memory(method=method, batch=32, device="meta")
         for method in ("stock", "recompute", "recompute8")
     )
     assert exact["held_bytes"] <= 0.57 * stock["held_bytes"]
@@ -96,15 +98,39 @@ def test_targets_on_resnet50():
     assert packed["peak_bytes"] <= 0.30 * stock["peak_bytes"]
 
 
-@pytest.mark.parametrize(
-    ("measure", "column"), [(measure_memory, "peak_bytes"), (measure_speed, "time_ratio")]
-)
-def test_cells_of_a_sweep(measure, column):
-    assert {"model", "method", "dtype", "batch", "resolution", "seed", "device"} <= set(
-        parameters_of(measure)
+@pytest.mark.parametrize("method", ["stock", "recompute"])
+def test_the_largest_resolution_fills_the_memory(method):
+    measure = partial(measure_memory, model="resnet18", method=method, batch=16, device="meta")
+    side = measure(memory="4GiB")["largest_resolution"]
+    assert measure(resolution=side)["total_peak_bytes"] == pytest.approx(2**32, rel=0.02)
+    assert measure(shape="3x32x32")["largest_resolution"] is None
+
+
+class Ticking(nn.Linear):
+    """Moves a made-up clock by 2 in each forward, and by 5 in the backward to its input."""
+
+    now = 0
+
+    def __init__(self):
+        super().__init__(3, 3)
+
+    def forward(self, x):
+        def tick(by):
+            Ticking.now += by
+
+        tick(2)
+        x = x.clone()
+        x.register_hook(lambda _: tick(5))
+        return super().forward(x)
+
+
+def test_the_speed_study_times_forward_and_backward_apart(monkeypatch):
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: Ticking.now))
+    row = measure_speed(
+        model=f"{__name__}:Ticking", method="checkpoint", shape=3, input_gradient=True, steps=2
     )
-    report = measure(model="resnet8", method="checkpoint", dtype="bf16", batch=2, resolution=8)
-    (row,) = report.rows()
-    assert row[column] > 0 and png_bytes(report.plot(), dpi=20)
+    # The checkpoint runs forward again in backward.
+    assert (row["forward_seconds"], row["backward_seconds"], row["step_seconds"]) == (2, 7, 9)
+    assert (row["forward_ratio"], row["backward_ratio"], row["time_ratio"]) == (1, 7 / 5, 9 / 7)
     with pytest.raises(InputError, match="at least 1"):
-        measure(batch=0)
+        measure_speed(batch=0)

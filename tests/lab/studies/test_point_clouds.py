@@ -72,7 +72,7 @@ def test_the_crowd_is_what_overflows():
 
 
 def test_means(report):
-    wrong = {(m.dtype, m.count, m.method): m.verdict for m in report.means.means}
+    wrong = {(m.dtype, m.count, m.method): m.verdict for m in report.means.outcomes}
     assert {key: verdict for key, verdict in wrong.items() if verdict != "right"} == {
         ("float16", 2000, "index_add"): "non-finite",
         ("float16", 2000, "scatter_reduce"): "non-finite",

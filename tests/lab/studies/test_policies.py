@@ -88,7 +88,7 @@ def test_a_model_that_raises_is_a_result():
     works, raises = report.outcomes
     assert works.trouble is None and raises.trouble == "raises" and raises.train_fps is None
     assert raises.cause == "dtype mismatch in aten.mm of (the model itself)"
-    assert png_bytes(dataclasses.replace(report, model="$\\x$").plot())
+    assert png_bytes(dataclasses.replace(report, heading="$\\x$").plot())
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ def estimates(dtype, count, mean, deviation):
         report = sum_size.run(
             dtypes=dtype, counts=count, means=mean, deviations=deviation, device=device
         )
-    return {estimate.method: estimate for estimate in report.estimates}
+    return {estimate.method: estimate for estimate in report.outcomes}
 
 
 def test_half_a_million_values(best_or_gpu):

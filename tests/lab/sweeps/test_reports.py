@@ -6,12 +6,14 @@ import json
 import math
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from matplotlib.colors import to_hex
+from matplotlib.text import Text
 from PIL import Image
 
 from abnkit.cli import main
@@ -100,19 +102,72 @@ def test_a_ratio_is_to_the_baseline_at_the_same_point_and_seed(tmp_path):
     assert [list(line.get_ydata()) for line in axes.lines[:2]] == [[0.25] * 2, [0.75] * 2]
     assert axes.get_ylabel() == "peak memory (ratio to stock)"
     assert axes.get_xlabel() == "batch (samples)"
-    assert "4 left out for want of a baseline" in figure.get_suptitle()
+    assert "4 left out because they have no baseline" in figure.get_suptitle().replace("\n", " ")
     report.save()
     assert "| 0.75 | 0.75 | 0.75 |" in (tmp_path / "peak_bytes.md").read_text()
     with pytest.raises(InputError, match="one value for each column"):
         report.plot(x="batch", y="peak_bytes", baseline={"batch": [1, 2]})
 
 
-def test_a_table_has_units_and_the_range_over_seeds(tmp_path):
+def test_a_table_has_units_and_the_deviation_over_seeds(tmp_path):
     made_up(tmp_path, CURVES, curve).save()
     lines = (tmp_path / "results.md").read_text().splitlines()
     assert lines[2] == "| method | epoch | loss | held memory (MiB) |"
-    assert lines[-1] == "| inplace | 2 | 14 (12 to 17) | 4 |"
-    assert r"inplace & 2 & 14 (12 to 17) & 4 \\" in (tmp_path / "results.tex").read_text()
+    assert lines[-1] == "| inplace | 2 | 14.0 ± 2.6 | 4 |"  # of 12, 13 and 17
+    assert main(["report", str(tmp_path), "--digits", "3"]) == 0
+    latex = (tmp_path / "results.tex").read_text()
+    assert r"inplace & 2 & 14.000 $\pm$ 2.646 & 4.000 \\" in latex
+    assert main(["report", str(tmp_path), "--digits", "-1"]) == 2
+
+
+FOR_A_PAPER = {"x": "size", "y": "area", "series": "label", "name": "a_b", "digits": 1}
+FOR_A_PAPER |= {"x_label": r"rate $\eta$", "y_label": r"$\|g\|^2$ in \$", "title": ""}
+
+
+def paper_report(path, **plot):
+    source = toy(FOR_A_PAPER | plot, label=["$x$", r"50% & \b_{"], size=[1, 2], seed=[0, 1])
+    return made_up(path, source, lambda cell: [{"area": cell["size"] + cell["seed"] / 2}])
+
+
+def test_a_figure_for_a_paper(tmp_path):
+    report = paper_report(tmp_path, size=[3.25, 2.5], font_size=7)
+    figure = report.plot()
+    figure.draw_without_rendering()
+    assert list(figure.get_size_inches()) == [3.25, 2.5] and not figure.get_suptitle()
+    assert {text.get_size() for text in figure.findobj(Text) if text.get_text()} == {7}
+    assert figure.axes[0].get_xlabel() == r"rate $\eta$" and legend_of(figure)[0] == r"\$x\$"
+    assert report.plot("a_b", title="$T$").get_suptitle().startswith("$T$")
+    with pytest.raises(InputError, match="Unknown symbol"):
+        report.plot("a_b", y_label=r"$\input{secrets}$")
+    with pytest.raises(InputError, match="a width and a height"):
+        report.plot("a_b", size=3)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
+def test_the_tables_compile(tmp_path):
+    paper_report(tmp_path).save()
+    table = (tmp_path / "a_b.tex").read_text()
+    assert r"label & rate $\eta$: 1 & rate $\eta$: 2 \\" in table
+    assert r"\$x\$ & 1.2 $\pm$ 0.4 & 2.2 $\pm$ 0.4 \\" in table
+    body = r"\begin{document}\input{a_b}\input{results}\end{document}"
+    source = r"\documentclass{article}\usepackage{booktabs}"
+    (tmp_path / "paper.tex").write_text(source + body)
+    subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, input="", check=True)
+    assert r"\newlabel{tab:a_b}" in (tmp_path / "paper.aux").read_text()
+
+
+@pytest.mark.parametrize(
+    ("values", "powers"), [((1e-5, 1e-4, 1e-3, 1e-2), True), ((2, 5, 9), False), ((1, 30), False)]
+)
+def test_a_log_axis_has_one_notation(tmp_path, values, powers):
+    report = made_up(tmp_path, toy(shift=values), lambda c: [{"x": (x := c["shifts"][0]), "y": x}])
+    figure = report.plot(x="x", y="y", log_x=True, log_y=True)
+    figure.draw_without_rendering()
+    for axis in (figure.axes[0].xaxis, figure.axes[0].yaxis):
+        texts = [
+            label.get_text() for label in axis.get_ticklabels(which="both") if label.get_text()
+        ]
+        assert len(texts) > 1 and {"10^" in text for text in texts} == {powers}
 
 
 def test_a_studys_column_replaces_nothing(tmp_path):

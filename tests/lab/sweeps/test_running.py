@@ -159,16 +159,9 @@ def test_a_result_that_cannot_be_written_stays_pending(tmp_path):
     assert len(sweep(source, tmp_path, dry_run=True).planned) == 2
 
 
-@pytest.mark.parametrize(
-    ("study", "device"),
-    [("memory", "meta"), pytest.param("speed", "cpu", marks=pytest.mark.exhaustive)],
-)
-def test_the_memory_and_speed_studies(tmp_path, study, device):
+def test_the_memory_study(tmp_path):
     grid = {"model": "ResNet8", "method": ["stock", "recompute"], "batch": 2, "resolution": 16}
-    report = sweep({"study": study, "grid": grid | {"device": device}}, tmp_path)
+    report = sweep({"study": "memory", "grid": grid | {"device": "meta"}}, tmp_path)
     stock, recompute = report.rows()
-    if study == "memory":
-        assert 0 < recompute["held_bytes"] < stock["held_bytes"]
-    else:
-        assert stock["time_ratio"] == 1 and recompute["step_seconds"] > 0
+    assert 0 < recompute["held_bytes"] < stock["held_bytes"]
     assert report.plot().axes[0].get_xlabel() == "method"

@@ -19,7 +19,7 @@ def test_the_manual_quotes_the_stored_results(name):
     by_settings = defaultdict(list)
     for cell in report.cells:
         by_settings[str(cell.config | {"seed": None})].append(100 * cell.rows[-1]["test_accuracy"])
-    page = (ROOT / "docs/training.md").read_text()
+    page = (ROOT / "docs/sweeps.md").read_text()
     for values in by_settings.values():
         spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
         assert f"{statistics.mean(values):.2f}{spread}" in page

@@ -13,7 +13,7 @@ from abnkit.lab.models import build_model
 from abnkit.lab.workload.blocks import named_blocks, usual_blocks
 from abnkit.lab.workload.methods import apply_method, wrapped_by
 from abnkit.memory._private import has_compiled_parts
-from tests.memory.models import unit
+from tests.memory.models import flat, unit
 
 
 class Up(nn.Module):
@@ -48,7 +48,11 @@ def chain():
 
 @pytest.mark.parametrize(
     ("make", "wrapped"),
-    [(Named, "2 Sequential (first, down), 1 Up (up)"), (chain, "3 segments of the model")],
+    [
+        (Named, "2 Sequential (first, down), 1 Up (up)"),
+        (chain, "3 segments of the model"),
+        (flat, "the whole model"),
+    ],
 )
 def test_it_says_what_it_wraps_and_keeps_the_gradients(make, wrapped):
     stock, x = make().double(), torch.randn(2, 3, 8, 8, dtype=torch.float64)

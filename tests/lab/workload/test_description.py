@@ -5,7 +5,6 @@ from torch import nn
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.compare import compare
 from abnkit.lab.workload import Workload
-from abnkit.lab.workload.description import synthetic_step
 
 
 def linear():
@@ -21,8 +20,7 @@ def loss(output):
 
 
 def test_a_synthetic_step_draws_the_weights_and_then_a_batch_of_a_guessed_shape():
-    torch.manual_seed(1)
-    step = synthetic_step(f"{__name__}:linear", device=torch.device("cpu"), input_scale=3)
+    step = Workload(f"{__name__}:linear", synthetic=True, seed=1, input_scale=3).stock
     torch.manual_seed(1)
     assert torch.equal(step.model.weight, linear().weight)
     assert torch.equal(step.inputs[0], torch.randn(32, 5) * 3)

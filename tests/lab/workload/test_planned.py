@@ -6,7 +6,7 @@ import pytest
 
 from abnkit.cli import main
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.compare.comparing import measure_memory
+from abnkit.lab.compare.costs import measure_memory
 from tests.lab.sweeps.helpers import cells_of
 
 SMALL = ["--model", "resnet20", "--resolution", "32", "--batch", "16", "--device", "meta"]
@@ -51,7 +51,7 @@ def test_a_share_and_a_size_bound_the_peak(tmp_path, capsys):
     cell = measure_memory(
         model="resnet20", resolution=32, batch=16, device="meta", method="planned", budget="12MiB"
     )
-    assert cell.columns["peak_bytes"] == size
+    assert cell["peak_bytes"] == size
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,46 @@
+"""Profiles or trains the `Step` that a workload has built."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import torch
+
+from abnkit.memory import MemoryReport, profile_memory
+from abnkit.memory.step import OPTIMIZERS, Precision, Step
+from abnkit.precision import Policy
+
+Dtype = Literal["float32", "float16", "bfloat16"]
+DTYPES = get_args(Dtype)
+
+
+def precision_named(dtype: str) -> Precision:
+    """A 16-bit dtype means autocast."""
+    return None if dtype == "float32" else Policy("O1", getattr(torch, dtype))
+
+
+def profile_step(step: Step) -> MemoryReport:
+    return profile_memory(
+        *(step.model, *step.inputs),
+        kwargs=step.kwargs,
+        loss=step.loss,
+        precision=step.precision,
+        optimizer=step.optimizer,
+    )
+
+
+def with_fresh_inputs(step: Step) -> Step:
+    """Copies the inputs, so that the model may overwrite them and no gradient adds up in them."""
+    return step.map_inputs(lambda x: x.detach().requires_grad_(x.requires_grad).clone())
+
+
+def trainer(step: Step) -> Callable[[], None]:
+    """Returns a function that changes the model by one step of SGD."""
+    optimizer = OPTIMIZERS["sgd"]([p for p in step.model.parameters() if p.requires_grad], lr=1e-3)
+    # The loss scale starts low, because a step that overflows is skipped and would look quick.
+    stepper = (step.policy or Policy("O0")).stepper(optimizer, loss_scale=64)
+
+    def train() -> None:
+        stepper.backward(with_fresh_inputs(step).forward())
+        stepper.step()
+
+    return train
