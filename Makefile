@@ -36,6 +36,14 @@ test-gpu:
 bench: $(VENV)/installed $(if $(CARD),$(VENV)/installed-cuda)
 	$(BIN)/abnkit bench $(ARGS)
 
+# The comparisons of the In-Place ABN paper, with their figures and tables.
+.PHONY: paper
+paper: $(VENV)/installed $(if $(CARD),$(VENV)/installed-cuda)
+	$(BIN)/abnkit sweep experiments/sweeps/paper-fit.toml
+	$(BIN)/abnkit report abnkit-results/paper-fit
+	$(BIN)/abnkit sweep experiments/sweeps/paper-blocks.toml $(if $(CARD),--set device=$(DEVICE) --set batch=32)
+	$(BIN)/abnkit report abnkit-results/paper-blocks
+
 notebooks: $(VENV)/installed
 	$(BIN)/jupyter lab notebooks
 

@@ -38,7 +38,7 @@ _METHOD_LOOKS = {
 }
 # A layer looks like the method that it implements.
 _METHOD_LOOKS |= dict.fromkeys(("InPlaceABN", "GroupNormAct"), _METHOD_LOOKS["inplace"])
-_METHOD_LOOKS |= dict.fromkeys(("ABN", "convert"), _METHOD_LOOKS["recompute"])
+_METHOD_LOOKS["convert"] = _METHOD_LOOKS["recompute"]
 _OTHER_LOOKS = (
     Look("#b2182b", "X", "oo"),
     Look("#117733", "<", "++"),

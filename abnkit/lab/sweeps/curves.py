@@ -76,7 +76,7 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
                     _draw_bars(panel, part, style, width)
                 else:
                     _draw_points(panel, part, _line_style(style), joined, log_y)
-        if plot.baseline:
+        if plot.baseline or plot.y.endswith("_ratio"):
             panel.axhline(1, color="black", linewidth=0.7, linestyle=":")
         panel.set_axisbelow(True)
         panel.spines[["top", "right"]].set_visible(False)
@@ -114,10 +114,11 @@ def draw_curves(figure: Figure, axes: list[Axes], panels: list[list[Row]], table
             / plot.font_size
             / (max(len(text) for _, text in legend) + 8)
         )
+        legend_rows = math.ceil(len(legend) / max(1, fitting))
         figure.legend(
             *zip(*legend, strict=True),
             loc="outside lower center",
-            ncols=max(1, min(fitting, len(legend))),
+            ncols=math.ceil(len(legend) / legend_rows),
             frameon=False,
         )
 

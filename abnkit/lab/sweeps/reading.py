@@ -1,5 +1,6 @@
 """Reads TOML as editors and people save it."""
 
+import math
 import re
 import tomllib
 from collections.abc import Iterator
@@ -41,10 +42,11 @@ def _read_text(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read it: {error.strerror}") from error
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    if decoded is None:
+    matches = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not matches:
         raise InputError("it is not a text file, so it cannot be TOML. Save it as UTF-8")
-    return str(decoded)
+    # Valid Unicode is never Windows-1252, even if its characters are rare ones.
+    return str(min(matches, key=lambda match: match.encoding == "cp1252"))
 
 
 def _repaired(piece: re.Match[str]) -> str:

@@ -34,7 +34,8 @@ def plot_table(report: SweepResults, table: Table, digits: int | None) -> PaperT
     columns = table.values(across) if across else [None]
     header = [*map(name, down), *(map(heading, columns) if across else [scale.label])]
     body = []
-    for key, rows in grouped(table.rows, down).items():
+    by_panel = [row for rows in grouped(table.rows, plot.panels).values() for row in rows]
+    for key, rows in grouped(by_panel, down).items():
         at = grouped(rows, [across])
         found = ([row[measure] for row in at.get((x,), [])] for x in columns)
         body.append([*map(format_value, key), *(_summary(f, scale.unit, digits) for f in found)])

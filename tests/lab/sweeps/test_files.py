@@ -77,6 +77,13 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, how):
     assert repr(meaning(tmp_path / "b.toml", SAVED[how])) == repr(clean)  # 1 is not 1.0 here
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("title", ["鼓耽列扮" * 5, "Größe ½ µ", "Ωζ 👩\u200d🎨"])
+def test_rare_characters_are_not_taken_for_another_encoding(tmp_path, title, encoding):
+    content = f'study = "memory"\ntitle = "{title}"'.encode(encoding)
+    assert meaning(tmp_path / "a.toml", content)[0] == title
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from abnkit.lab import sweep
+from abnkit.lab import read_sweep, sweep
 from tests.processes import ROOT
 
 
@@ -23,3 +23,11 @@ def test_the_manual_quotes_the_stored_results(name):
     for values in by_settings.values():
         spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
         assert f"{statistics.mean(values):.2f}{spread}" in page
+
+
+def test_the_manual_quotes_what_fits():
+    page = (ROOT / "docs/sweeps.md").read_text()
+    for row in read_sweep(ROOT / "experiments/results/paper-fit").rows():
+        line = next(line for line in page.splitlines() if line.startswith(f"| `{row['model']}` |"))
+        quoted = f"| {row['largest_batch']:,} / {row['largest_resolution']:,} |"
+        assert quoted in line or row["dtype"] != "float32"
