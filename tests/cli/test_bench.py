@@ -14,7 +14,7 @@ import abnkit
 from abnkit.cli import main
 from abnkit.lab.bench import layers, steps
 from abnkit.lab.bench.parts import PARTS
-from abnkit.lab.bench.runner import BenchSettings, Case, Contender, Part, run_benchmark
+from abnkit.lab.bench.runner import BenchPart, BenchSettings, Case, Contender, run_benchmark
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_shares_are_to_stock_on_the_same_input_and_their_mean_is_geometric():
         raise torch.OutOfMemoryError
 
     cases = [case(1, stock=2, ours=1), Case("large", too_large), case(2, ours=3, stock=24)]
-    report = run_benchmark(Part("", lambda _: cases), BenchSettings(torch.device("cpu")))
+    report = run_benchmark(BenchPart("", lambda _: cases), BenchSettings(torch.device("cpu")))
     assert [row["time_share"] for row in report.rows()] == [1, 0.5, 0.125, 1]
     assert report.shown_rows()[1]["speed-up"] == "4.00 (2.00 to 8.00)"
     assert "Left out: large, which does not fit" in str(report)

@@ -45,7 +45,7 @@ class Case(NamedTuple):
     build: Callable[[], list[Contender]]
 
 
-class Part(NamedTuple):
+class BenchPart(NamedTuple):
     title: str
     cases: Callable[[BenchSettings], Iterable[Case]]
     turns: int = 1  # in each round; a very short step needs more for a steady median
@@ -56,7 +56,7 @@ class MissingPackageError(Exception):
 
 
 def run_benchmark(
-    part: Part, settings: BenchSettings, progress: Progress = no_progress
+    part: BenchPart, settings: BenchSettings, progress: Progress = no_progress
 ) -> Benchmark:
     cases, rows, left_out = list(part.cases(settings)), [], []
     for index, case in enumerate(cases):
