@@ -30,7 +30,7 @@ class Check:
 
 
 def self_check(device: torch.device) -> list[Check]:
-    """Both layouts in each dtype, with a residual and a channel that has to be kept."""
+    """Checks each dtype and layout, with a residual and a channel that cannot be inverted."""
     formats = (torch.contiguous_format, torch.channels_last)
     return [_check(device, *case) for case in itertools.product(TOLERANCES, formats)]
 
@@ -55,5 +55,5 @@ def _check(device: torch.device, dtype: torch.dtype, layout: torch.memory_format
         strict=True,
     )
     # A tensor's max passes NaN on, which Python's may not.
-    worst = torch.tensor([relative_error([value], [truth]) for value, truth in pairs]).max()
+    worst = torch.tensor([relative_error([value], [reference]) for value, reference in pairs]).max()
     return Check(dtype, relative_error([out], [expected]), float(worst))

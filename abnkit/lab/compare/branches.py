@@ -1,4 +1,4 @@
-"""Records the branch that each value takes at a kink or in a max pool, and makes a twin follow."""
+"""Records the branch that each value takes in a ReLU or max pool, for a float64 copy to follow."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,9 +15,8 @@ from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.formulas import pre_activation
 
 Kinks = tuple[float, ...]
-Branches = list[
-    tuple[Kinks, Tensor]
-]  # one or two masks, stacked; or no kinks, and a pool's winners
+# An activation has its kinks and a mask for each. A max pool has no kinks, and its indices.
+Branches = list[tuple[Kinks, Tensor]]
 
 _KINKS: dict[str, Kinks] = {
     **dict.fromkeys(("relu", "leaky_relu", "prelu", "elu", "selu"), (0.0,)),
@@ -25,7 +24,7 @@ _KINKS: dict[str, Kinks] = {
     "relu6": (0.0, 6.0),
 }
 _POOLS = {f"{kind}max_pool{dims}d" for kind in ("", "adaptive_") for dims in (1, 2, 3)}
-# By the function itself, because torch.compile cannot read a function's name.
+# The keys are the functions themselves, because torch.compile cannot read a function's name.
 _NAMES = {
     getattr(owner, name + ending): name
     for name in (*_KINKS, *_POOLS, "hardtanh")
@@ -35,7 +34,7 @@ _NAMES = {
 }
 _NUDGE = 1e-12
 _FARTHEST = 1.5  # no rounding error moves a value this far
-_MOST_ASTRAY = 0.3  # nor this share of the values
+_MOST_DIFFERING = 0.3  # no rounding error changes the branch of this share of the values
 _SAMPLE = 10_000
 
 
@@ -128,9 +127,9 @@ class Following(_AtBranches):
         if (taken := self._match(kinks, own)) is not None:
             for kink, is_above, was_above in zip(kinks, own, taken, strict=True):
                 where = (is_above != was_above).nonzero(as_tuple=True)
-                if len(astray := values[where]):
+                if len(differing := values[where]):
                     across = kink + _NUDGE * (2 * was_above[where].to(x.dtype) - 1)
-                    values[where] = across.where((astray - kink).abs() < _FARTHEST, astray)
+                    values[where] = across.where((differing - kink).abs() < _FARTHEST, differing)
 
     def at_pool(self, pool: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
         if (winners := self._match((), _winners(pool, args, kwargs))) is None:
@@ -140,11 +139,11 @@ class Following(_AtBranches):
         return pooled.view_as(winners)
 
     def _match(self, kinks: Kinks, own: Tensor) -> Tensor | None:
-        """The most alike, since parallel paths may have been recorded in another order."""
+        """Takes the most similar mask, because parallel paths may have run in another order."""
         waiting, every = self._waiting[kinks, own.shape], own.numel() // _SAMPLE | 1
         sample = own.flatten()[::every]
         shares = [float((taken.flatten()[::every] != sample).float().mean()) for taken in waiting]
-        if shares and min(shares) < _MOST_ASTRAY:
+        if shares and min(shares) < _MOST_DIFFERING:
             return waiting.pop(shares.index(min(shares)))
         return None
 

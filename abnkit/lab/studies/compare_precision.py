@@ -1,4 +1,4 @@
-"""Each layer's error in float16 and bfloat16, and the modules that need float32."""
+"""Measures each layer's error in 16 bits, and finds the modules that need float32."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ComparisonStudy(Report):
-    """It prints as the comparison does. A sweep wants the rows of whole steps."""
+    """Prints as the comparison does, but has a row for each whole step, which suits a sweep."""
 
     comparison: PrecisionComparison
     by_layer: bool
@@ -66,7 +66,7 @@ class ComparisonStudy(Report):
 def run(
     workload: Workload,
     *,
-    dtype: Annotated[HalfDtype, "the one to cure; both are measured"] = "float16",
+    dtype: Annotated[HalfDtype, "the one to make accurate; both are measured"] = "float16",
     autocast: Annotated[bool, "without it, the model is cast"] = True,
     autocast_lists: Annotated[Literal["cuda", "cpu"], "whose op lists a CPU follows"] = "cuda",
     tolerance: Annotated[float | None, Range(1e-6, 0.99), "of each output's error"] = None,
@@ -75,7 +75,7 @@ def run(
 ) -> ComparisonStudy:
     with seeded(workload.seed or 0, torch.device(workload.device)):
         step = workload.stock
-        progress("comparing, and searching for a cure", 0)
+        progress("comparing, and searching for the modules that need float32", 0)
         with workload.explaining_failures():
             comparison = compare_precision(
                 *(step.model, *step.inputs),

@@ -49,7 +49,7 @@ def by_stock_layers(layer: Layer, grad: Tensor) -> Gradients:
 
 
 def by_inverting(layer: Layer, grad: Tensor, keep_limit: float) -> Gradients:
-    """The ops of `InPlaceABN`, called directly because the layer's limit cannot be changed."""
+    """Calls the ops of `InPlaceABN` directly, because the layer's limit cannot be changed."""
     x, activation = dense(layer.x), (CODES[layer.activation], layer.slope)
     settings = (ops.Running(), True, 0.0, layer.eps, *activation, keep_limit, None)
     out, *saved = ops.forward(x, None, layer.weight, layer.bias, None, False, *settings)

@@ -275,7 +275,7 @@ class Workload:
 
     @cached_property
     def _labelled(self) -> tuple[Tensor, Tensor, int]:
-        """The batch, its labels, and the number of photographs."""
+        """The batch, its labels, and the number of photographs that it was cropped from."""
         if self.images is not None and (self.shape or self.device == "meta"):
             raise InputError("images cannot be combined with a shape, or with the meta device")
         seed = torch.initial_seed() if self.seed is None else self.seed
