@@ -3,13 +3,15 @@
 import html
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = dict[str, Any]  # of str, int, float, bool and None
+
+_BYTE_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 class Report(ABC):
@@ -20,17 +22,17 @@ class Report(ABC):
 
     @abstractmethod
     def rows(self) -> list[Row]:
-        """The figures as plain values, in bytes and seconds, for CSV or a data frame."""
+        """Returns plain values, in bytes and seconds, for a CSV file or a data frame."""
 
     @abstractmethod
     def plot(self) -> "Figure": ...
 
     def shown_rows(self) -> list[Row]:
-        """The rows for people to read, where a report would shorten or format them."""
+        """Returns the rows to print, which a report may shorten or format."""
         return self.rows()
 
     def notes(self) -> list[str]:
-        """Sentences under the table."""
+        """Returns the sentences to print under the table."""
         return []
 
     def __str__(self) -> str:
@@ -45,8 +47,21 @@ class Report(ABC):
         return f"<p><b>{html.escape(self.title())}</b></p>{html_table(self.shown_rows())}{notes}"
 
 
+def grouped(rows: Iterable[Row], columns: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
+    """Groups the rows by their values in `columns`, in order of first appearance."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(column) for column in columns), []).append(row)
+    return groups
+
+
+def byte_unit(largest: float) -> tuple[str, int]:
+    """Returns the name and size of the unit for an axis that reaches `largest` bytes."""
+    return next((unit for unit in _BYTE_UNITS if largest >= 2 * unit[1]), ("bytes", 1))
+
+
 def format_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+    for unit, size in _BYTE_UNITS:
         if abs(count) >= size:
             return f"{count / size:.4g} {unit}"
     return f"{count:.0f} B"
