@@ -178,3 +178,8 @@ def replica_of(root: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
             swapped = {name: None if old is None else new[id(old)] for name, old in entries}
             vars(copies[id(module)])[table] = swapped
     return cast(nn.Module, copies[id(root)])
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether its class defines `__torch_dispatch__`, as a DTensor's or a fake tensor's does."""
+    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)

@@ -1,6 +1,7 @@
 """Group and instance norms as functions, and the checks and choices before their autograd node."""
 
 import math
+from functools import partial
 from numbers import Integral
 
 import torch
@@ -11,6 +12,7 @@ from abnkit.functional.call import LayerCall, Options, checked_options
 from abnkit.functional.checks import check_tensors, one_value_error
 from abnkit.functional.group_autograd import GroupCall, apply_group_node, plain_group_layer
 from abnkit.functional.naming import describe
+from abnkit.functional.subclasses import is_subclass, run_on_subclasses
 from abnkit.ops import Running
 from abnkit.ops.dispatch import is_concrete, plain_ops_needed
 from abnkit.ops.layout import dense
@@ -78,7 +80,11 @@ def checked_group_layer(
 ) -> Tensor:
     """With None for `groups`, each channel is one."""
     with unguarded():
-        check_tensors(LayerCall(x, residual, weight, bias, Running(), options))
+        tensors = x, residual, weight, bias
+        if not torch.compiler.is_compiling() and any(map(is_subclass, tensors)):
+            run = partial(checked_group_layer, groups=groups, options=options)
+            return run_on_subclasses(run, *tensors)
+        check_tensors(LayerCall(*tensors, Running(), options))
         groups = groups or x.size(1)
         check_division(options.owner, x.size(1), groups)
         if math.prod(x.shape[1:]) == groups:

@@ -1,6 +1,7 @@
 """Runs one call of a layer: decides what is saved and what is overwritten."""
 
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from abnkit.functional.native import run_if_ordinary
 from abnkit.functional.overwriting import is_overwritable
 from abnkit.functional.plain import plain_layer
 from abnkit.functional.saved_form import bits_to_save
+from abnkit.functional.subclasses import is_subclass, run_on_subclasses
 from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.backends import backend_for
 from abnkit.ops.dispatch import is_concrete, plain_ops_needed
@@ -28,6 +30,8 @@ def run_layer(call: LayerCall) -> Tensor:
         is_eager = not torch.compiler.is_compiling()
         if is_eager and (out := run_if_ordinary(call, call.running.skipped)) is not None:
             return out
+        if is_eager and any(map(is_subclass, call[:4])):
+            return run_on_subclasses(lambda *plain: run_layer(with_tensors(call, plain)), *call[:4])
         check_tensors(call)
         if options.training and x.numel() == x.size(1):
             raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
@@ -37,6 +41,10 @@ def run_layer(call: LayerCall) -> Tensor:
             call = call._replace(x=dense(x))
         plan = plan_call(call, differentiable=needs_gradient(call))
         return apply_node(with_scale(call), plan)
+
+
+def with_tensors(call: LayerCall, tensors: tuple[Any, ...]) -> LayerCall:
+    return LayerCall._make((*tensors, *call[4:]))
 
 
 def with_scale(call: LayerCall) -> LayerCall:

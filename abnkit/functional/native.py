@@ -5,11 +5,10 @@ converted model. It saves what the node in autograd.py saves, and runs the same 
 """
 
 import weakref
-from types import NoneType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from abnkit import _torch_private as private
 from abnkit.functional.autograd import local_backward
@@ -19,6 +18,7 @@ from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
 from abnkit.functional.kept_channels import plan_kept_channels
 from abnkit.functional.overwriting import is_overwritable
 from abnkit.functional.saved_form import bits_to_save, residual_to_save
+from abnkit.functional.subclasses import PLAIN_TYPES
 from abnkit.ops.backends import chosen
 from abnkit.ops.node import PYTHON_OPS
 from abnkit.ops.recording import recording
@@ -27,7 +27,6 @@ from abnkit.remat.scope import Scope, unpack
 from abnkit.remat.storages import before_write
 from abnkit.remat.tape_scope import TapeScope
 
-_PLAIN = frozenset({NoneType, Tensor, nn.Parameter})
 _KEY = "abnkit"  # in the node's metadata
 
 
@@ -37,7 +36,7 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
     owner, training, momentum, eps, activation, param, absolute, _ = options
     if type(x) is not Tensor or not private.is_ordinary_eager(recording.is_on):
         return None
-    if not _PLAIN.issuperset(map(type, (residual, weight, bias, mean, var, batches))):
+    if not PLAIN_TYPES.issuperset(map(type, (residual, weight, bias, mean, var, batches))):
         return None
     if private.count_function_modes() and not private.only_sets_device(private.function_modes()):
         return None

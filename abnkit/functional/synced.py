@@ -13,8 +13,9 @@ from abnkit import ops
 from abnkit.functional.autograd import apply_node, apply_replicated_node, naming_failures
 from abnkit.functional.call import LayerCall, needs_gradient
 from abnkit.functional.checks import check_tensors, one_value_error
-from abnkit.functional.layer import plan_call, run_layer, with_scale
+from abnkit.functional.layer import plan_call, run_layer, with_scale, with_tensors
 from abnkit.functional.naming import describe
+from abnkit.functional.subclasses import is_subclass, run_on_subclasses
 from abnkit.ops import Running
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.layout import dense
@@ -57,6 +58,10 @@ def _run_in_company(part: LayerCall, choice: GroupChoice, identity: Identity | N
 
 
 def _run_with_peers(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
+    if any(map(is_subclass, part[:4])):
+        return run_on_subclasses(
+            lambda *plain: _run_with_peers(with_tensors(part, plain), choice, identity), *part[:4]
+        )
     owner, replica = part.options.owner, current_replica()
     if replica is None and (private.is_replica(owner) or private.in_data_parallel_thread()):
         raise RuntimeError(

@@ -90,7 +90,10 @@ def _pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     running, training, settings = Running(*arguments[4:8]), arguments[8], arguments[9:]
     if training:
         running = Running(*(None if tensor is None else tensor.clone() for tensor in running))
-    results = forward(x, residual, weight, bias, moments, False, running, training, *settings)
+    # Not through `forward`, which would send a tensor subclass back here.
+    out, counted = torch.empty_like(x), _counted_once(running, training)
+    kernel = backend_for(x.device).kernels.forward
+    results = out, *kernel(x, residual, weight, bias, moments, out, *counted, training, *settings)
     return *results, *(new if training and new is not None else x.new_empty(0) for new in running)
 
 
