@@ -13,7 +13,7 @@ from abnkit.memory.sharding import shards_lent
 from abnkit.precision import stand_ins as shared
 
 
-class StandIns(shared.StandIns):
+class StepStandIns(shared.StandIns):
     def of_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Returns an optimizer with the same settings and no state yet."""
         if not any(id(p) in self for group in optimizer.param_groups for p in group["params"]):
@@ -28,10 +28,10 @@ class StandIns(shared.StandIns):
 
 
 @contextmanager
-def standing_in(model: nn.Module) -> Iterator[StandIns]:
+def standing_in(model: nn.Module) -> Iterator[StepStandIns]:
     """On leaving, every attribute of every module is the object that it was before."""
     with shards_lent(model) as shards:
-        stand_ins = StandIns()
+        stand_ins = StepStandIns()
         stand_ins.update({id(shard): shard for shard in shards})
         # At its first step FSDP adds hooks for the state dict, which have to stay.
         lasting = "state_dict" if shards else None

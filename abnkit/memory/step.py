@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from abnkit.memory._private import tree_map
 from abnkit.memory.meta_autocast import MetaAutocast
 from abnkit.memory.sharding import sharded_modules
-from abnkit.memory.stand_ins import StandIns, standing_in
+from abnkit.memory.stand_ins import StepStandIns, standing_in
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, Stepper
 from abnkit.precision.stepper import vendor_kernels
@@ -94,7 +94,7 @@ class Step:
             if sharded_modules(self.model):
                 self._check_that_it_casts_nothing()
                 # The shards themselves are in use, so the optimizer gets copies to change.
-                stand_ins = StandIns()
+                stand_ins = StepStandIns()
                 copies = stand_ins.of_tree(list(self.model.parameters())) if self.optimizer else []
             elif self.precision in (torch.float32, torch.float64):
                 (self.model.float if self.precision == torch.float32 else self.model.double)()
@@ -151,7 +151,7 @@ class Step:
                 "dtype for autocast, or give fully_shard an mp_policy"
             )
 
-    def _own_optimizer(self, stand_ins: StandIns, parameters: list[Any]) -> Optimizer | None:
+    def _own_optimizer(self, stand_ins: StepStandIns, parameters: list[Any]) -> Optimizer | None:
         if self.optimizer is None:
             return None
         if isinstance(self.optimizer, Optimizer):
