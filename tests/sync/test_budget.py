@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import abnkit
+from abnkit.rewrite.budgeting import planner_of
 from tests.remat.budget.models import loss_of, replays, residual, twins
 from tests.rewrite.same import Block, assert_close, images, scrambled
 from tests.sync.test_sharded import gradients, shard
@@ -67,4 +68,5 @@ def test_replicas():
     for _ in range(2):
         x = images(4, 4, 8, 8)
         assert_close(gradients(parallel, x), gradients(stock, x))
-    assert replays(planned)
+    # The first replica records the synchronised norms, and the summary has whichever ended last.
+    assert any(plan.solution.seconds > 0 for plan in planner_of(planned).plans)
