@@ -12,7 +12,6 @@ from abnkit.functional.layer import warn_not_invertible
 from abnkit.nn import marks
 from abnkit.nn.proxy import PROXY, NormProxy
 from abnkit.nn.state import NormState
-from abnkit.nn.statistics import run_call, running_for_call
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
 
@@ -61,12 +60,12 @@ class ABN(NormState):
         self._attach_proxy()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        running, training = running_for_call(self)
+        running, training = self._running()
         options = self._options(training)
         invert = self._inverts(options)
         inplace = invert and bool(self.inplace)
         call = LayerCall(x, residual, self.weight, self.bias, running, options, invert, inplace)
-        return run_call(self, call, self._sync())
+        return self._run(call, self._sync())
 
     def set_group(self, group: Group) -> None:
         """Sets the ranks that a synchronised layer joins, from its next forward on."""

@@ -1,1 +1,1 @@
-"""Makes saved tensors again in backward: the door to the C++ engine, and the budget planner."""
+"""Rematerialisation: a tensor is made again in backward, in place of being saved."""

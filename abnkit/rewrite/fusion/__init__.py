@@ -1,0 +1,1 @@
+"""Runs a converted model's code, and fuses each norm with what follows it."""
