@@ -88,7 +88,8 @@ def test_converted(best, norm, budget):
 def test_with_a_prelu_it_stays_exact(best):
     x = sample((2, 4, 8, 8))
     converted = abnkit.convert(nn.Sequential(nn.GroupNorm(2, 4), nn.PReLU()), bits=8)
-    assert converted(x.requires_grad_()).grad_fn.saved_tensors[0].dtype == torch.float32
+    out = converted(x.requires_grad_())  # on torch 2.11, only the output keeps its node alive
+    assert out.grad_fn.saved_tensors[0].dtype == torch.float32
 
 
 @pytest.mark.parametrize("how", ["autocast", "offloaded", "written"])
