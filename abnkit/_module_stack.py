@@ -1,13 +1,12 @@
 """Which modules are running on each thread, for the instruments.
 
-Hooks would change what is measured, since a converted model fuses no layer that has one. So while
-an instrument is on, `Module._call_impl` keeps the stack. A converted model runs its blocks and
-norms without calling them, and pushes those itself.
+While an instrument is on, `Module._call_impl` keeps the stack. Global hooks would not do: they run
+before a module's own forward hooks, so what those compute or raise would go to its parent.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
@@ -24,7 +23,6 @@ class _Thread(threading.local):
 _thread, _lock, _instruments = _Thread(), threading.Lock(), 0
 _original_call: Any = None
 _listeners: list[Callable[[nn.Module, Any], None]] = []
-_NOTHING = nullcontext()
 
 
 @contextmanager
@@ -49,14 +47,6 @@ def tracking_modules(*on_return: Callable[[nn.Module, Any], None]) -> Iterator[N
                 replace_module_call(_original_call)
 
 
-def is_tracking() -> bool:
-    return _instruments > 0
-
-
-def running(module: nn.Module | None) -> AbstractContextManager[None]:
-    return _Running(module) if _instruments and module is not None else _NOTHING
-
-
 def running_modules() -> list[nn.Module]:
     """Innermost first. In a backward pass, only those that it has called, as to recompute."""
     now = backward_id()
@@ -71,7 +61,7 @@ def modules_that_raised(error: BaseException, in_backward: bool) -> list[nn.Modu
 
 
 def _tracked_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    with running(module):
+    with _Running(module):
         result = _original_call(module, *args, **kwargs)
     for listener in tuple(_listeners):
         listener(module, result)

@@ -14,10 +14,9 @@ MOVED = {
     "lab.stereo": "lab.models.stereo",
     "lab.voxel_network": "lab.models.voxel_network",
     "memory.sizes": "remat.sizes",
-    "rewrite.classes": "rewrite.fusion.classes",
-    "rewrite.entries": "rewrite.fusion.installing",
-    "rewrite.norms": "rewrite.fusion.norms",
-    "rewrite.norms:Outcome": "rewrite.fusion.norms:Fusion",
+    "rewrite.classes": "rewrite.old_pickles",
+    "rewrite.entries": "rewrite.old_pickles",
+    "rewrite.norms": "rewrite.old_pickles",
 }
 
 

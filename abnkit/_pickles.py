@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Class = TypeVar("Class", bound=type)
 
-VERSION = 2
+VERSION = 3
 
 # Pickles hold the keys, which never change. When something moves, change its value.
 HOMES = {
@@ -31,21 +31,12 @@ HOMES = {
     "AddActivate": "rewrite.stock:AddActivate",
     "GroupNormAddActivate": "rewrite.stock:GroupNormAddActivate",
     "NormAddActivate": "rewrite.stock:NormAddActivate",
-    "extended class": "rewrite.fusion.classes:blank",
-    "norm": "rewrite.fusion.installing:as_norm",
-    "CPU sync norm": "rewrite.fusion.installing:as_cpu_sync_norm",
-    "sync layer": "rewrite.fusion.installing:as_sync_layer",
-    "settings": "rewrite.fusion.installing:Settings",
-    "fusing forward": "rewrite.fusion.installing:FusingForward",
-    "unguarded forward": "rewrite.fusion.installing:UnguardedForward",
-    "bound forward": "rewrite.fusion.bindings:bound_again",
-    "module with a forward": "rewrite.fusion.bindings:made_again",
-    "record": "rewrite.fusion.norms:Record",
-    "fusion": "rewrite.fusion.norms:Fusion",
+    "settings": "rewrite.forwards:Settings",
+    "converted forward": "rewrite.forwards:ConvertedForward",
+    "bound forward": "rewrite.bindings:bound_again",
+    "converted module": "rewrite.bindings:made_again",
     "planner": "remat.planner:Planner",
     "budget": "remat.budgets:Budget",
-    "planned forward": "rewrite.budgeting:PlannedForward",
-    "excluded forward": "rewrite.excluding:ExcludedForward",
     "cast boundary": "precision.casting:_Boundary",
     "float32 region": "precision.regions:Float32Region",
     "float32 method": "precision.regions:KeptMethod",
@@ -58,6 +49,18 @@ HOMES = {
     "DenseBlock": "lab.models.preactivation:DenseBlock",
     "AtrousPyramid": "lab.models.deeplab:AtrousPyramid",
     "DeepLab": "lab.models.deeplab:DeepLab",
+}
+# Only pickles of version 2 have these keys.
+_OLD_HOMES = {
+    "extended class": "rewrite.old_pickles:blank",
+    "module with a forward": "rewrite.old_pickles:made_again",
+    "excluded forward": "rewrite.old_pickles:ExcludedForward",
+    **dict.fromkeys(
+        ("norm", "CPU sync norm", "sync layer", "record", "fusion"), "rewrite.old_pickles:Record"
+    ),
+    **dict.fromkeys(
+        ("fusing forward", "unguarded forward", "planned forward"), HOMES["converted forward"]
+    ),
 }
 _KEYS = {f"abnkit.{home}": key for key, home in HOMES.items()}
 _MARK = "abnkit name"
@@ -98,5 +101,5 @@ def _decoded(value: Any) -> Any:
     if type(value) is not tuple:
         return value
     if len(value) == 2 and type(value[0]) is str and value[0] == _MARK:
-        return pkgutil.resolve_name(f"abnkit.{HOMES[value[1]]}")
+        return pkgutil.resolve_name(f"abnkit.{HOMES.get(value[1]) or _OLD_HOMES[value[1]]}")
     return tuple(map(_decoded, value))

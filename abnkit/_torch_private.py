@@ -23,31 +23,17 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-def backward_id() -> int:
-    """A number for each backward pass."""
-    return _C._current_graph_task_id()
-
-
-def after_backward(callback: Callable[[], Any]) -> None:
-    """Runs `callback` at the end of the backward pass that is running."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def running_node() -> Any:
     """The autograd node whose backward is running on this thread."""
     return _C._current_autograd_node()
 
 
-# Every operation of a converted model comes through these, so they have no Python frame.
+# Every call of a layer comes through these, so they have no Python frame.
 saved_tensor_hooks: Callable[[], Hooks | None]  # the innermost ones
 saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
-saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
-push_hooks = _C._autograd._push_saved_tensors_default_hooks
-pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
+backward_id = _C._current_graph_task_id  # a number for each backward pass, or -1 outside any
 count_function_modes = _C._len_torch_function_stack
-push_function_mode = _C._push_on_torch_function_stack
-pop_function_mode = _C._pop_torch_function_stack
-no_torch_function = _C.DisableTorchFunction
+
 version: Callable[[Tensor], int] = attrgetter("_version")  # how often it was modified in place
 
 
@@ -61,10 +47,10 @@ def in_function_transform() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_ordinary_eager(own_modes: int = 0) -> bool:
-    """Whether no tracer, transform or other dispatch mode is active, nor a recomputation."""
+def is_ordinary_eager() -> bool:
+    """Whether no tracer, transform or dispatch mode is active, nor a recomputation."""
     return not (
-        _C._len_torch_dispatch_stack() != own_modes
+        _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C._is_tracing()
@@ -114,12 +100,9 @@ def function_modes() -> list[Any]:
     return [*map(_C._get_function_stack_at, range(count_function_modes()))]
 
 
-def is_mutating_extension(function: Any) -> bool:
-    """Whether it is a `torch.ops` op that is not PyTorch's own and says that it writes."""
-    if isinstance(function, torch._ops.OpOverloadPacket):
-        return any(is_mutating_extension(getattr(function, name)) for name in function.overloads())
-    is_op = isinstance(function, torch._ops.OpOverload)
-    return is_op and function.namespace != "aten" and function._schema.is_mutable
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Whether its class defines `__torch_dispatch__`, as a DTensor's or a fake tensor's does."""
+    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
 def data_dependent_size(fake: Tensor) -> "int | torch.SymInt":
@@ -180,6 +163,6 @@ def replica_of(root: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
     return cast(nn.Module, copies[id(root)])
 
 
-def has_own_dispatch(tensor: Tensor) -> bool:
-    """Whether its class defines `__torch_dispatch__`, as a DTensor's or a fake tensor's does."""
-    return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """A function, since `torch.compile` cannot trace an `attrgetter`."""
+    return module._buffers

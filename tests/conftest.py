@@ -46,27 +46,37 @@ def _backend_and_device(name):
     return emulated_card(name) if name in CARDS else load_backend(name), torch.device("cpu")
 
 
+class Counted:
+    """Stands for an op. The engine asks for a native op's namespace, and then calls it itself."""
+
+    def __init__(self, op, calls):
+        self.op, self.calls = op, calls
+
+    def __call__(self, *arguments):
+        self.calls.append(self.op)
+        return self.op(*arguments)
+
+    @property
+    def namespace(self):
+        name = self.op.namespace
+        self.calls.append(self.op)
+        return name
+
+
 def use_backend(name, monkeypatch):
     """Runs one test on a backend and its device, and checks afterwards that it did the work."""
     (real, device), calls = _backend_and_device(name), []
 
-    def counted(op):
-        def run(*arguments):
-            calls.append(op)
-            return op(*arguments)
-
-        return run
-
     def node(*arguments):
         calls.append(real.kernels.forward)
-        out, _, slots, *_ = results = real.node(*arguments)
+        out, slots = results = real.node(*arguments)
         if out is None:
             calls.pop()
         elif out.grad_fn is not None:  # Python cannot ask a C++ node what it saved
             out.grad_fn.metadata.update(slots=slots, capacity=arguments[14])
         return results
 
-    kernels = backends.Kernels(*map(counted, real.kernels))
+    kernels = backends.Kernels(*(Counted(op, calls) for op in real.kernels))
     spy = dataclasses.replace(real, kernels=kernels, node=real.node and node)
     monkeypatch.setitem(backends.chosen, device, spy)
     with device if device.type == "cuda" else contextlib.nullcontext():

@@ -9,7 +9,7 @@ from abnkit.lab.bench.host import SHAPE, narrow_networks, python_calls
 @pytest.mark.parametrize(
     ("network", "method", "most_added"),
     [
-        ("ResNet-50", "convert", 7000),
+        ("ResNet-50", "convert", 200),
         ("chain", "ABN", 500),
         ("chain", "InPlaceABN", 1200),
         ("chain", "InPlaceABNSync", 1700),

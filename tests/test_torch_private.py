@@ -30,13 +30,12 @@ def test_saved_tensor_hooks():
     assert pack.__module__ == unpack.__module__ == "torch.utils.checkpoint"
 
 
-def test_backward_id_and_after_backward():
+def test_backward_id():
     seen, x = [], torch.ones(1, requires_grad=True)
-    x.register_hook(lambda _: private.after_backward(lambda: seen.append("end")))
     x.register_hook(lambda _: seen.append(private.backward_id()))
     for _ in range(2):
         x.sum().backward()
-    assert seen[1::2] == ["end", "end"] and seen[0] != seen[2]
+    assert -1 not in seen and seen[0] != seen[1]
 
 
 class Recording(torch.overrides.TorchFunctionMode):
@@ -69,12 +68,20 @@ def test_is_parameter():
 def test_function_modes():
     with Recording() as outer, Recording() as inner:
         assert private.function_modes() == [outer, inner]
-        assert private.pop_function_mode() is inner and private.count_function_modes() == 1
-        torch.ones(1)
-        private.push_function_mode(inner)
-        with private.no_torch_function():
-            torch.zeros(1)
-    assert (outer.seen, inner.seen, private.function_modes()) == ([torch.ones], [], [])
+        assert private.count_function_modes() == 2
+    assert private.function_modes() == []
+
+
+def test_has_own_dispatch():
+    plain = torch.ones(2).as_subclass(type("Tagged", (Tensor,), {}))
+    assert not private.has_own_dispatch(plain)
+    assert private.has_own_dispatch(FakeTensorMode().from_tensor(torch.ones(2)))
+
+
+def test_buffers_of():
+    norm = nn.BatchNorm1d(2)
+    private.buffers_of(norm)["running_var"] = replaced = torch.ones(2)
+    assert norm.running_var is replaced
 
 
 def test_only_sets_device():
@@ -82,15 +89,6 @@ def test_only_sets_device():
         assert private.only_sets_device(private.function_modes())
         with Recording():
             assert not private.only_sets_device(private.function_modes())
-
-
-def test_pushed_hooks():
-    x, hooks = torch.ones(2, requires_grad=True), (Tensor.tolist, torch.tensor)
-    private.push_hooks(*hooks)
-    found, y = private.saved_tensor_hooks(), x.sin()
-    private.pop_hooks()
-    assert found == hooks and private.saved_tensor_hooks() is None
-    assert y.grad_fn._raw_saved_self.data == [1, 1]
 
 
 def test_is_ordinary_eager():
@@ -129,20 +127,6 @@ def test_replace_module_call():
     finally:
         private.replace_module_call(before)
     assert nn.Identity()(1) == 1
-
-
-def test_is_mutating_extension():
-    ours = torch.ops.abnkit
-    assert all(map(private.is_mutating_extension, (ours.forward, ours.forward.default)))
-    assert not any(map(private.is_mutating_extension, (ours.moments, torch.ops.aten.sin_, abs)))
-
-
-def test_saved_tensor_hooks_allowed():
-    seen = [private.saved_tensor_hooks_allowed()]
-    torch.func.grad(lambda x: seen.append(private.saved_tensor_hooks_allowed()) or x)(
-        torch.ones(())
-    )
-    assert seen == [True, False]
 
 
 def test_in_custom_function():

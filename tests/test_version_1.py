@@ -1,6 +1,6 @@
-"""What commit 66e00a3 stored.
+"""What commits 66e00a3 and 600957e stored.
 
-Never rewrite tests/version-1: a new format gets a folder of its own.
+Never rewrite tests/version-1 or version-2: a new format gets a folder of its own.
 """
 
 import pickle
@@ -28,7 +28,7 @@ def test_pickled_model(best, name):
         assert type(model) is nn.Sequential
         torch.testing.assert_close(model(x), stored["outputs"][name], rtol=1e-9, atol=1e-9)
         assert len([*model.buffers(), *model.parameters()]) == len(model.state_dict())
-        skipped = {m.skipped_batches for m in model.modules() if hasattr(m, "skipped_batches")}
+        skipped = {int(m.skipped_batches) for m in model.modules() if hasattr(m, "skipped_batches")}
         assert skipped == (set() if name == "reverted" else {1})
         for layer in (m for m in model.modules() if isinstance(m, abnkit.ABN)):
             assert layer.norm_proxy.layer is layer
@@ -36,6 +36,39 @@ def test_pickled_model(best, name):
         model.train()(x).sum().backward()
         patterns = [site.pattern for site in abnkit.summary(model).sites]
         assert [p for p in patterns if p.startswith("norm")] == FUSED.get(name, [])
+
+
+FUSED_IN_VERSION_2 = {
+    "inplace and sync": ["norm + leaky_relu", "ABN (leaky_relu)"],
+    "budget and exclude": ["norm + relu", "norm"],
+    "attention": ["norm + relu"],
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*FUSED_IN_VERSION_2, "converted", "SyncBatchNorm", "CPU SyncBatchNorm", "graph module"],
+)
+def test_pickled_model_of_version_2(best, name):
+    stored = torch.load(ROOT / "tests/version-2/models.pt", weights_only=False)
+    loaded, x = stored["models"][name], stored["input"]
+    for model in (pickle.loads(again := pickle.dumps(loaded)), loaded):
+        torch.testing.assert_close(model(x), stored["outputs"][name], rtol=1e-9, atol=1e-9)
+        norm = next(m for m in model.modules() if hasattr(m, "running_mean"))
+        assert type(norm) is (nn.SyncBatchNorm if "Sync" in name else nn.BatchNorm2d)
+        assert norm.skipped_batches == 1
+        model.train()(x).sum().backward()
+        report = abnkit.summary(model)
+        expected = FUSED_IN_VERSION_2.get(name, ["norm + relu", "norm + silu"])
+        assert [site.pattern for site in report.sites] == expected
+        assert report.sites[0].sync == ("sync" in name.lower())
+        assert report.sites[0].method == ("inplace" if "inplace" in name else "recompute")
+        assert (
+            (report.plan is not None)
+            == (report.sites[-1].reason == "excluded")
+            == ("budget" in name)
+        )
+    assert b"old_pickles" not in again
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The autograd function for any call of a layer, and its form for several replicas at once."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,19 +8,17 @@ import torch
 from torch import Tensor
 
 from abnkit import ops
-from abnkit._torch_private import is_wrapper
+from abnkit._torch_private import is_wrapper, saved_tensor_hooks
 from abnkit.functional.call import LayerCall, Options
 from abnkit.functional.checks import double_backward_error, modified_error
-from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
+from abnkit.functional.gradients import Gradients, Part, Saved
 from abnkit.functional.kept_channels import KeptChannels
 from abnkit.functional.naming import describe
 from abnkit.functional.plain import differentiable_gradients
 from abnkit.functional.saved_form import residual_to_save
+from abnkit.functional.version_check import VersionCheck
 from abnkit.ops import Running
 from abnkit.ops.dispatch import is_concrete
-from abnkit.remat.recipes import Output
-from abnkit.remat.scope import Scope, enclosing_hooks
-from abnkit.remat.version_check import VersionCheck
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.processes import Exchange
 
@@ -31,7 +28,6 @@ class Plan(NamedTuple):
 
     keep: KeptChannels | None = None  # if given, it saves those and its output, else its input
     overwrite: bool = False
-    scope: Scope | None = None  # where it leaves the recipe for its output
     bits: int = 0  # see saved_form.py
     moments: Tensor | None = None  # of the joined batch
     exchange: Exchange | None = None  # which joins the sums in backward
@@ -40,7 +36,6 @@ class Plan(NamedTuple):
 class _Forward(NamedTuple):
     out: Tensor
     saved: Saved
-    output: Output | None = None  # what the scope knows of `out`
 
 
 def apply_node(call: LayerCall, plan: Plan) -> Tensor:
@@ -76,7 +71,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
         ctx.options = options
         ctx.save_for_backward(*result.saved)
         if not torch.compiler.is_compiling():
-            _remember(ctx, [plan], [result])
+            _remember(ctx, [plan])
             return result.out
         # The compiler can only learn a data-dependent size from a result.
         kept = result.saved.kept
@@ -91,7 +86,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
             return *Saved(*ctx.saved_tensors).gradients(grad, ctx.options, wanted), None, None, None
         parts = _parts(ctx, [grad])
         if ctx.exchange is not None:
-            return *_joined_backward(parts, [wanted], ctx.exchange), None, None, None
+            return *joined_backward(parts, [wanted], ctx.exchange), None, None, None
         return *local_backward(parts[0], wanted, ctx.inverts), None, None, None
 
 
@@ -121,17 +116,18 @@ class ReplicatedBatchNorm(torch.autograd.Function):
         ctx.mark_dirty(*(call.x for call, plan in zip(calls, plans, strict=True) if plan.overwrite))
         ctx.options = calls[0].options
         ctx.save_for_backward(*(tensor for result in results for tensor in result.saved))
-        _remember(ctx, plans, results)
+        _remember(ctx, plans)
+        ctx.tables = [result.saved.table for result in results]
         return tuple(result.out for result in results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         wanted = _split(ctx.needs_input_grad[2:], len(grads))
-        return None, None, *_joined_backward(_parts(ctx, grads), wanted, ctx.exchange)
+        return None, None, *joined_backward(_parts(ctx, grads), wanted, ctx.exchange)
 
 
 def _forward(call: LayerCall, plan: Plan) -> _Forward:
-    (x, residual, weight, bias, running, options), keep, scope = call[:6], plan.keep, plan.scope
+    (x, residual, weight, bias, running, options), keep = call[:6], plan.keep
     out, table, kept, slots = ops.forward(
         x,
         residual=residual,
@@ -152,26 +148,14 @@ def _forward(call: LayerCall, plan: Plan) -> _Forward:
     if keep is not None:
         if keep.forecast is not None:
             keep.forecast.record(slots)
-        output = None if scope is None else scope.announce_inverting(out, residual)
-        return _Forward(out, Saved(out, residual, weight, bias, table, kept, slots), output)
-    is_coded, kept = plan.bits == 8, kept if plan.bits else None
-    source, read = slots if is_coded else x, residual_to_save(residual, options, plan.bits)
-    saved = Saved(source, read, weight, bias, table, kept)
-    if scope is None:
-        return _Forward(out, saved)
-    kernels, sources = ops.kernels_for(x), [source, residual, table]
-    op, settings = kernels.rebuild, list[Any]((options.activation, options.param))
-    if is_coded:
-        op, sources, settings = kernels.unpack, [*sources, kept], [*settings, x.dtype]
-    output = scope.announce(out, lambda *sources: op(*sources, *settings), sources, saved)
-    return _Forward(out, saved, output)
+        return _Forward(out, Saved(out, residual, weight, bias, table, kept, slots))
+    read = residual_to_save(residual, options, plan.bits)
+    return _Forward(out, Saved(x, read, weight, bias, table, kept if plan.bits else None))
 
 
-def _remember(ctx: Any, plans: Sequence[Plan], results: Sequence[_Forward]) -> None:
+def _remember(ctx: Any, plans: Sequence[Plan]) -> None:
     ctx.inverts, ctx.exchange = plans[0].keep is not None, plans[0].exchange
     ctx.forecasts = [plan.keep.forecast for plan in plans if plan.keep and plan.keep.forecast]
-    # Weakly, since a node's attributes outlive its backward.
-    ctx.outputs = [result.output and weakref.ref(result.output) for result in results]
 
 
 def _add_version_checks(
@@ -179,18 +163,17 @@ def _add_version_checks(
 ) -> None:
     """Stands in for autograd's check of one node's saved tensors, where hooks turn that off."""
     node = outs[0].grad_fn
-    if node is None or not is_concrete(outs[0]) or enclosing_hooks() is None:
+    if node is None or not is_concrete(outs[0]) or saved_tensor_hooks() is None:
         return
     node.version_checks = [  # type: ignore[attr-defined]
         VersionCheck(tensor)
         for call, plan, out in zip(calls, plans, outs, strict=True)
-        if plan.scope is None  # a scope checks what it is told of
         for tensor in (call.x if plan.keep is None else out, None if plan.bits else call.residual)
         if tensor is not None and is_concrete(tensor)
     ]
 
 
-def _joined_backward(
+def joined_backward(
     parts: Sequence[Part], wanted: Sequence[tuple[bool, ...]], exchange: Exchange | None
 ) -> tuple[Tensor | None, ...]:
     """The gradients of each part's x, residual, weight and bias. The last two stay its own."""
@@ -239,6 +222,6 @@ def _parts(ctx: Any, grads: Sequence[Tensor]) -> list[Part]:
     for forecast in ctx.forecasts:
         forecast.end_step(grads)
     return [
-        after_writes(Part(grad, Saved(*saved), ctx.options), output and output(), ctx.inverts)
-        for grad, saved, output in zip(grads, _split(tensors, len(grads)), ctx.outputs, strict=True)
+        Part(grad, Saved(*saved), ctx.options)
+        for grad, saved in zip(grads, _split(tensors, len(grads)), strict=True)
     ]

@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ class Options(NamedTuple):
     activation: int
     param: float
     absolute: bool  # scale by |weight| + eps
-    slope_from_output: bool = False  # it stands for a stock activation that saves its output
 
     @property
     def adds_last(self) -> bool:
@@ -44,7 +43,8 @@ class LayerCall(NamedTuple):
     running: Running
     options: Options
     invert: bool = False  # save the output in place of `x`, if the activation allows
-    inplace: bool = False  # and then write over `x`. Without `invert`: no other code has seen `x`
+    inplace: bool = False  # and then write over `x`
+    site: Any = None  # the engine's record of a converted norm, which fuses what follows it
 
 
 def needs_gradient(call: LayerCall) -> bool:
@@ -67,14 +67,13 @@ def checked_options(
     activation: str,
     activation_param: float | None,
     scale: str | None,
-    slope_from_output: bool = False,
 ) -> Options:
     given = momentum, eps, activation, activation_param, scale
     try:
         settings = (_checked if torch.compiler.is_compiling() else _known)("a layer", *given)
     except (TypeError, ValueError):
         settings = None
-    return Options(owner, bool(training), *(settings or _checked(owner, *given)), slope_from_output)
+    return Options(owner, bool(training), *(settings or _checked(owner, *given)))
 
 
 def _checked(

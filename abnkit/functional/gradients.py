@@ -10,10 +10,9 @@ from abnkit import ops
 from abnkit._torch_private import is_wrapper
 from abnkit.functional.call import Options
 from abnkit.ops import formulas, reference
-from abnkit.ops.activations import ACTIVATIONS, CODES
+from abnkit.ops.activations import CODES
 from abnkit.ops.layout import dense, kept_like
 from abnkit.ops.packing import as_packed
-from abnkit.remat.recipes import Output
 
 Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
 
@@ -117,23 +116,3 @@ class Part(NamedTuple):
     grad: Tensor
     saved: Saved
     options: Options
-
-
-def after_writes(part: Part, output: Output | None, inverts: bool) -> Part:
-    """A stock activation that saves its output takes its slope from what was written there."""
-    grad, saved, options = part
-    out = output.exposed() if output and options.slope_from_output else None
-    if out is None:
-        return part
-
-    def slope(out: Tensor) -> Tensor:
-        name = ACTIVATIONS[options.activation].name
-        below = out + options.param if name == "elu" else options.param * (name == "leaky_relu")
-        return torch.where(out > 0, out.new_ones(()), below)
-
-    if inverts:  # then the kernel needs the activation, and applies the old slope
-        old = saved.source
-        return part._replace(grad=grad * torch.where(out == old, 1, slope(out) / slope(old)))
-    # A packed form has its sides, so it has to be read as that of an activation with a kink.
-    line = CODES["leaky_relu" if saved.is_packed else "identity"]
-    return Part(grad * slope(out), saved, options._replace(activation=line, param=1.0))

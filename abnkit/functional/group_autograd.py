@@ -1,25 +1,21 @@
-"""The autograd function behind group and instance norms, and behind any norm with a PReLU."""
+"""The autograd function of group and instance norms, and the gradients of any norm with a PReLU."""
 
-import weakref
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from abnkit._torch_private import is_wrapper
+from abnkit._torch_private import is_wrapper, saved_tensor_hooks
 from abnkit.functional.call import Options
 from abnkit.functional.checks import double_backward_error, modified_error
-from abnkit.functional.gradients import Gradients, Part, Saved, after_writes
-from abnkit.functional.saved_form import residual_to_save
-from abnkit.ops import group_reference, kernels_for
+from abnkit.functional.gradients import Gradients
+from abnkit.functional.version_check import VersionCheck
+from abnkit.ops import group_reference
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.groups import group_kernels_for
 from abnkit.ops.layout import dense
-from abnkit.ops.packing import as_packed, can_pack_groups
-from abnkit.remat.scope import Scope, enclosing_hooks
-from abnkit.remat.version_check import VersionCheck
+from abnkit.ops.packing import as_packed
 
 
 class GroupCall(NamedTuple):
@@ -32,28 +28,28 @@ class GroupCall(NamedTuple):
     slope: Tensor | None  # a PReLU's, one or one a channel, in place of leaky_relu's parameter
     groups: int
     options: Options
-    dtype: torch.dtype  # of the output
     statistics: Tensor | None = None  # a BatchNorm's: constants, unless `options.training`
 
 
-def apply_group_node(call: GroupCall, scope: Scope | None) -> Tensor:
-    out: Tensor = ActivatedGroupNorm.apply(*call, scope)
-    # Hooks turn off autograd's check of saved tensors. A scope checks what it is told of.
-    if is_concrete(out) and scope is None and out.grad_fn and enclosing_hooks() is not None:
+def apply_group_node(call: GroupCall) -> Tensor:
+    out: Tensor = ActivatedGroupNorm.apply(*call[:4], call.groups, call.options)
+    # Hooks turn off autograd's check of saved tensors.
+    if is_concrete(out) and out.grad_fn and saved_tensor_hooks() is not None:
         tensors = (t for t in call[:2] if t is not None and is_concrete(t))
         out.grad_fn.version_checks = [*map(VersionCheck, tensors)]  # type: ignore[attr-defined]
     return out
 
 
 def plain_group_layer(call: GroupCall) -> Tensor:
-    """As ordinary operations, for export, tracing, `torch.func` and double backward."""
-    x, options, statistics = _widened(call.x, call.dtype), call.options, call.statistics
+    """Computes it with ordinary ops, for export, tracing, `torch.func` and double backward."""
+    x, options, statistics = call.x, call.options, call.statistics
     if statistics is None or options.training:
         samples = x.size(0) if statistics is None else statistics.size(1)
         statistics = group_reference.statistics_of(x, samples, call.groups, options.eps)
-    affine = group_reference.affine_of(x, call.weight, call.bias, _by_channel(call.slope, x))
+    slope = None if call.slope is None else call.slope.expand(x.size(1))
+    affine = group_reference.affine_of(x, call.weight, call.bias, slope)
     activation = options.activation, options.param
-    return group_reference.output(x, call.residual, statistics, affine, *activation).to(call.dtype)
+    return group_reference.output(x, call.residual, statistics, affine, *activation).to(x.dtype)
 
 
 class ActivatedGroupNorm(torch.autograd.Function):
@@ -66,82 +62,34 @@ class ActivatedGroupNorm(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        slope: Tensor | None,
         groups: int,
         options: Options,
-        dtype: torch.dtype,
-        statistics: Tensor | None,
-        scope: Scope | None,
-    ) -> Tensor:
-        parameters = weight, bias, _by_channel(slope, x)
-        activation = options.activation, options.param
-        kernels, source, scales = group_kernels_for(x), x, None
-        rebuild = partial(_rebuild, *activation, dtype)
-        if statistics is not None:
-            affine = group_reference.affine_of(x, *parameters)
-            out = rebuild(x, residual, statistics, affine)
-        else:
-            wide = _widened(x, dtype)
-            packs = bool(scope and scope.bits and slope is None and can_pack_groups(wide))
-            out, statistics, affine = kernels.forward(
-                wide, residual, *parameters, groups, options.eps, *activation, not packs
-            )
-            if packs:
-                out, source, scales = kernels.pack(wide, residual, statistics, affine, *activation)
-            out, ctx.wide = out.to(dtype), wide.dtype
-        bits = 0 if scales is None else 8
-        needed = residual if scope is None else residual_to_save(residual, options, bits)
-        saved = source, needed, weight, bias, slope, statistics, affine, scales
-        ctx.save_for_backward(*saved)
-        ctx.options, ctx.output = options, None
-        if scope is not None:
-            sources = x, residual, statistics, affine
-            if scales is not None:
-                rebuild, sources = (
-                    partial(_unpack, *activation, ctx.wide, dtype),
-                    (source, residual, affine, scales),
-                )
-            # Weakly, since a node's attributes outlive its backward.
-            ctx.output = weakref.ref(scope.announce(out, rebuild, sources, saved))
+    ) -> Any:
+        settings = groups, options.eps, options.activation, options.param
+        out, *tables = group_kernels_for(x).forward(
+            x, residual, weight, bias, None, *settings, True
+        )
+        ctx.save_for_backward(x, residual, weight, bias, None, *tables, None)
+        ctx.options = options
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        options, wanted = ctx.options, ctx.needs_input_grad[:5]
+        wanted = (*ctx.needs_input_grad[:4], False)
         if torch.compiler.is_compiling():
-            return *_gradients(grad, ctx.saved_tensors, options, wanted), *[None] * 5
-        saved = _unmodified(ctx)
-        output = ctx.output and ctx.output()
-        part = Part(grad, Saved(*saved[:4], *saved[6:]), options)
-        grad, _, options = after_writes(part, output, False)
-        if part.saved.is_coded:
-            if torch.is_grad_enabled():
-                raise double_backward_error(options.owner, False)
-            grad = grad.to(ctx.wide)
-        find = _differentiable_gradients if torch.is_grad_enabled() else _gradients
-        return *find(grad, saved, options, wanted), *[None] * 5
+            return *_gradients(grad, ctx.saved_tensors, ctx.options, wanted), None
+        return *group_backward(grad, _unmodified(ctx), ctx.options, wanted), None
 
 
-def _widened(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The kernels write their input's dtype, so a wider output needs a wider input."""
-    return x if x.dtype == dtype else x.to(torch.promote_types(x.dtype, dtype))
-
-
-def _by_channel(slope: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if slope is None else slope.expand(x.size(1))
-
-
-def _rebuild(activation: int, param: float, dtype: torch.dtype, x: Tensor, *rest: Any) -> Tensor:
-    return group_kernels_for(x).rebuild(_widened(x, dtype), *rest, activation, param).to(dtype)
-
-
-def _unpack(
-    activation: int, param: float, wide: torch.dtype, dtype: torch.dtype, *sources: Any
-) -> Tensor:
-    codes, residual, affine, scales = sources
-    operands = codes, residual, group_reference.as_table(affine), scales
-    out: Tensor = kernels_for(codes).unpack(*operands, activation, param, wide)
-    return out.to(dtype)
+def group_backward(
+    grad: Tensor, saved: Sequence[Any], options: Options, wanted: Sequence[bool]
+) -> Gradients:
+    """`saved` is x or its codes, residual, weight, bias, slope, the two tables, and any scales."""
+    if not torch.is_grad_enabled():
+        return _gradients(grad, saved, options, wanted)
+    if saved[-1] is not None:
+        raise double_backward_error(options.owner, False)
+    return _differentiable_gradients(grad, saved, options, wanted)
 
 
 def _unmodified(ctx: Any) -> tuple[Any, ...]:
@@ -161,7 +109,7 @@ def _gradients(
     """Of x, residual, weight, bias and slope. Autograd casts each to its tensor's dtype."""
     x, residual, weight, bias, slope, *tables, scales = saved
     # A hook that offloaded it may have changed its layout.
-    x = dense(_widened(x, grad.dtype)) if scales is None else as_packed(x, scales)
+    x = dense(x) if scales is None else as_packed(x, scales)
     passes_on = residual is None and options.adds_last  # then the residual was not saved
     settings = options.activation, options.param, options.training
     operands: tuple[Any, ...] = grad, x, residual, *tables, scales, *settings
@@ -194,7 +142,7 @@ def _differentiable_gradients(
         None if tensor is None or row is None else row + (tensor - tensor.detach())
         for tensor, row in zip(aliases[2:], rows, strict=True)
     )
-    settings = statistics.size(2), options, grad.dtype, statistics
+    settings = statistics.size(2), options, statistics
     assert aliases[0] is not None
     out = plain_group_layer(GroupCall(aliases[0], aliases[1], weight, bias, slope, *settings))
     pairs = list(zip(aliases, wanted, strict=True))

@@ -7,17 +7,16 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from abnkit import ops
 from abnkit.functional.call import LayerCall, Options, checked_options
-from abnkit.functional.checks import check_tensors, one_value_error
+from abnkit.functional.checks import check_tensors
 from abnkit.functional.group_autograd import GroupCall, apply_group_node, plain_group_layer
 from abnkit.functional.naming import describe
 from abnkit.functional.subclasses import is_subclass, run_on_subclasses
+from abnkit.functional.taped import run_group_on_tape
 from abnkit.ops import Running
-from abnkit.ops.dispatch import is_concrete, plain_ops_needed
+from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.layout import dense
-from abnkit.remat.guards import unguarded
-from abnkit.remat.scope import active_scope
+from abnkit.remat import engine
 
 
 def group_norm_act(
@@ -79,45 +78,23 @@ def checked_group_layer(
     options: Options,
 ) -> Tensor:
     """With None for `groups`, each channel is one."""
-    with unguarded():
-        tensors = x, residual, weight, bias
-        if not torch.compiler.is_compiling() and any(map(is_subclass, tensors)):
-            run = partial(checked_group_layer, groups=groups, options=options)
-            return run_on_subclasses(run, *tensors)
-        check_tensors(LayerCall(*tensors, Running(), options))
-        groups = groups or x.size(1)
-        check_division(options.owner, x.size(1), groups)
-        if math.prod(x.shape[1:]) == groups:
-            raise ValueError(
-                f"{describe(options.owner)}: an input of shape {tuple(x.shape)} has one value to "
-                "normalise in each group, so the output would not depend on it. Use a larger "
-                "input, or a GroupNormAct with fewer groups"
-            )
-        return run_group_layer(GroupCall(x, residual, weight, bias, None, groups, options, x.dtype))
-
-
-def run_group_layer(call: GroupCall) -> Tensor:
-    """For a call that has been checked, with the guards off."""
+    tensors, is_eager = (x, residual, weight, bias), not torch.compiler.is_compiling()
+    if is_eager and any(map(is_subclass, tensors)):
+        return run_on_subclasses(
+            partial(checked_group_layer, groups=groups, options=options), *tensors
+        )
+    check_tensors(LayerCall(*tensors, Running(), options))
+    groups = groups or x.size(1)
+    check_division(options.owner, x.size(1), groups)
+    if math.prod(x.shape[1:]) == groups:
+        raise ValueError(
+            f"{describe(options.owner)}: an input of shape {tuple(x.shape)} has one value to "
+            "normalise in each group, so the output would not depend on it. Use a larger "
+            "input, or a GroupNormAct with fewer groups"
+        )
+    call = GroupCall(*tensors, None, groups, options)
     if plain_ops_needed():
         return plain_group_layer(call)
-    differentiable = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in call[:5]
-    )
-    scope = active_scope() if differentiable and is_concrete(call.x) else None
-    return apply_group_node(call._replace(x=dense(call.x)), scope)
-
-
-def run_batch_norm_with_prelu(call: LayerCall, slope: Tensor) -> Tensor:
-    """BatchNorm's kernels take the statistics, and the whole batch is then one sample to ours."""
-    x, residual, weight, bias, running, options = call[:6]
-    check_tensors(call)
-    if options.training and x.numel() == x.size(1):
-        raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
-    x, settings = dense(x), (options.momentum, options.eps, 0, 1.0, None, None)
-    with torch.no_grad():
-        # Forward on no values, like that of a rank with an empty batch, writes only the table.
-        moments = ops.kernels_for(x).moments(x) if options.training else None
-        operands = x[:0], None, None, None, moments, False, running, options.training
-        table = ops.forward(*operands, *settings)[1]
-    tensors = x, residual, weight, bias, slope
-    return run_group_layer(GroupCall(*tensors, x.size(1), options, x.dtype, table[:2, None]))
+    call = call._replace(x=dense(x))
+    out = run_group_on_tape(call) if is_eager and engine.current_tape() is not None else None
+    return apply_group_node(call) if out is None else out

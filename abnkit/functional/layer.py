@@ -19,28 +19,25 @@ from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.backends import backend_for
 from abnkit.ops.dispatch import is_concrete, plain_ops_needed
 from abnkit.ops.layout import dense, is_dense
-from abnkit.remat.guards import unguarded
-from abnkit.remat.scope import active_scope, may_be_run_again
-from abnkit.remat.storages import before_write
+from abnkit.remat.scope import may_be_run_again
 
 
 def run_layer(call: LayerCall) -> Tensor:
     x, options = call.x, call.options
-    with unguarded():
-        is_eager = not torch.compiler.is_compiling()
-        if is_eager and (out := run_if_ordinary(call, call.running.skipped)) is not None:
+    if not torch.compiler.is_compiling():
+        if (out := run_if_ordinary(call, call.running.skipped)) is not None:
             return out
-        if is_eager and any(map(is_subclass, call[:4])):
+        if any(map(is_subclass, call[:4])):
             return run_on_subclasses(lambda *plain: run_layer(with_tensors(call, plain)), *call[:4])
-        check_tensors(call)
-        if options.training and x.numel() == x.size(1):
-            raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
-        if plain_ops_needed():
-            return plain_layer(with_scale(call))
-        if not is_dense(x):
-            call = call._replace(x=dense(x))
-        plan = plan_call(call, differentiable=needs_gradient(call))
-        return apply_node(with_scale(call), plan)
+    check_tensors(call)
+    if options.training and x.numel() == x.size(1):
+        raise one_value_error(options.owner, f"an input of shape {tuple(x.shape)}")
+    if plain_ops_needed():
+        return plain_layer(with_scale(call))
+    if not is_dense(x):
+        call = call._replace(x=dense(x))
+    plan = plan_call(call, differentiable=needs_gradient(call))
+    return apply_node(with_scale(call), plan)
 
 
 def with_tensors(call: LayerCall, tensors: tuple[Any, ...]) -> LayerCall:
@@ -58,13 +55,9 @@ def plan_call(call: LayerCall, differentiable: bool) -> Plan:
         keep = plan_kept_channels(call)
         invert = keep is not None
     overwrite = invert and call.inplace and _may_overwrite(x, call.residual)
-    if overwrite:
-        before_write(x)
-    if not (differentiable and is_concrete(x)):
+    if keep is not None or not (differentiable and is_concrete(x)):
         return Plan(keep, overwrite)
-    scope = active_scope()
-    bits = 0 if keep is not None else bits_to_save(call, scope, backend_for(x.device))
-    return Plan(keep, overwrite, scope, bits)
+    return Plan(keep, overwrite, bits_to_save(call, backend_for(x.device)))
 
 
 def _may_overwrite(x: Tensor, residual: Tensor | None) -> bool:

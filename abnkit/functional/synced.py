@@ -2,7 +2,7 @@
 
 import warnings
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,10 +16,11 @@ from abnkit.functional.checks import check_tensors, one_value_error
 from abnkit.functional.layer import plan_call, run_layer, with_scale, with_tensors
 from abnkit.functional.naming import describe
 from abnkit.functional.subclasses import is_subclass, run_on_subclasses
+from abnkit.functional.taped import declare_output, run_on_tape
 from abnkit.ops import Running
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.ops.layout import dense
-from abnkit.remat.guards import unguarded
+from abnkit.remat import engine
 from abnkit.remat.scope import may_be_run_again
 from abnkit.sync.groups import GroupChoice, announced_ranks, default_group
 from abnkit.sync.moments import merge
@@ -39,7 +40,7 @@ def run_synced_layer(part: LayerCall, choice: GroupChoice, identity: Identity | 
     """`run_layer` in training, by the joined batch's statistics. A function has no `identity`."""
     if is_alone(choice, identity) and not private.is_replica(part.options.owner):
         return run_layer(part)
-    return _run_in_company(part, choice, identity)
+    return _run_with_peers(part, choice, identity)
 
 
 def is_alone(choice: GroupChoice, identity: Identity | None) -> bool:
@@ -52,11 +53,6 @@ def is_alone(choice: GroupChoice, identity: Identity | None) -> bool:
 
 
 @private.never_compiled
-def _run_in_company(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
-    with unguarded():
-        return _run_with_peers(part, choice, identity)
-
-
 def _run_with_peers(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
     if any(map(is_subclass, part[:4])):
         return run_on_subclasses(
@@ -92,7 +88,12 @@ def _run_with_peers(part: LayerCall, choice: GroupChoice, identity: Identity | N
         with naming_failures(owner):
             return _run_joined(group, [arrival])[0]
     with replica.failing_together(), naming_failures(owner):
-        return replica.meet(arrival, partial(_run_joined, group))
+        out = replica.meet(arrival, partial(_run_joined, group))
+    # The replicas share one autograd node, which the engine does not see being made.
+    node: Any = out.grad_fn
+    if hasattr(node, "tables") and not node.inverts and engine.current_tape() is not None:
+        declare_output(out, part, node.tables[replica.number])
+    return out
 
 
 def _refuse_what_cannot_sync(owner: object, in_replica: bool) -> None:
@@ -130,6 +131,10 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
     if count == 1:
         raise one_value_error(first.options.owner, "one in the joined batch")
 
+    if len(parts) == 1 and engine.current_tape() is not None:
+        out = run_on_tape(parts[0], first.running.skipped, moments, exchange)
+        if out is not None:
+            return (out,)
     plans = [
         plan_call(part, differentiable)._replace(
             moments=moments.to(part.x.device), exchange=exchange
@@ -140,7 +145,11 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
     if not others:
         return (apply_node(first, plans[0]),)
     # Only the first replica's running statistics outlive the call.
-    return apply_replicated_node([first, *(c._replace(running=Running()) for c in others)], plans)
+    calls = [first, *(call._replace(running=Running()) for call in others)]
+    if (tape := engine.current_tape()) is None or plans[0].keep is not None:
+        return apply_replicated_node(calls, plans)
+    outs: tuple[Tensor, ...] = tape.call_with_hooks(partial(apply_replicated_node, calls, plans))
+    return outs
 
 
 def _check_same_layer(arrivals: list[_Arrival]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -80,6 +81,13 @@ def cpu_spec(instruction_set: str) -> BuildSpec:
     name = f"abnkit_{instruction_set}"
     flags = (*_CPU_FLAGS, *_ISA_FLAGS[instruction_set], f"-DABN_NAMESPACE={name}")
     return BuildSpec(name, KERNELS, ("cpu", "common", "binding"), flags)
+
+
+def engine_spec() -> BuildSpec:
+    """The engine is a Python module, so its build is for one version of Python."""
+    python = f"-DABN_PYTHON={sys.implementation.cache_tag}"
+    flags = ("-O2", "-fvisibility=hidden", "-DNDEBUG", python)
+    return BuildSpec("abnkit_engine", KERNELS, ("engine", "common", "binding"), flags)
 
 
 def cuda_spec(architectures: str) -> BuildSpec:

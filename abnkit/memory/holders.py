@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from abnkit._torch_private import saved_tensor_hooks
 from abnkit.memory import _private as private
 from abnkit.memory.ledger import Ledger
 from abnkit.memory.timeline import Block
-from abnkit.remat.scope import active_scope, enclosing_hooks, recompute
+from abnkit.remat.scope import same_recompute
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Holders:
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Only the innermost hooks apply, so the caller's have to be run from here.
-        outer = enclosing_hooks()
+        outer = saved_tensor_hooks()
         pack, unpack = outer or (Tensor.detach, lambda tensor: tensor)
 
         def note(tensor: Tensor) -> Any:
@@ -46,11 +47,8 @@ class Holders:
                 self._savers.setdefault(id(block), saver)
             return pack(tensor)
 
-        scope = active_scope()
-        with (
-            torch.autograd.graph.saved_tensors_hooks(note, unpack),
-            nullcontext() if scope is None else recompute(scope.bits),
-        ):
+        recompute = same_recompute()
+        with torch.autograd.graph.saved_tensors_hooks(note, unpack), recompute():
             yield
 
     def holdings(self, loss: Tensor, inputs: list[Block]) -> list[Holding]:

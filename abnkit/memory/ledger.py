@@ -16,6 +16,7 @@ from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
 
 _aten = torch.ops.aten
+_ABSORBED = 5  # `kAbsorbed` in kernels/engine/norm_node.h
 
 
 class Ledger(private.TorchDispatchMode):
@@ -59,8 +60,13 @@ class Ledger(private.TorchDispatchMode):
         return self.layer_of(node, self._node_layers.get(private.node_number(node), ""))
 
     def layer_of(self, node: Node, caller: str) -> str:
-        """A fused call does not go through its norm's `__call__`, but its node knows the norm."""
-        return self._names.get(id(getattr(getattr(node, "options", None), "owner", None)), caller)
+        """Names the norm for an activation that it took in, which ran in another module."""
+        while node.name().startswith("Activated") and len(node.next_functions) > _ABSORBED:
+            caller = self._node_layers.get(private.node_number(node), caller)
+            if (below := node.next_functions[_ABSORBED][0]) is None:
+                break
+            node = below
+        return caller
 
     def adopt(
         self, tensors: Iterable[Tensor | None], op: str, role: Role | None = None

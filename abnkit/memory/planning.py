@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -11,9 +11,8 @@ from abnkit.memory.frontier import Frontier, FrontierPoint
 from abnkit.memory.profiling import check_step
 from abnkit.memory.step import Precision, Step, mean_of_outputs
 from abnkit.remat.graph import Graph
+from abnkit.remat.planner import record
 from abnkit.remat.search import frontier
-from abnkit.remat.tape import Tape
-from abnkit.remat.tape_scope import recorded
 from abnkit.rewrite.budgeting import budget_holder
 from abnkit.rewrite.converting import with_budget
 
@@ -54,12 +53,9 @@ def _graph_of(step: Step) -> Graph:
     loss_peaks = []
 
     def recorded_loss(output: Any) -> Tensor:
-        tape = Tape(step.model, step.device, None, [])
-        with recorded(tape):
-            value = step.loss(output)
-        loss_peaks.append(tape.graph(value).stock_peak)
-        tape.seal(None)
-        return value
+        value, tape = record(step.model, step.device, lambda: step.loss(output))
+        loss_peaks.append(Graph.of_trace(tape.trace).stock_peak)
+        return cast(Tensor, value)
 
     with step.rehearsal() as step, with_budget(step.model, "min") as planner:
         replace(step, loss=recorded_loss).forward()

@@ -14,7 +14,7 @@ from abnkit._pickles import pickled_stably
 from abnkit.nn import batches
 from abnkit.nn.layers import ABN
 from abnkit.ops.dispatch import plain_ops_needed
-from abnkit.remat.scope import active_scope, recompute
+from abnkit.remat.scope import same_recompute
 from abnkit.sync.replicas import current_replica, run_replicas
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -137,7 +137,7 @@ def _as_id(device: torch.device) -> Any:
 def _callers_modes(devices: Sequence[torch.device]) -> Callable[[torch.device], Any]:
     """A context manager that gives another thread the settings that this one has now."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    cache, scope = torch.is_autocast_cache_enabled(), active_scope()
+    cache, recompute = torch.is_autocast_cache_enabled(), same_recompute()
     kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     autocasts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
     # Of all devices, since the first replica launches the sync layers' kernels for the rest.
@@ -152,8 +152,7 @@ def _callers_modes(devices: Sequence[torch.device]) -> Callable[[torch.device], 
         with torch.inference_mode(inference), torch.set_grad_enabled(grad), ExitStack() as stack:
             for kind, dtype in autocasts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=cache))
-            if scope is not None:
-                stack.enter_context(recompute(scope.bits))
+            stack.enter_context(recompute())
             yield
 
     return modes

@@ -12,6 +12,7 @@ from abnkit.functional.layer import warn_not_invertible
 from abnkit.nn import marks
 from abnkit.nn.proxy import PROXY, NormProxy
 from abnkit.nn.state import NormState
+from abnkit.nn.statistics import run_call, running_for_call
 from abnkit.sync.groups import Group, GroupChoice
 from abnkit.sync.pairing import Identity
 
@@ -60,12 +61,12 @@ class ABN(NormState):
         self._attach_proxy()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        running, training = self._running()
+        running, training = running_for_call(self)
         options = self._options(training)
         invert = self._inverts(options)
         inplace = invert and bool(self.inplace)
         call = LayerCall(x, residual, self.weight, self.bias, running, options, invert, inplace)
-        return self._run(call, self._sync())
+        return run_call(self, call, self._sync())
 
     def set_group(self, group: Group) -> None:
         """Sets the ranks that a synchronised layer joins, from its next forward on."""

@@ -26,6 +26,8 @@ class Kernels(NamedTuple):
 
     moments: Callable[..., Any]
     forward: Callable[..., Any]
+    statistics: Callable[..., Any]
+    write: Callable[..., Any]
     backward_sums: Callable[..., Any]
     backward: Callable[..., Any]
     rebuild: Callable[..., Any]

@@ -9,7 +9,6 @@ from torch import Tensor
 from abnkit._torch_private import in_backward, in_function_transform, is_exporting
 from abnkit.ops import fake
 from abnkit.ops.backends import Kernels, backend_for
-from abnkit.ops.recording import recording
 from abnkit.ops.schemas import PURE_FORWARD, TAGS, define_ops
 
 
@@ -41,8 +40,6 @@ def plain_ops_needed() -> bool:
 def kernels_for(x: Tensor) -> Kernels:
     if not is_concrete(x):
         return _TRACEABLE
-    if recording.is_on and (x.is_meta or backend_for(x.device).name == "reference"):
-        return _TRACEABLE  # which a recorder sees as one op, as it does a native backend's
     # Skipping the traceable op saves a trip through the dispatcher and back into Python.
     return _META if x.is_meta else backend_for(x.device).kernels
 
@@ -68,7 +65,7 @@ def forward(
     operands = (x, residual, weight, bias, moments)
     settings = (momentum, eps, activation, param, keep_limit, capacity, bits)
     if is_concrete(x):
-        running = _counted_once(running, training)
+        running = counted_once(running, training)
         out = x if overwrite else torch.empty_like(x)
         return out, *kernels_for(x).forward(*operands, out, *running, training, *settings)
     out, table, kept, slots, *updated = torch.ops.abnkit.pure_forward(
@@ -80,7 +77,7 @@ def forward(
     return out, table, kept, slots
 
 
-def _counted_once(running: Running, training: bool) -> Running:
+def counted_once(running: Running, training: bool) -> Running:
     """While a checkpoint recomputes, the running statistics have seen this batch already."""
     return Running() if training and in_backward() and type(running) is Running else running
 
@@ -91,7 +88,7 @@ def _pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     if training:
         running = Running(*(None if tensor is None else tensor.clone() for tensor in running))
     # Not through `forward`, which would send a tensor subclass back here.
-    out, counted = torch.empty_like(x), _counted_once(running, training)
+    out, counted = torch.empty_like(x), counted_once(running, training)
     kernel = backend_for(x.device).kernels.forward
     results = out, *kernel(x, residual, weight, bias, moments, out, *counted, training, *settings)
     return *results, *(new if training and new is not None else x.new_empty(0) for new in running)

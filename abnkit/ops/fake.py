@@ -18,6 +18,15 @@ def forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _results(x, *arguments[14:])
 
 
+def statistics(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((4, x.size(1)), dtype=torch.float64)
+
+
+def write(x: Tensor, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+    bits = arguments[-1]
+    return _octets(x) if bits else None, _codes(x) if bits == 8 else None
+
+
 def pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     olds = arguments[4:8] if arguments[8] else [None] * 4  # only training updates them
     running = (x.new_empty(0) if old is None else torch.empty_like(old) for old in olds)
@@ -27,7 +36,7 @@ def pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _results(
     x: Tensor, keep_limit: float | None, capacity: int | None, bits: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    table = x.new_empty((4, x.size(1)), dtype=torch.float64)
+    table = statistics(x)
     slots = x.new_empty(x.size(1), dtype=torch.int32)
     if bits:
         return table, _octets(x), _codes(x) if bits == 8 else slots

@@ -18,6 +18,7 @@ _LAYOUTS = {"planar": torch.contiguous_format, "interleaved": torch.channels_las
 _RESULTS = (
     *("output", "running_var", "grad_x", "grad_residual", "grad_weight", "grad_bias", "rebuilt"),
     *("plain output", "plain running_var", "plain grad_x", "plain grad_weight"),
+    *("output in two steps", "running_var in two steps"),
     *("grad_x from sides", "grad_residual from sides", "packing output", "unpacked"),
     *("packed grad_x", "packed grad_residual", "packed grad_weight"),
 )
@@ -74,6 +75,9 @@ def _step(kernels: Any, x: Tensor, residual: Tensor, grad: Tensor) -> Iterator[T
     table, *_ = forward(None, line, 0)
     grad_x, _, grad_weight, _ = backward(x, None, table, None, None, *line)
     yield from (out, var, grad_x, grad_weight)
+    table = kernels.statistics(x, bias, weight, None, *running, True, 0.5, 1e-5)
+    kernels.write(x, residual, table, *activation, out, 0)
+    yield from (out, var)
     if x.dtype == torch.float64:
         return
     # Here every value is far from the kink.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -105,6 +106,13 @@ def rebuild(
     param: float,
 ) -> Tensor:
     return torch.empty_like(x).copy_(output(x, residual, statistics, affine, activation, param))
+
+
+def write(x: Tensor, *arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+    *operands, out, bits = arguments
+    result, codes, scales = pack(x, *operands) if bits else (rebuild(x, *operands), None, None)
+    out.copy_(result)
+    return scales, codes
 
 
 def pack(

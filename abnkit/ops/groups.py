@@ -10,6 +10,8 @@ affine       (2, C): weight and bias. A third row is a PReLU's slope, which repl
 
 group_forward(...) -> out, statistics, affine
     `out` is `act(norm(x) + residual)`, or None unless it `writes`.
+group_write(...) -> scales, codes
+    Writes the output for the tables to `out`. With 8 `bits`, it packs as `group_pack` does.
 group_rebuild(...) -> out
     The output of the forward that gave the tables, bit for bit.
 group_pack(...) -> out, codes, scales
@@ -26,13 +28,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abnkit.ops import group_reference
-from abnkit.ops.backends import backend_for, checking_memory
+from abnkit.ops import fake, group_reference
+from abnkit.ops.backends import checking_memory
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.families import OpFamily
 from abnkit.ops.group_first_use import disagreement
-from abnkit.ops.packing import octets_shape
-from abnkit.ops.recording import recording
 from abnkit.ops.schemas import TAGS
 
 _OPERANDS = "Tensor x, Tensor? residual, Tensor statistics, Tensor affine"
@@ -43,6 +43,7 @@ SCHEMAS = {
         "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? slope, SymInt groups, "
         f"float eps, {_ACTIVATION}, bool writes) -> (Tensor?, Tensor, Tensor)"
     ),
+    "group_write": f"({_OPERANDS}, {_ACTIVATION}, Tensor(a!) out, int bits) -> (Tensor?, Tensor?)",
     "group_rebuild": f"({_OPERANDS}, {_ACTIVATION}) -> Tensor",
     "group_pack": f"({_OPERANDS}, {_ACTIVATION}) -> (Tensor, Tensor, Tensor)",
     "group_backward": (
@@ -55,6 +56,7 @@ SCHEMAS = {
 
 class GroupKernels(NamedTuple):
     forward: Callable[..., Any]
+    write: Callable[..., Any]
     rebuild: Callable[..., Tensor]
     pack: Callable[..., Any]
     backward: Callable[..., Any]
@@ -62,8 +64,6 @@ class GroupKernels(NamedTuple):
 
 def group_kernels_for(x: Tensor) -> GroupKernels:
     if not is_concrete(x):
-        return _TRACEABLE
-    if recording.is_on and (x.is_meta or backend_for(x.device).name == "reference"):
         return _TRACEABLE
     return _FAKE if x.is_meta else FAMILY.on(x.device)
 
@@ -75,11 +75,6 @@ def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
         x.new_empty((2, x.size(0), groups), dtype=torch.float64),
         x.new_empty((2 if slope is None else 3, x.size(1)), dtype=torch.float64),
     )
-
-
-def _fake_pack(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    codes = torch.empty_like(x, dtype=torch.uint8)
-    return torch.empty_like(x), codes, codes.new_empty(octets_shape(x))
 
 
 def _fake_backward(
@@ -105,7 +100,7 @@ def _register_traceable_ops() -> None:
         torch.library.register_fake(f"abnkit::{name}", _FAKE[index], lib=library)
 
 
-_FAKE = GroupKernels(_fake_forward, lambda x, *_: torch.empty_like(x), _fake_pack, _fake_backward)
+_FAKE = GroupKernels(_fake_forward, fake.write, fake.rebuild, fake.pack, _fake_backward)
 _REFERENCE = GroupKernels(
     *(checking_memory(getattr(group_reference, name)) for name in GroupKernels._fields)
 )

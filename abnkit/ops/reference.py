@@ -30,7 +30,9 @@ __all__ = [
     "moments",
     "pack",
     "rebuild",
+    "statistics",
     "unpack",
+    "write",
 ]
 
 
@@ -56,17 +58,9 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if moments is None and (training or keep_limit is not None):
         moments = formulas.moments(x)
-    if training:
-        assert moments is not None
-        mean, inv_std = formulas.batch_statistics(moments, eps)
-        if running_mean is not None and running_var is not None:
-            formulas.update_running(moments, running_mean, running_var, batches, skipped, momentum)
-    else:
-        assert running_mean is not None and running_var is not None
-        mean, inv_std = running_mean.double(), torch.rsqrt(running_var.double() + eps)
-    weight = torch.ones_like(mean) if weight is None else weight.double()
-    bias = torch.zeros_like(mean) if bias is None else bias.double()
-    table = torch.stack([mean, inv_std, weight, bias])
+    running = running_mean, running_var, batches, skipped
+    table = statistics(x, weight, bias, moments, *running, training, momentum, eps)
+    mean, inv_std, weight, bias = table
     y = formulas.pre_activation(x, residual, *table)
 
     slots = x.new_full((x.size(1),), INVERTED, dtype=torch.int32)
@@ -95,6 +89,48 @@ def forward(
         kept = as_three_dims(x).index_select(1, order)
     out.copy_(ACTIVATIONS[activation].value(y, param))
     return table, kept, slots
+
+
+def statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    moments: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    batches: Tensor | None,
+    skipped: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+) -> Tensor:
+    if training:
+        moments = formulas.moments(x) if moments is None else moments
+        mean, inv_std = formulas.batch_statistics(moments, eps)
+        if running_mean is not None and running_var is not None:
+            formulas.update_running(moments, running_mean, running_var, batches, skipped, momentum)
+    else:
+        assert running_mean is not None and running_var is not None
+        mean, inv_std = running_mean.double(), torch.rsqrt(running_var.double() + eps)
+    weight = torch.ones_like(mean) if weight is None else weight.double()
+    bias = torch.zeros_like(mean) if bias is None else bias.double()
+    return torch.stack([mean, inv_std, weight, bias])
+
+
+def write(
+    x: Tensor,
+    residual: Tensor | None,
+    table: Tensor,
+    activation: int,
+    param: float,
+    out: Tensor,
+    bits: int,
+) -> tuple[Tensor | None, Tensor | None]:
+    y = formulas.pre_activation(x, residual, *table)
+    out.copy_(ACTIVATIONS[activation].value(y, param))
+    if bits == 8:
+        return _encode(x, y, table, activation)
+    return packing.pack_sides(y, x, activation) if bits else None, None
 
 
 def rebuild(

@@ -27,6 +27,12 @@ forward(...) -> table, kept, slots
     pieces and has a kink, `kept` is the sides. With 8, it is the scales, and the codes come back
     in place of `slots`.
 
+statistics(...) -> table
+    The first half of `forward`: it makes the table and updates the running statistics.
+
+write(...) -> sides or scales, codes
+    The second half: it writes the output for that table to `out`. With `bits`, it packs too.
+
 backward_sums(...)
     Float64 (3, C): count, and the gradients of bias and weight. It starts from one of these:
         saved    kept      slots   residual
@@ -65,6 +71,9 @@ _SETTINGS = (
     "bool training, float? momentum, float eps, int activation, float param, float? keep_limit, "
     "int? capacity, int bits=0"
 )
+_RUNNING = (
+    "Tensor(b!)? running_mean, Tensor(c!)? running_var, Tensor(d!)? batches, Tensor(e!)? skipped"
+)
 _OPERANDS = "Tensor? residual, Tensor table"
 _ACTIVATION = "int activation, float param"
 _SAVED = f"Tensor grad, Tensor saved, {_OPERANDS}, Tensor? kept, Tensor? slots, {_ACTIVATION}"
@@ -73,8 +82,14 @@ SCHEMAS = {
     "moments": "(Tensor x) -> Tensor",
     "forward": (
         "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? moments, "
-        "Tensor(a!) out, Tensor(b!)? running_mean, Tensor(c!)? running_var, "
-        f"Tensor(d!)? batches, Tensor(e!)? skipped, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+        f"Tensor(a!) out, {_RUNNING}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+    ),
+    "statistics": (
+        f"(Tensor x, Tensor? weight, Tensor? bias, Tensor? moments, {_RUNNING}, bool training, "
+        "float? momentum, float eps) -> Tensor"
+    ),
+    "write": (
+        f"(Tensor x, {_OPERANDS}, {_ACTIVATION}, Tensor(a!) out, int bits) -> (Tensor?, Tensor?)"
     ),
     "backward_sums": f"({_SAVED}) -> Tensor",
     "backward": (

@@ -1,1 +1,1 @@
-"""Rematerialisation: a tensor is made again in backward, in place of being saved."""
+"""Makes saved tensors again in backward: the door to the C++ engine, and the budget planner."""

@@ -5,51 +5,17 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import _C, Tensor, UntypedStorage, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
 
 from abnkit._torch_private import Function
 
-__all__ = ["TorchDispatchMode"]
 
-no_dispatch_modes = _C._DisableTorchDispatch
-no_function_modes = _C.DisableTorchFunction
-set_grad_enabled = _C._set_grad_enabled
-no_autocast = _C._DisableAutocast
-next_node_number = _C._autograd._get_sequence_nr  # on this thread
-assert_on_device = torch._assert_async  # raises on a CPU, and does not make a GPU's host wait
-
-_NO_DISPATCH = Tensor.__torch_dispatch__
-
-
-def plain_storage(tensor: Tensor) -> UntypedStorage | None:
-    """None unless its dtype, shape and strides say all that there is to say about its bytes."""
-    if type(tensor).__torch_dispatch__ is not _NO_DISPATCH or not _C._has_storage(tensor):
-        return None
-    if tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor():
-        return None
-    return tensor.untyped_storage()
-
-
-def count_tensors_on(storage: UntypedStorage) -> int:
-    return int(_C._storage_Use_Count(storage._cdata)) - 1
-
-
-def schema_of(op: Any) -> Any:
-    """None for a higher-order op."""
-    return getattr(op, "_schema", None)
-
-
-@cache
-def direct(op: Any) -> Any:
-    """The quickest way to call it: a convolution's own binding takes half the host's time."""
-    if op is torch.ops.aten.convolution.default:
-        return torch.convolution
-    return op._op if type(op) is torch._ops.OpOverload else op
-
-
-def current_stream(device: torch.device) -> int:
-    return int(_C._cuda_getCurrentRawStream(device.index))
+def pass_higher_order_ops(key_name: str) -> None:
+    """Lets ops such as `torch.cond` pass a dispatch key. They know only those they are told of."""
+    key = torch._C._dispatch_key_parse(key_name)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)
 
 
 def is_sharded(model: nn.Module) -> bool:

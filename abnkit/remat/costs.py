@@ -4,12 +4,15 @@ A plan needs only the ratios of times. Measured ones would make plans differ bet
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from abnkit._module_stack import running_modules, tracking_modules
+from abnkit.ops.activations import ACTIVATIONS
 from abnkit.remat.graph import Estimate
 
 
@@ -40,6 +43,60 @@ _BACKWARD_TEMPORARIES = {"div": 2, "pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "n
 _PASSING = {"add", "add_", "cat", "stack", "clone"}
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
 _COPYING = {"native_layer_norm", "_softmax", "_safe_softmax", "_log_softmax"}
+
+
+class OpPricer(ExitStack):
+    """Prices the ops of one forward pass that no earlier plan has seen. The engine calls it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._names: dict[int, str] = {}
+
+    def track_modules(self) -> None:
+        if not self._names:
+            self._names = {id(module): name for name, module in self._model.named_modules()}
+            self.enter_context(tracking_modules())
+
+    def estimate(
+        self,
+        like: Estimate | None,
+        name: str,
+        args: Sequence[Any],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        weights: int,
+        others: int,
+        fused: tuple[int, int, int] | None,
+    ) -> Estimate:
+        """Prices one result of an op.
+
+        Args:
+            like: the same result's estimate in an earlier pass, at another size.
+            weights: the bytes of the inputs that need a gradient and are not on the tape.
+            others: the bytes of the op's other results, which a replay makes too.
+            fused: of a norm, its activation (-1 for a PReLU), and the indices of its input (-1 if
+                that is not on the tape) and of its output.
+        """
+        found = estimate(name, args, inputs, sorted(outputs, key=lambda out: -out.nbytes))
+        found = found._replace(
+            workspace=found.workspace + others,
+            backward_workspace=found.backward_workspace + weights,
+            module=self._running_module() if like is None else like.module,
+        )
+        if fused is None:
+            return found
+        # Of stock activations that can save either tensor, this takes the one that needs less.
+        activation = "prelu" if fused[0] < 0 else ACTIVATIONS[fused[0]].name
+        saves_output = activation in ("relu", "leaky_relu", "elu")
+        saves = (fused[1],) * (fused[1] >= 0) + (fused[2],) * saves_output
+        saves_own_input = not saves_output and activation != "identity"
+        return found._replace(stock_saves=saves, stock_extra=outputs[0].nbytes * saves_own_input)
+
+    def _running_module(self) -> str:
+        self.track_modules()
+        running = map(id, running_modules())
+        return next((self._names[key] for key in running if key in self._names), "")
 
 
 def estimate(

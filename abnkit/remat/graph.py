@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # The loss is not recorded. Cross-entropy and squared error hold about this many outputs more.
 LOSS_OUTPUTS = 3
@@ -68,10 +68,25 @@ class Graph:
     estimates: list[Estimate]
     saved: tuple[tuple[int, int], ...]  # step and value, ascending
     overwritten: frozenset[int]  # so forward cannot keep them
-    escaped: frozenset[int]  # other code holds them, so keeping one takes a copy
+    escaped: frozenset[int]  # other code holds them throughout, so no schedule has to
     outputs: frozenset[int]  # those of them that the model returns
     untracked: int  # bytes that other code holds, and that are no value
     loss: int = 0  # bytes that the loss adds at its peak, where that is known
+
+    @classmethod
+    def of_trace(cls, trace: Any) -> "Graph":
+        """Reads what the engine has recorded."""
+        origins, estimates, saved, *sets, untracked = trace.fields()
+        overwritten, escaped, outputs = map(frozenset[int], sets)
+        entries = [Origin(*fields) for fields in origins]
+        for index, entry in enumerate(entries):
+            if index in escaped:
+                entries[index] = entry._replace(sources=None)
+            elif entry.sources and not escaped.isdisjoint(entry.sources):
+                sources = tuple(source for source in entry.sources if source not in escaped)
+                entries[index] = entry._replace(sources=sources)
+        needs = tuple(need for need in saved if need[1] not in escaped)
+        return cls(entries, estimates, needs, overwritten, escaped, outputs, untracked)
 
     def has_shape_of(self, other: "Graph") -> bool:
         """Whether a schedule of one is a schedule of the other."""

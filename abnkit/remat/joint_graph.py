@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from abnkit.remat._private import is_in_backward, is_in_checkpoint
-from abnkit.remat.recipes import MOST_LINKS_HELD
+
+_MOST_LINKS_HELD = 6  # of a chain of residuals, as in kernels/engine/playback.h
 
 aten, ops = torch.ops.aten, torch.ops.abnkit
 
@@ -83,7 +84,7 @@ def _rebuildable(graph: Graph, inside: dict[Node, Node]) -> dict[Node, Lineage]:
             elif source is not inside.get(node) and _has_shape_of(source, node):
                 others.add(source)
         # A chain of residuals is made whole, and its links wait for their readers.
-        is_worth_it = 0 < len(norms) <= MOST_LINKS_HELD + 1 and len(others) <= 1
+        is_worth_it = 0 < len(norms) <= _MOST_LINKS_HELD + 1 and len(others) <= 1
         if is_worth_it and written.isdisjoint(map(_base, inputs)):
             lineages[node] = Lineage(frozenset(norms), frozenset(others))
     return lineages

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
@@ -11,9 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._prims_common import suggest_memory_format
 from torch.nn.modules import module as _module
-from torch.nn.modules.batchnorm import _BatchNorm
 
-BatchNorm = _BatchNorm
 REPLICATE = "_replicate_for_data_parallel"
 
 # `forward` is called by the first, or by a function inside it if there are hooks.
@@ -31,24 +28,20 @@ def is_observed(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or has_global_hooks()
+        or _has_global_hooks()
         or module._compiled_call_impl is not None
         or type(module).__call__ is not nn.Module._wrapped_call_impl  # torch.fx patches it too
         or type(module)._call_impl is not nn.Module._call_impl
     )
 
 
-def has_global_hooks() -> bool:
+def _has_global_hooks() -> bool:
     return bool(
         _module._global_forward_hooks
         or _module._global_forward_pre_hooks
         or _module._global_backward_hooks
         or _module._global_backward_pre_hooks
     )
-
-
-def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def module_that_calls() -> nn.Module | None:
@@ -58,17 +51,6 @@ def module_that_calls() -> nn.Module | None:
     return None if frame is None or name is None else frame.f_locals.get(name)
 
 
-def has_member(module: nn.Module, name: str) -> bool:
-    """Whether it has a parameter, buffer or child of that name."""
-    return name in module._modules or name in module._parameters or name in module._buffers
-
-
-def share_memory(one: Tensor, other: Tensor) -> bool:
-    if not (torch._C._has_storage(one) and torch._C._has_storage(other)):
-        return one is other
-    return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
-
-
 def suggested_format(x: Tensor) -> torch.memory_format:
     return suggest_memory_format(x)
 
@@ -76,10 +58,6 @@ def suggested_format(x: Tensor) -> torch.memory_format:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The table itself, in which a shared module appears under each of its names."""
     return module._modules
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
 
 
 def compiler_is_loaded() -> bool:

@@ -1,8 +1,9 @@
-"""Where a call enters a model that has a budget."""
+"""Runs a forward pass within its model's budget, and says so where the budget cannot hold."""
 
-import inspect
+import sys
+import traceback
 import warnings
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,57 +12,49 @@ from torch.nn.parallel import DistributedDataParallel
 
 from abnkit.nn import DataParallel
 from abnkit.ops.dispatch import plain_ops_needed
+from abnkit.remat import engine
 from abnkit.remat.budgets import Budget
 from abnkit.remat.compiled import warn_in_compiled_code
 from abnkit.remat.planner import Planner, StepPlan
 from abnkit.remat.scope import is_checkpointed
-from abnkit.remat.tape import active
 from abnkit.reports.report import format_bytes
-from abnkit.rewrite._private import BatchNorm
-from abnkit.rewrite.fusion import known
-from abnkit.rewrite.fusion.bindings import BoundForward, installed_on
-from abnkit.rewrite.fusion.classes import why_forward_stays
-from abnkit.rewrite.fusion.installing import FusingForward, UnguardedForward
-from abnkit.rewrite.fusion.saving_check import users_level
 
 PLANNER = "_abnkit_planner"
 _TOLERANCE = 1.03  # of the model of memory
 _NAMED = 4  # tensors, in a warning
 
 
-def _run_planned(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if type(module).forward in known.FAST_PATHS:
-        call = partial(UnguardedForward.enter, module, forward, args, kwargs)
-    elif "_abnkit" in vars(module) and not isinstance(module, BatchNorm):
-        call = partial(FusingForward.enter, module, forward, args, kwargs)
-    else:
-        call = partial(forward, *args, **kwargs)
+def run_planned(
+    module: nn.Module, forward: Callable[[], Any], inputs: Any, bits: int | None
+) -> Any:
+    """Runs `forward` within the module's budget, if it has one."""
     planner = planner_of(module)
-    if planner is None or torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return call()
-    if active.tape is not None or plain_ops_needed():
-        return call()
+    if planner is None or not torch.is_grad_enabled() or plain_ops_needed():
+        return forward()
+    require_engine()
+    if (tape := engine.current_tape()) is not None and tape.is_planned:
+        return forward()
     if is_checkpointed():
         _warn_once(planner, "checkpoint", _IN_A_CHECKPOINT)
-        return call()
-    result, plan = planner.run(module, call, (args, kwargs))
+        return forward()
+    result, plan = planner.run(module, forward, inputs, bits)
     is_over = plan is not None and plan.solution.peak > _TOLERANCE * plan.limit
     if plan and is_over and planner.budget.kind != "min" and "unmet" not in planner.warned:
         _warn_once(planner, "unmet", _unmet(planner.budget, plan))
     return result
 
 
-class PlannedForward(BoundForward):
-    """The forward of the module that a budget is for."""
+def require_engine() -> None:
+    if not engine.load():
+        raise RuntimeError(
+            f"A memory budget needs abnkit's C++ engine, which cannot be had: {engine.failure}. "
+            "Install a C++20 compiler and Python's headers, or convert the model with no budget."
+        )
 
-    __slots__ = ()
-    enter, is_followed = _run_planned, False
 
-    @staticmethod
-    def enter_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.is_grad_enabled() and not plain_ops_needed():
-            warn_in_compiled_code(_COMPILED)
-        return FusingForward.enter_compiled(module, args, kwargs)
+def warn_if_compiled(module: nn.Module) -> None:
+    if hasattr(module, PLANNER) and torch.is_grad_enabled() and not plain_ops_needed():
+        warn_in_compiled_code(_COMPILED)
 
 
 def planner_of(module: nn.Module) -> Planner | None:
@@ -73,24 +66,6 @@ def budget_holder(model: nn.Module) -> nn.Module:
     while isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
         model = model.module
     return model
-
-
-def why_no_budget(module: nn.Module) -> str | None:
-    if why := why_forward_stays(module):
-        return why
-    if inspect.unwrap(type(module).forward) is nn.Module.forward:
-        return "it has no forward. Give the budget to the module that you call"
-    installed = installed_on(module)
-    if installed and vars(module)["forward"] is not installed and not planner_of(module):
-        return "its forward has been wrapped since it was converted. Give the budget first"
-    return None
-
-
-def give_budget(module: nn.Module, budget: Budget) -> None:
-    vars(module)[PLANNER] = Planner(budget)
-    installed = installed_on(module)
-    if not isinstance(installed, PlannedForward) or installed.owner() is not module:
-        PlannedForward.install(module)
 
 
 def describe_budget(budget: Budget) -> str:
@@ -148,4 +123,13 @@ _IN_A_CHECKPOINT = (
 def _warn_once(planner: Planner, topic: str, message: str) -> None:
     if topic not in planner.warned:
         planner.warned.add(topic)
-        warnings.warn(message, stacklevel=users_level())
+        warnings.warn(message, stacklevel=_users_level())
+
+
+def _users_level() -> int:
+    """Returns the stack level of the nearest caller outside abnkit and PyTorch."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("abnkit", "torch"):
+            return level
+    return 1

@@ -4,49 +4,30 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
-from abnkit.nn import ABN, ABNSync
-from abnkit.nn.group_layers import SampleNormAct
-from abnkit.nn.proxy import NormProxy
-from abnkit.remat.budgets import parse_budget
+from abnkit._torch_private import buffers_of
+from abnkit.nn import ABN
+from abnkit.remat.budgets import Budget, parse_budget
 from abnkit.remat.planner import Planner
 from abnkit.remat.scope import check_bits
-from abnkit.rewrite._private import BatchNorm, buffers_of
-from abnkit.rewrite.budgeting import (
-    PLANNER,
-    PlannedForward,
-    budget_holder,
-    give_budget,
-    why_no_budget,
-)
-from abnkit.rewrite.excluding import Exclude, ExcludedForward, excluded_modules, is_excluded
-from abnkit.rewrite.fusion import known
-from abnkit.rewrite.fusion.bindings import installed_on, uninstall
-from abnkit.rewrite.fusion.classes import (
-    extended,
-    original_class,
-    set_class,
-    why_class_stays,
-    why_forward_stays,
-)
-from abnkit.rewrite.fusion.group_norms import is_converted_sample_norm, is_sample_norm
-from abnkit.rewrite.fusion.installing import (
-    FusingForward,
+from abnkit.rewrite.bindings import installed_on, uninstall
+from abnkit.rewrite.budgeting import PLANNER, budget_holder, require_engine
+from abnkit.rewrite.converted_norms import is_batch_norm, is_layer, is_norm
+from abnkit.rewrite.excluding import Exclude, excluded_modules
+from abnkit.rewrite.forwards import (
+    SETTINGS,
     Settings,
-    UnguardedForward,
-    as_sync_layer,
-    convert_norm,
+    convert_module,
+    is_excluded,
+    settings_of,
+    why_forward_stays,
     why_left_alone,
 )
-from abnkit.rewrite.fusion.norms import GuardedNorm, Record
-from abnkit.rewrite.fusion.routing import routed
 from abnkit.rewrite.stock import NormAddActivate
-from abnkit.sync.pairing import Identity
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -93,15 +74,12 @@ def convert(
     excluded = excluded_modules(model, exclude)
     if parsed is not None:
         _check_budget_applies(budget_holder(model), excluded)
-    with all_or_nothing(model):
+    settings = Settings(strategy, bits)
+    with _all_or_nothing(model):
         for module in model.modules():
-            _forget_options(module)
-            if module in excluded:
-                _exclude(module, sync)
-            else:
-                _convert_one(module, Settings(strategy, bits), sync)
+            _convert_one(module, settings._replace(is_excluded=module in excluded), sync)
         if parsed is not None:
-            give_budget(budget_holder(model), parsed)
+            _give_budget(budget_holder(model), parsed, settings)
         elif not any(_saves(module) for module in model.modules()):
             warnings.warn(_nothing_to_save(model), stacklevel=2)
     return model
@@ -112,32 +90,8 @@ def check_model(caller: str, model: object) -> None:
         raise TypeError(f"abnkit.{caller} takes a torch.nn.Module, got {type(model).__name__}")
 
 
-def why_not_followed(caller: nn.Module) -> str | None:
-    """Why the calls in a module's forward cannot be fused, if they cannot."""
-    if why := why_forward_stays(caller):
-        return why
-    forward = inspect.unwrap(original_class(caller).forward)
-    copy = routed(forward) if isinstance(forward, FunctionType) else "it is not a Python function"
-    return copy if isinstance(copy, str) else None
-
-
-def is_batch_norm(module: nn.Module) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "BatchNorm" in str(module.original_name)
-    return isinstance(module, BatchNorm) and not isinstance(module, NormProxy)
-
-
-def is_norm(module: nn.Module) -> bool:
-    """Stock, converted or one of abnkit's layers."""
-    return is_batch_norm(module) or is_sample_norm(module) or has_kernels(module)
-
-
-def has_kernels(module: nn.Module) -> bool:
-    return isinstance(module, GuardedNorm | ABN | SampleNormAct) or is_converted_sample_norm(module)
-
-
 @contextmanager
-def all_or_nothing(model: nn.Module) -> Iterator[None]:
+def _all_or_nothing(model: nn.Module) -> Iterator[None]:
     restore = _restorer(model)
     try:
         yield
@@ -148,28 +102,30 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def with_budget(model: nn.Module, budget: str) -> Iterator[Planner]:
-    """For a while. A model that is converted already keeps its other settings."""
+    """Gives the model a budget until the block ends. A converted one keeps its other settings."""
     restore, holder = _restorer(model), budget_holder(model)
+    forwards = [forward for forward in map(installed_on, model.modules()) if forward is not None]
+    memories = [forward.memory for forward in forwards]
     try:
-        if any("_abnkit" in vars(m) or installed_on(m) for m in _python_modules(model)):
+        for forward in forwards:
+            forward.memory = {}
+        if forwards:
             _check_budget_applies(holder, {})
-            give_budget(holder, parse_budget(budget))
-            for state in map(vars, model.modules()):
-                if isinstance(state.get("_record"), Record):
-                    state["_record"] = Record()
+            _give_budget(holder, parse_budget(budget), settings_of(holder) or Settings())
         else:
             convert(model, budget=budget)
         yield vars(holder)[PLANNER]
     finally:
         restore()
+        for forward, memory in zip(forwards, memories, strict=True):
+            forward.memory = memory
 
 
 def _restorer(model: nn.Module) -> Callable[[], None]:
-    before = [(m, type(m), dict(vars(m)), dict(buffers_of(m))) for m in _python_modules(model)]
+    before = [(m, dict(vars(m)), dict(buffers_of(m))) for m in _python_modules(model)]
 
     def restore() -> None:
-        for module, old, state, buffers in before:
-            set_class(module, old)
+        for module, state, buffers in before:
             vars(module).clear()
             vars(module).update(state)
             buffers_of(module).update(buffers)
@@ -186,43 +142,31 @@ def _check_all_can_sync(model: nn.Module) -> None:
         why = why_left_alone(norm) if is_batch_norm(norm) else None
         if isinstance(norm, NormAddActivate):
             why = "revert has made it of stock operations"
-        elif isinstance(norm, ABN) and not isinstance(norm, ABNSync):
-            why = why_class_stays(norm)
         if why is not None:
             raise ValueError(f"abnkit.convert cannot synchronise {name or 'the model'}, as {why}")
 
 
 def _check_budget_applies(holder: nn.Module, excluded: dict[nn.Module, str]) -> None:
-    why = "exclude covers all of it" if holder in excluded else why_no_budget(holder)
+    why = "exclude covers all of it" if holder in excluded else why_forward_stays(holder)
+    if why is None and inspect.unwrap(type(holder).forward) is nn.Module.forward:
+        why = "it has no forward. Give the budget to the module that you call"
     if why is not None:
         raise ValueError(f"abnkit.convert cannot give this {type(holder).__name__} a budget: {why}")
     for module, name in excluded.items():
         if (why := why_forward_stays(module)) is not None:
             raise ValueError(f"abnkit.convert cannot exclude {name} from a budget, as {why}")
+    require_engine()
+
+
+def _give_budget(holder: nn.Module, budget: Budget, settings: Settings) -> None:
+    if settings_of(holder) is None:
+        convert_module(holder, settings)
+    vars(holder)[PLANNER] = Planner(budget)
 
 
 def _saves(module: nn.Module) -> bool:
-    return has_kernels(module) and not is_excluded(module)
-
-
-def _forget_options(module: nn.Module) -> None:
-    """The budget and the exclusions of an earlier call."""
-    vars(module).pop(PLANNER, None)
-    forward = installed_on(module)
-    if isinstance(forward, PlannedForward | ExcludedForward) and module.forward is forward:
-        uninstall(module)
-
-
-def _exclude(module: Any, sync: bool) -> None:
-    """A norm that synchronises needs abnkit's kernel. It runs alone, and saves what stock does."""
-    if isinstance(module, ABN | GuardedNorm | nn.SyncBatchNorm) or (sync and is_batch_norm(module)):
-        _convert_one(module, Settings("recompute", None), sync)
-    elif installed_on(module) is not None:
-        vars(module).pop("_abnkit", None)
-        vars(module).pop("_record", None)
-    installed = installed_on(module)
-    if why_forward_stays(module) is None and (installed is None or module.forward is installed):
-        ExcludedForward.install(module)
+    is_converted = is_norm(module) and settings_of(module) is not None
+    return (is_converted or is_layer(module)) and not is_excluded(module)
 
 
 def _nothing_to_save(model: nn.Module) -> str:
@@ -237,29 +181,32 @@ def _nothing_to_save(model: nn.Module) -> str:
 
 
 def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
-    if isinstance(module, ABN):
-        if sync and not isinstance(module, ABNSync):
-            set_class(module, extended(type(module), as_sync_layer))
-            vars(module)["_identity"] = Identity()
-            module.group = None
-    elif is_batch_norm(module) or is_sample_norm(module):
-        if why_left_alone(module) is None:
-            convert_norm(module, settings, sync)
-    elif why_forward_stays(module) is None:
-        is_fast = type(module).forward in known.FAST_PATHS
-        if is_fast or _calls_norms(module):
-            vars(module)["_abnkit"] = settings
-            if (forward := installed_on(module)) is None or forward.owner() is not module:
-                (UnguardedForward if is_fast else FusingForward).install(module)
+    vars(module).pop(PLANNER, None)
+    if sync and isinstance(module, ABN) and module._identity is None:
+        module._synchronise(None)
+    if why_forward_stays(module) is not None:
+        return
+    if is_layer(module):
+        # An own forward is watched for batch statistics that would stay local.
+        has_own_forward = not type(module).forward.__module__.startswith(ABN.__module__)
+        needs_forward = settings.is_excluded or (
+            sync and isinstance(module, ABN) and has_own_forward
+        )
+    elif is_norm(module):
+        needs_forward = why_left_alone(module) is None
+    else:
+        needs_forward = settings.is_excluded or _calls_norms(module)
+    if needs_forward:
+        convert_module(module, settings, sync)
+    elif vars(module).pop(SETTINGS, None) is not None:
+        uninstall(module)
 
 
 def _calls_norms(module: nn.Module) -> bool:
-    """Wrappers such as DistributedDataParallel and lists have nothing of their own to fuse."""
+    """Wrappers such as DistributedDataParallel, and lists, have nothing of their own to fuse."""
     if isinstance(module, nn.DataParallel):
         return False
     is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.")
     if is_torchs and not isinstance(module, nn.Sequential | fx.GraphModule):
         return False
-    return not isinstance(module, SampleNormAct) and any(
-        is_norm(part) for part in _python_modules(module)
-    )
+    return any(map(is_norm, _python_modules(module)))

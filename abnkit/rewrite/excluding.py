@@ -3,43 +3,10 @@
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
 
-import torch
 from torch import nn
 
-from abnkit.ops.dispatch import plain_ops_needed
-from abnkit.remat.guards import active_guard, unguarded
-from abnkit.remat.scope import active_scope
-from abnkit.remat.tape_scope import unreplayed
-from abnkit.rewrite.fusion import known
-from abnkit.rewrite.fusion.bindings import BoundForward, installed_on
-from abnkit.rewrite.fusion.saving_check import uncounted
-
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], object] | None
-
-
-def _run_excluded(module: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() or plain_ops_needed():
-        return forward(*args, **kwargs)
-    if active_guard() is None and active_scope() is None:
-        return forward(*args, **kwargs)
-    with unreplayed(), uncounted():
-        if type(module).forward in known.FAST_PATHS:
-            with unguarded():
-                return forward(*args, **kwargs)
-        return forward(*args, **kwargs)
-
-
-class ExcludedForward(BoundForward):
-    """On an excluded module and on each one inside it, since the model may call those itself."""
-
-    __slots__ = ()
-    enter, is_followed = _run_excluded, False
-
-
-def is_excluded(module: nn.Module) -> bool:
-    return isinstance(installed_on(module), ExcludedForward)
 
 
 def excluded_modules(model: nn.Module, exclude: Exclude) -> dict[nn.Module, str]:

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
-from abnkit.rewrite._private import BatchNorm
+from abnkit.nn.statistics import STOCK_FORWARDS
 from abnkit.rewrite.converting import Module, check_model
-from abnkit.rewrite.fusion.classes import original_class, set_class, why_class_stays
+from abnkit.rewrite.forwards import why_left_alone
 from abnkit.rewrite.narrowing import merged_fit
+from abnkit.rewrite.pairs import find_pairs
 from abnkit.rewrite.reverting import has_abnkits_forward, revert
-from abnkit.rewrite.stock import AddActivate, activation_module
-from abnkit.rewrite.usage import Usage
+from abnkit.rewrite.stock import AddActivate, activation_module, set_class
 
 _RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 
@@ -28,12 +28,10 @@ def fold(model: Module) -> Module:
     """
     check_model("fold", model)
     folded = copy.deepcopy(model).eval()
-    usage = Usage(folded)
-    for conv, norm in usage.pairs():
-        rest = _remainder(norm, usage.takes_a_residual(norm)) if _fits(conv, norm) else None
+    for conv, norm, takes_residual in find_pairs(folded):
+        rest = _remainder(norm, takes_residual) if _fits(conv, norm) else None
         if rest is not None and (merged := _merged(conv, norm)):
             conv.weight, conv.bias = merged
-            # The object stays, since a plain list or another parent may hold it too.
             set_class(norm, type(rest))
             vars(norm).clear()
             vars(norm).update(vars(rest))
@@ -43,7 +41,9 @@ def fold(model: Module) -> Module:
 def _fits(conv: Any, norm: Any) -> bool:
     mean, var = (getattr(norm, key, None) for key in ("running_mean", "running_var"))
     # A model's own `train` may keep a norm in training.
-    if mean is None or var is None or norm.training or why_class_stays(norm) is not None:
+    if mean is None or var is None or norm.training or why_left_alone(norm) is not None:
+        return False
+    if nn.utils.parametrize.is_parametrized(norm):
         return False
     ranks = {rank for kind, rank in _RANKS.items() if isinstance(norm, kind)}
     return conv.out_channels == len(mean) and ranks <= {len(conv.kernel_size)}
@@ -55,9 +55,9 @@ def _remainder(norm: Any, with_residual: bool) -> nn.Module | None:
         activation = activation_module(norm._options(False))
         rest = AddActivate(activation) if with_residual else activation
         return rest if has_abnkits_forward(norm) else None
-    if original_class(norm).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
+    if type(norm).forward in STOCK_FORWARDS:
         return nn.Identity()
-    origin = f"{norm.forward.__module__}.{norm.forward.__qualname__}"
+    origin = f"{type(norm).forward.__module__}.{type(norm).forward.__qualname__}"
     if origin == "timm.layers.norm_act.BatchNormAct2d.forward":
         return nn.Sequential(OrderedDict(drop=norm.drop, act=norm.act))
     return None

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abnkit.nn.statistics import statistics_of
+
 _TOLERANCE = 0.01  # above bfloat16's rounding, so only a lack of range exceeds it
 
 
 def statistics_fit(norm: Any) -> bool:
     """In the dtype of its weight."""
-    (mean, var, *_), weight = norm._statistics(), norm.weight
+    (mean, var, *_), weight = statistics_of(norm), norm.weight
     if weight is None or mean is None or var is None or not _is_narrow(weight):
         return True
     rounded = var.to(weight.dtype).to(var.dtype)

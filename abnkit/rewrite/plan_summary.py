@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_BARS = 30
-_OP_NAMES = {"forward": "rebuild", "group_forward": "rebuild"}
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def summarise_plan(model: nn.Module) -> PlanSummary | None:
                 kept_bytes=sum(graph.sizes[value] for value in values if value in kept),
                 replayed_bytes=sum(graph.sizes[value] * times[value] for value in values),
                 replays=sum(times[value] for value in values),
-                ops=", ".join(_OP_NAMES.get(op, op.lstrip("_")) for op in ops),
+                ops=", ".join(op.lstrip("_") for op in ops),
                 extra_seconds=sum(graph.estimates[v].seconds * times[v] for v in values),
             )
         )

@@ -1,34 +1,33 @@
 """`revert`."""
 
 import warnings
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import nn
 
+from abnkit._torch_private import buffers_of
 from abnkit.functional.layer import scale_of
 from abnkit.nn import ABN
 from abnkit.nn.group_layers import SampleNormAct
 from abnkit.nn.proxy import PROXY
-from abnkit.nn.state import STATISTICS, NormState
-from abnkit.rewrite._private import buffers_of, children_of, is_observed
+from abnkit.nn.statistics import STATISTICS, has_own_forward
+from abnkit.rewrite._private import children_of, is_observed
+from abnkit.rewrite.bindings import uninstall
 from abnkit.rewrite.budgeting import PLANNER
+from abnkit.rewrite.converted_norms import NORM_STATE, is_batch_norm, is_layer
 from abnkit.rewrite.converting import Module, check_model
-from abnkit.rewrite.fusion import known
-from abnkit.rewrite.fusion.bindings import uninstall
-from abnkit.rewrite.fusion.classes import original_class, set_class
-from abnkit.rewrite.fusion.norms import GuardedNorm
+from abnkit.rewrite.forwards import SETTINGS
 from abnkit.rewrite.narrowing import statistics_fit
-from abnkit.rewrite.stock import GroupNormAddActivate, NormAddActivate, activation_module
-from abnkit.rewrite.usage import Usage
+from abnkit.rewrite.reach import CONVOLUTIONS, opened_containers
+from abnkit.rewrite.stock import GroupNormAddActivate, NormAddActivate, activation_module, set_class
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_NORM_AFTER = {
-    **dict(zip(known.CONVOLUTIONS + known.TRANSPOSED, _NORMS * 2, strict=True)),
-    nn.Linear: nn.BatchNorm1d,
-}
-_LAYER_STATE = ("_capacities", "_group_choice", "_identity", "_warned", "_skipped", "_uncounted")
-_LAYER_SETTINGS = ("activation", "activation_param", "scale", "inplace")
+_NORM_AFTER = {**dict(zip(CONVOLUTIONS, _NORMS * 2, strict=True)), nn.Linear: nn.BatchNorm1d}
+_LAYER_SETTINGS = ("activation", "activation_param", "scale", "inplace", "_warned")
+
+Places = dict[nn.Module, list[tuple[nn.Module, str]]]  # each parent of a module, and its name there
 
 
 def revert(model: Module) -> Module:
@@ -38,19 +37,13 @@ def revert(model: Module) -> Module:
     norm that was a `SyncBatchNorm` before `convert` still synchronises. See docs/convert.md.
     """
     check_model("revert", model)
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, ABN | SampleNormAct)}
+    layers = {name: m for name, m in model.named_modules() if is_layer(m)}
     for name, layer in layers.items():
         layer._options(True)  # refuses bad settings before anything has changed
         if not has_abnkits_forward(layer):
             raise TypeError(
                 f"abnkit.revert cannot replace {name or 'the model'}: {type(layer).__name__} has "
                 "its own forward. Replace it with torch.nn modules first"
-            )
-    for name, module in model.named_modules():
-        if isinstance(module, GuardedNorm) and original_class(module) is type(module):
-            raise TypeError(
-                f"abnkit.revert cannot restore {name or 'the model'}, which became a "
-                f"{type(module).__name__} after convert. Undo that first"
             )
     for module in model.modules():
         if (region := vars(module).get("_abnkit_float32")) is not None:  # of `keep_float32`
@@ -59,14 +52,23 @@ def revert(model: Module) -> Module:
     for module in model.modules():
         _unconvert(module)
     if layers:
-        usage = Usage(model)
+        places, opened = _places(model), opened_containers(model)
         for layer in layers.values():
-            _replace_layer(layer, usage)
+            _replace_layer(layer, places[layer], opened)
     return model
 
 
 def has_abnkits_forward(layer: nn.Module) -> bool:
-    return "forward" not in vars(layer) and layer.forward.__module__.startswith("abnkit.nn.")
+    is_replaced = "forward" in vars(layer) and SETTINGS not in vars(layer)
+    return not is_replaced and type(layer).forward.__module__.startswith("abnkit.nn.")
+
+
+def _places(model: nn.Module) -> Places:
+    places: Places = defaultdict(list)
+    for parent in model.modules():
+        for name, child in children_of(parent).items():
+            places[child].append((parent, name))
+    return places
 
 
 def _widen_what_does_not_fit(model: nn.Module) -> None:
@@ -88,18 +90,18 @@ def _widen_what_does_not_fit(model: nn.Module) -> None:
 
 
 def _guards_statistics(module: nn.Module) -> bool:
-    return isinstance(module, NormState) and not module._owns_forward
+    is_converted = is_batch_norm(module) and SETTINGS in vars(module)
+    return isinstance(module, ABN) or (is_converted and not has_own_forward(module))
 
 
 def _unconvert(module: nn.Module) -> None:
-    if isinstance(module, GuardedNorm):
+    if is_batch_norm(module) and SETTINGS in vars(module):
         if _guards_statistics(module):
             _match_statistics_to_weight(module)
-        module._release()
-        set_class(module, original_class(module))
+        for key in NORM_STATE:
+            vars(module).pop(key, None)
     vars(module).pop(PLANNER, None)
-    if vars(module).pop("_abnkit", None) is not None:
-        vars(module).pop("_record", None)
+    vars(module).pop(SETTINGS, None)
     uninstall(module)
 
 
@@ -110,34 +112,36 @@ def _match_statistics_to_weight(norm: Any) -> None:
             buffers_of(norm)[key] = statistic.to(norm.weight.dtype)
 
 
-def _replace_layer(layer: Any, usage: Usage) -> None:
+def _replace_layer(layer: Any, places: list[tuple[nn.Module, str]], opened: set[nn.Module]) -> None:
     options = layer._options(True)
     activation = activation_module(options).train(layer.training)
     if options.absolute and layer.weight is not None:
         with torch.no_grad():
             layer.weight.copy_(scale_of(layer.weight, options))
-    for key in _LAYER_STATE + _LAYER_SETTINGS:
+    for key in NORM_STATE + _LAYER_SETTINGS:
         vars(layer).pop(key, None)
     children_of(layer).pop(PROXY, None)
     if isinstance(layer, SampleNormAct):
         set_class(layer, GroupNormAddActivate)
         layer.act = activation
         return
-    norm = _stock_norm_for(layer, usage)
+    norm = _stock_norm_for(layer, places, opened)
     _match_statistics_to_weight(layer)
     set_class(layer, norm or NormAddActivate)
     if norm is None:
         layer.act = activation
     elif type(activation) is not nn.Identity:
-        _insert_after(*usage.parents[layer][0], activation)
+        _insert_after(*places[0], activation)
 
 
-def _stock_norm_for(layer: nn.Module, usage: Usage) -> type | None:
+def _stock_norm_for(
+    layer: nn.Module, places: list[tuple[nn.Module, str]], opened: set[nn.Module]
+) -> type | None:
     """Only a Sequential is known to pass no residual, and can take one more module."""
-    if len(usage.parents[layer]) != 1 or is_observed(layer):
+    if len(places) != 1 or is_observed(layer):
         return None
-    parent, name = usage.parents[layer][0]
-    if type(parent) is not nn.Sequential or not usage.is_only_called(parent):
+    parent, name = places[0]
+    if type(parent) is not nn.Sequential or parent in opened:
         return None
     index = list(children_of(parent)).index(name)
     return _NORM_AFTER.get(type(parent[index - 1])) if index else None

@@ -24,6 +24,11 @@ def activation_module(options: Options) -> nn.Module:
     return _MODULES[name]() if sloped is None else sloped(options.param)
 
 
+def set_class(module: nn.Module, new: type) -> None:
+    """Replaces a module in place, since a plain list or another parent may hold it too."""
+    object.__setattr__(module, "__class__", new)
+
+
 @pickled_stably
 class AddActivate(nn.Module):
     """`act(x + residual)`: what is left of an `ABN` once its statistics are folded away."""

@@ -1,25 +1,28 @@
 """`summary`."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from abnkit.nn import ABN, ABNSync, InPlaceABN
-from abnkit.nn.group_layers import SampleNormAct
+from abnkit.nn import InPlaceABN
+from abnkit.ops.activations import ACTIVATIONS
 from abnkit.reports import Report, Row
-from abnkit.rewrite.converting import check_model, has_kernels, is_norm, why_not_followed
-from abnkit.rewrite.excluding import is_excluded
-from abnkit.rewrite.fusion.dry_run import expected_fusions
-from abnkit.rewrite.fusion.installing import why_left_alone
-from abnkit.rewrite.fusion.norms import CALLED_FROM_OUTSIDE, Fusion
+from abnkit.rewrite.bindings import installed_on
+from abnkit.rewrite.converted_norms import is_layer, is_norm, synchronises
+from abnkit.rewrite.converting import check_model
+from abnkit.rewrite.forwards import is_excluded, settings_of, why_left_alone
 from abnkit.rewrite.plan_summary import PlanSummary, summarise_plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_UNSEEN = "no call of it has been seen"
+_NOT_RUN = "it has not run"
+_NOT_TAKEN = (
+    "it ran alone: in a checkpoint, outside any converted forward, or on an input that the engine "
+    "does not take"
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class NormSite:
     pattern: str  # such as "norm + add + relu"
     method: str | None  # "recompute" or "inplace"; None if it has no abnkit kernel or no call
     sync: bool
-    observed: bool  # from the norm's latest call, rather than expected
+    observed: bool  # whether the engine has seen a call of it
     reason: str  # why it is not fused, or has no activation
 
 
@@ -57,8 +60,8 @@ class ConversionSummary(Report):
         return [{key: row[key] for key in row if key not in hidden} for row in self.rows()]
 
     def notes(self) -> list[str]:
-        if any(site.method and not site.observed for site in self.sites):
-            return ["Expected from the code. Once a norm has run, its row shows its latest call."]
+        if any(site.reason == _NOT_RUN for site in self.sites):
+            return ["What a norm is fused with shows once the model has run."]
         return []
 
     def plot(self) -> "Figure":
@@ -84,49 +87,33 @@ def summary(model: nn.Module) -> ConversionSummary:
     With a budget, `.plan` says what the latest step kept and replayed in each module.
     """
     check_model("summary", model)
-    norms = {n: m for n, m in model.named_modules() if is_norm(m)}
-    unseen = any(
-        "_record" in vars(m) and vars(m)["_record"].outcome is None for m in norms.values()
-    )
-    expected = expected_fusions(model) if unseen else {}
-    sites = (_site(name, norm, expected.get(norm)) for name, norm in norms.items())
-    return ConversionSummary(
-        tuple(_with_callers_fault(site, model) for site in sites), summarise_plan(model)
-    )
+    sites = (_site(name, module) for name, module in model.named_modules() if is_norm(module))
+    return ConversionSummary(tuple(sites), summarise_plan(model))
 
 
-def _with_callers_fault(site: NormSite, model: nn.Module) -> NormSite:
-    if site.reason.startswith((_UNSEEN, CALLED_FROM_OUTSIDE)):
-        path = site.name.split(".")
-        for name in (".".join(path[:length]) for length in range(len(path), -1, -1)):
-            caller = model.get_submodule(name)
-            if why := why_not_followed(caller):
-                return replace(site, reason=f"{type(caller).__name__} is not followed: {why}")
-    return site
-
-
-def _site(name: str, norm: Any, expected: Fusion | None) -> NormSite:
-    if is_excluded(norm):
-        sync = isinstance(norm, ABNSync) or getattr(norm, "_identity", None) is not None
-        return NormSite(name, False, "norm", None, sync, False, "excluded")
-    if isinstance(norm, ABN | SampleNormAct):
+def _site(name: str, norm: Any) -> NormSite:
+    sync = synchronises(norm) or isinstance(norm, nn.SyncBatchNorm)
+    if is_layer(norm) and not is_excluded(norm):
         inverts = isinstance(norm, InPlaceABN) and norm._options(True).invertible
-        pattern, method = f"{type(norm).__name__} ({norm.activation})", _method(inverts)
-        return NormSite(name, True, pattern, method, isinstance(norm, ABNSync), True, "")
-    if not has_kernels(norm):
-        why = f"left alone: {why_left_alone(norm) or 'abnkit.convert has not been called on it'}"
-        return NormSite(name, False, "norm", None, isinstance(norm, nn.SyncBatchNorm), False, why)
-    sync, outcome = getattr(norm, "_identity", None) is not None, norm._record.outcome or expected
-    if outcome is None:
-        why = _UNSEEN + ", or its own forward does the work" * getattr(norm, "_owns_forward", False)
-        return NormSite(name, False, "norm", None, sync, False, why)
-    activates = outcome.activation != "identity"
-    pattern = " + ".join(["norm", *["add"] * outcome.adds, *[outcome.activation] * activates])
-    return NormSite(
-        *(name, activates or outcome.adds, pattern, _method(outcome.inverts), sync),
-        observed=norm._record.outcome is not None,
-        reason="" if activates else outcome.stopped_by,
-    )
+        pattern = f"{type(norm).__name__} ({norm.activation})"
+        return NormSite(name, True, pattern, _method(inverts), sync, True, "")
+    memory = {} if (forward := installed_on(norm)) is None else forward.memory
+    outcome = memory["site"].outcome if "site" in memory else None
+    if outcome is None or is_excluded(norm):
+        return NormSite(name, False, "norm", None, sync, False, _why_unseen(norm, memory))
+    code, is_prelu, adds, inverts, reader = outcome
+    activation = ["prelu" if is_prelu else ACTIVATIONS[code].name] * (code > 0)
+    pattern = " + ".join(["norm", *["add"] * adds, *activation])
+    reason = "" if activation else f"what comes next is {reader}"
+    return NormSite(name, bool(activation or adds), pattern, _method(inverts), sync, True, reason)
+
+
+def _why_unseen(norm: nn.Module, memory: dict[str, Any]) -> str:
+    if is_excluded(norm):
+        return "excluded"
+    if settings_of(norm) is None:
+        return f"left alone: {why_left_alone(norm) or 'abnkit.convert has not been called on it'}"
+    return _NOT_TAKEN if memory.get("has_run") else _NOT_RUN
 
 
 def _method(inverts: bool) -> str:

@@ -76,11 +76,10 @@ def _catch_up(ddp: DistributedDataParallel, is_last_joiner: bool) -> None:
     last = _gather_flags(ddp, is_last_joiner)
     for layer in () if all(last) else _sync_layers(ddp):
         group = getattr(layer, "process_group", None) or layer._group_choice.group
-        for statistic in layer._statistics() if group in (None, ddp.process_group) else ():
-            if statistic is not None:
-                wide = statistic.to(ddp.join_device, torch.float64, copy=True)
-                ddp.process_group.broadcast(wide, last.index(1)).wait()
-                statistic.copy_(wide)
+        for statistic in layer.buffers(recurse=False) if group in (None, ddp.process_group) else ():
+            wide = statistic.to(ddp.join_device, torch.float64, copy=True)
+            ddp.process_group.broadcast(wide, last.index(1)).wait()
+            statistic.copy_(wide)
 
 
 @pickled_stably

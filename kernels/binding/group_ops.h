@@ -37,29 +37,46 @@ struct GroupOps {
       statistics.zero_();
       affine.zero_();
     }
-    return {maybe(normalised(problem, x, residual, writes)), statistics, affine};
+    const Tensor out = writes ? Backend::empty_like(x, x.scalar_type()) : Tensor();
+    normalise(problem, x, residual, out);
+    return {maybe(out), statistics, affine};
+  }
+
+  static std::tuple<MaybeTensor, MaybeTensor> write(const Tensor& x, const MaybeTensor& residual,
+                                                    const Tensor& statistics, const Tensor& affine,
+                                                    int64_t activation, double param,
+                                                    const Tensor& out, int64_t bits) {
+    const Guard guard(x.device());
+    check_output(out, x);
+    TORCH_CHECK(bits == 0 || bits == 8, "abnkit: bits must be 0 or 8");
+    GroupForward problem{};
+    problem.groups = describe(x, x.scalar_type(), statistics, affine, false, activation, param);
+    problem.rebuilds = true;
+    Tensor codes, scales;
+    if (bits == 8) {
+      codes = Backend::empty_like(x, at::kByte);
+      scales = x.new_empty(octet_sizes(shape_of(x)), at::kByte);
+      problem.packed = coded_form(scales, codes, problem.groups);
+    }
+    normalise(problem, x, residual, out);
+    return {maybe(scales), maybe(codes)};
   }
 
   static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const Tensor& statistics,
                         const Tensor& affine, int64_t activation, double param) {
     const Guard guard(x.device());
-    GroupForward problem{};
-    problem.groups = describe(x, x.scalar_type(), statistics, affine, false, activation, param);
-    problem.rebuilds = true;
-    return normalised(problem, x, residual, true);
+    const Tensor out = Backend::empty_like(x, x.scalar_type());
+    write(x, residual, statistics, affine, activation, param, out, 0);
+    return out;
   }
 
   static std::tuple<Tensor, Tensor, Tensor> pack(const Tensor& x, const MaybeTensor& residual,
                                                  const Tensor& statistics, const Tensor& affine,
                                                  int64_t activation, double param) {
     const Guard guard(x.device());
-    GroupForward problem{};
-    problem.groups = describe(x, x.scalar_type(), statistics, affine, false, activation, param);
-    problem.rebuilds = true;
-    const Tensor codes = Backend::empty_like(x, at::kByte);
-    const Tensor scales = x.new_empty(octet_sizes(shape_of(x)), at::kByte);
-    problem.packed = coded_form(scales, codes, problem.groups);
-    return {normalised(problem, x, residual, true), codes, scales};
+    const Tensor out = Backend::empty_like(x, x.scalar_type());
+    const auto [scales, codes] = write(x, residual, statistics, affine, activation, param, out, 8);
+    return {out, *codes, *scales};
   }
 
   static std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
@@ -97,9 +114,9 @@ struct GroupOps {
     problem.residual = const_data_of(addend);
     problem.grad_x = data_of(grad_x);
     problem.grad_residual = data_of(grad_residual);
-    problem.grad_weight = channel_array(grad_weight, x, "grad_weight");
-    problem.grad_bias = channel_array(grad_bias, x, "grad_bias");
-    problem.grad_slope = channel_array(grad_slope, x, "grad_slope");
+    problem.grad_weight = channel_array(grad_weight, x, "grad_weight", true);
+    problem.grad_bias = channel_array(grad_bias, x, "grad_bias", true);
+    problem.grad_slope = channel_array(grad_slope, x, "grad_slope", true);
     if (x.numel() > 0) Backend::backward(problem, x);
     return {maybe(grad_x), maybe(grad_residual), maybe(grad_weight), maybe(grad_bias),
             maybe(grad_slope)};
@@ -107,6 +124,7 @@ struct GroupOps {
 
   static void register_in(torch::Library& library) {
     library.impl("group_forward", TORCH_FN(forward));
+    library.impl("group_write", TORCH_FN(write));
     library.impl("group_rebuild", TORCH_FN(rebuild));
     library.impl("group_pack", TORCH_FN(pack));
     library.impl("group_backward", TORCH_FN(backward));
@@ -123,15 +141,15 @@ struct GroupOps {
     return packed_form(scales, codes, codes, whole);
   }
 
-  static Tensor normalised(GroupForward& problem, const Tensor& x, const MaybeTensor& residual,
-                           bool writes) {
-    const Tensor out = writes ? Backend::empty_like(x, x.scalar_type()) : Tensor();
-    const Tensor addend = writes ? conformed<Backend>(residual, x, out, "residual") : Tensor();
+  // With no `out`, it makes only the tables.
+  static void normalise(GroupForward& problem, const Tensor& x, const MaybeTensor& residual,
+                        const Tensor& out) {
+    const Tensor addend =
+        out.defined() ? conformed<Backend>(residual, x, out, "residual") : Tensor();
     problem.x = x.const_data_ptr();
     problem.residual = const_data_of(addend);
     problem.out = data_of(out);
     if (x.numel() > 0) Backend::forward(problem, x);
-    return out;
   }
 
   static Groups describe(const Tensor& x, at::ScalarType dtype, const Tensor& statistics,

@@ -3,6 +3,7 @@
 //   Guard                        makes a tensor's device the current one
 //   empty_like(x, dtype)         a full-size result
 //   moments(x, shape, out)
+//   statistics(problem, x)       the part of forward that makes the table
 //   forward(problem, x, capacity)  returns the kept tensor
 //   backward(problem, saved)
 //   packed(problem, like)        either of those two, if the problem has a packed form
@@ -40,63 +41,80 @@ struct Ops {
     const bool invert = keep_limit.has_value();
     const Layer layer = describe_layer(x, x.scalar_type(), training, activation, param, invert);
     const int64_t channels = layer.shape.channels;
-    check_matches(out, x, "out");
-    TORCH_CHECK(laid_out_like(out, x), "abnkit: out must have the input's dtype and layout");
-    TORCH_CHECK(present(running_mean) == present(running_var) && (training || present(running_var)),
-                "abnkit: running_mean and running_var go together, and eval needs them");
+    check_output(out, x);
     TORCH_CHECK(capacity.value_or(0) >= 0 && capacity.value_or(0) <= channels,
                 "abnkit: capacity must lie between 0 and the number of channels");
 
     Tensor table = x.new_empty({kTableRows, channels}, at::kDouble);
     Tensor slots = x.new_empty({channels}, at::kInt);
+    Forward problem = describe_forward(layer, x, weight, bias, moments, running_mean, running_var,
+                                       batches, skipped, momentum, eps, table, slots);
     const Tensor addend =
         conformed<Backend>(residual, x, out.is_alias_of(x) ? Tensor() : out, "residual");
-    Forward problem{layer,
-                    x.const_data_ptr(),
-                    const_data_of(addend),
-                    data_of(out),
-                    channel_array(weight, x, "weight"),
-                    channel_array(bias, x, "bias"),
-                    channel_array(running_mean, x, "running_mean"),
-                    channel_array(running_var, x, "running_var"),
-                    flat<int64_t>(batches, 1, x, "batches"),
-                    flat<int64_t>(skipped, channels + 1, x, "skipped"),
-                    flat<double>(moments, 3 * channels, x, "moments"),
-                    momentum.value_or(-1),
-                    eps,
-                    invert,
-                    keep_limit.value_or(0),
-                    table.data_ptr<double>(),
-                    slots.data_ptr<int32_t>(),
-                    false,
-                    {}};
+    problem.residual = const_data_of(addend);
+    problem.out = data_of(out);
+    problem.invert = invert;
+    problem.keep_limit = keep_limit.value_or(0);
     if (bits == 0) return {table, Backend::forward(problem, x, capacity), slots};
 
-    TORCH_CHECK(bits == 8 || (bits == 1 && side_gives_slope(layer.activation)),
-                "abnkit: bits must be 0 or 8, or 1 for a ReLU, leaky ReLU or ReLU6");
-    TORCH_CHECK(can_pack(x) && !invert && !out.is_alias_of(x),
-                "abnkit: this call cannot be packed");
-    const Tensor bytes = x.new_empty(octet_sizes(layer.shape), at::kByte);
-    const Tensor codes = bits == 8 ? Backend::empty_like(x, at::kByte) : Tensor();
-    problem.packed = packed_form(bytes, codes, x, layer);
-    Backend::packed(problem, x);
+    TORCH_CHECK(!invert, "abnkit: this call cannot be packed");
+    const auto [bytes, codes] = run_packing(problem, x, out, bits);
     return {table, bytes, bits == 8 ? codes : slots};
+  }
+
+  static Tensor statistics(const Tensor& x, const MaybeTensor& weight, const MaybeTensor& bias,
+                           const MaybeTensor& moments, const MaybeTensor& running_mean,
+                           const MaybeTensor& running_var, const MaybeTensor& batches,
+                           const MaybeTensor& skipped, bool training,
+                           std::optional<double> momentum, double eps) {
+    const Guard guard(x.device());
+    const Layer layer = describe_layer(x, x.scalar_type(), training, 0, 1, false);
+    Tensor table = x.new_empty({kTableRows, x.size(1)}, at::kDouble);
+    const Tensor slots = x.new_empty({x.size(1)}, at::kInt);
+    Backend::statistics(describe_forward(layer, x, weight, bias, moments, running_mean, running_var,
+                                         batches, skipped, momentum, eps, table, slots),
+                        x);
+    return table;
+  }
+
+  static std::tuple<MaybeTensor, MaybeTensor> write(const Tensor& x, const MaybeTensor& residual,
+                                                    const Tensor& table, int64_t activation,
+                                                    double param, const Tensor& out, int64_t bits) {
+    const Guard guard(x.device());
+    check_output(out, x);
+    Forward problem{};
+    problem.layer = describe_layer(x, x.scalar_type(), false, activation, param, false);
+    const Tensor slots = x.new_empty({x.size(1)}, at::kInt);
+    const Tensor addend = conformed<Backend>(residual, x, out, "residual");
+    problem.x = x.const_data_ptr();
+    problem.residual = const_data_of(addend);
+    problem.out = out.data_ptr();
+    problem.table = table_of(table, x);
+    problem.slots = slots.data_ptr<int32_t>();
+    problem.rebuilds = true;
+    if (bits == 0) {
+      Backend::forward(problem, x, std::nullopt);
+      return {};
+    }
+    const auto [bytes, codes] = run_packing(problem, x, out, bits);
+    return {bytes, maybe(codes)};
   }
 
   static Tensor rebuild(const Tensor& x, const MaybeTensor& residual, const Tensor& table,
                         int64_t activation, double param) {
     const Guard guard(x.device());
-    return from_table(x, residual, table, activation, param, {}, {});
+    const Tensor out = Backend::empty_like(x, x.scalar_type());
+    write(x, residual, table, activation, param, out, 0);
+    return out;
   }
 
   static std::tuple<Tensor, Tensor, Tensor> pack(const Tensor& x, const MaybeTensor& residual,
                                                  const Tensor& table, int64_t activation,
                                                  double param) {
     const Guard guard(x.device());
-    TORCH_CHECK(can_pack(x), "abnkit: this call cannot be packed");
-    const Tensor codes = Backend::empty_like(x, at::kByte);
-    const Tensor scales = x.new_empty(octet_sizes(shape_of(x)), at::kByte);
-    return {from_table(x, residual, table, activation, param, codes, scales), codes, scales};
+    const Tensor out = Backend::empty_like(x, x.scalar_type());
+    const auto [scales, codes] = write(x, residual, table, activation, param, out, 8);
+    return {out, *codes, *scales};
   }
 
   static Tensor unpack(const Tensor& codes, const MaybeTensor& residual, const Tensor& table,
@@ -162,8 +180,8 @@ struct Ops {
     problem.sums = flat<double>(sums, 3 * saved.size(1), saved, "sums");
     problem.grad_x = data_of(grad_x);
     problem.grad_residual = data_of(grad_residual);
-    problem.grad_weight = channel_array(grad_weight, saved, "grad_weight");
-    problem.grad_bias = channel_array(grad_bias, saved, "grad_bias");
+    problem.grad_weight = channel_array(grad_weight, saved, "grad_weight", true);
+    problem.grad_bias = channel_array(grad_bias, saved, "grad_bias", true);
     run(problem, saved);
     return {maybe(grad_x), maybe(grad_residual), maybe(grad_weight), maybe(grad_bias)};
   }
@@ -171,6 +189,8 @@ struct Ops {
   static void register_in(torch::Library& library) {
     library.impl("moments", TORCH_FN(moments));
     library.impl("forward", TORCH_FN(forward));
+    library.impl("statistics", TORCH_FN(statistics));
+    library.impl("write", TORCH_FN(write));
     library.impl("backward_sums", TORCH_FN(backward_sums));
     library.impl("backward", TORCH_FN(backward));
     library.impl("rebuild", TORCH_FN(rebuild));
@@ -179,29 +199,45 @@ struct Ops {
   }
 
  private:
-  static Tensor empty_like(const Tensor& x) { return Backend::empty_like(x, x.scalar_type()); }
-
-  // A rebuild, which also packs the input if it is given `codes` and `scales` to fill.
-  static Tensor from_table(const Tensor& x, const MaybeTensor& residual, const Tensor& table,
-                           int64_t activation, double param, const Tensor& codes,
-                           const Tensor& scales) {
+  static Forward describe_forward(const Layer& layer, const Tensor& x, const MaybeTensor& weight,
+                                  const MaybeTensor& bias, const MaybeTensor& moments,
+                                  const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                                  const MaybeTensor& batches, const MaybeTensor& skipped,
+                                  std::optional<double> momentum, double eps, const Tensor& table,
+                                  const Tensor& slots) {
+    TORCH_CHECK(
+        present(running_mean) == present(running_var) && (layer.training || present(running_var)),
+        "abnkit: running_mean and running_var go together, and eval needs them");
+    const int64_t channels = layer.shape.channels;
     Forward problem{};
-    problem.layer = describe_layer(x, x.scalar_type(), false, activation, param, false);
-    const Tensor out = empty_like(x), slots = x.new_empty({x.size(1)}, at::kInt);
-    const Tensor addend = conformed<Backend>(residual, x, out, "residual");
+    problem.layer = layer;
     problem.x = x.const_data_ptr();
-    problem.residual = const_data_of(addend);
-    problem.out = out.data_ptr();
-    problem.table = table_of(table, x);
+    problem.weight = channel_array(weight, x, "weight");
+    problem.bias = channel_array(bias, x, "bias");
+    problem.running_mean = channel_array(running_mean, x, "running_mean", layer.training);
+    problem.running_var = channel_array(running_var, x, "running_var", layer.training);
+    problem.batches = flat<int64_t>(batches, 1, x, "batches");
+    problem.skipped = flat<int64_t>(skipped, channels + 1, x, "skipped");
+    problem.moments = flat<double>(moments, 3 * channels, x, "moments");
+    problem.momentum = momentum.value_or(-1);
+    problem.eps = eps;
+    problem.table = table.data_ptr<double>();
     problem.slots = slots.data_ptr<int32_t>();
-    problem.rebuilds = true;
-    if (codes.defined()) {
-      problem.packed = packed_form(scales, codes, x, problem.layer);
-      Backend::packed(problem, x);
-    } else {
-      Backend::forward(problem, x, std::nullopt);
-    }
-    return out;
+    return problem;
+  }
+
+  // Runs a forward that also packs. Returns the sides, or else the scales and the codes.
+  static std::pair<Tensor, Tensor> run_packing(Forward& problem, const Tensor& x, const Tensor& out,
+                                               int64_t bits) {
+    const Layer& layer = problem.layer;
+    TORCH_CHECK(bits == 8 || (bits == 1 && side_gives_slope(layer.activation)),
+                "abnkit: bits must be 0 or 8, or 1 for a ReLU, leaky ReLU or ReLU6");
+    TORCH_CHECK(can_pack(x) && !out.is_alias_of(x), "abnkit: this call cannot be packed");
+    const Tensor bytes = x.new_empty(octet_sizes(layer.shape), at::kByte);
+    const Tensor codes = bits == 8 ? Backend::empty_like(x, at::kByte) : Tensor();
+    problem.packed = packed_form(bytes, codes, x, layer);
+    Backend::packed(problem, x);
+    return {bytes, codes};
   }
 
   static at::ScalarType layer_dtype(const Tensor& saved, const Tensor& grad) {

@@ -96,6 +96,11 @@ inline bool laid_out_like(const Tensor& tensor, const Tensor& like) {
   return tensor.scalar_type() == like.scalar_type() && strided_like(tensor, like);
 }
 
+inline void check_output(const Tensor& out, const Tensor& x) {
+  check_matches(out, x, "out");
+  TORCH_CHECK(laid_out_like(out, x), "abnkit: out must have the input's dtype and layout");
+}
+
 // `tensor` in `dtype` and the layout of `like`: itself if it can be, else a copy in `buffer`.
 template <class Backend>
 Tensor conformed(const MaybeTensor& tensor, const Tensor& like, at::ScalarType dtype,
@@ -112,12 +117,15 @@ Tensor conformed(const MaybeTensor& tensor, const Tensor& like, const Tensor& bu
   return conformed<Backend>(tensor, like, like.scalar_type(), buffer, name);
 }
 
-inline ChannelArray channel_array(const MaybeTensor& tensor, const Tensor& x, const char* name) {
+// The engine takes a request for a mutable pointer to mean a write, so only writers make one.
+inline ChannelArray channel_array(const MaybeTensor& tensor, const Tensor& x, const char* name,
+                                  bool writes = false) {
   if (!present(tensor)) return {nullptr, 0, DType::Float32};
   TORCH_CHECK(tensor->dim() == 1 && tensor->size(0) == x.size(1) && tensor->device() == x.device(),
               "abnkit: ", name, " must hold ", x.size(1), " values on ", x.device());
   check_allocated(*tensor, name);
-  return {tensor->data_ptr(), tensor->stride(0), dtype_of(*tensor)};
+  void* data = writes ? tensor->data_ptr() : const_cast<void*>(tensor->const_data_ptr());
+  return {data, tensor->stride(0), dtype_of(*tensor)};
 }
 
 // The elements of a small contiguous tensor of a fixed dtype, or null.

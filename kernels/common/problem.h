@@ -60,7 +60,7 @@ struct Forward {
   Layer layer;
   const void* x;
   const void* residual;
-  void* out;  // may be x; on a CPU, null for the statistics alone
+  void* out;  // may be x; null for the statistics alone
   ChannelArray weight, bias;
   ChannelArray running_mean, running_var;
   int64_t* batches;       // num_batches_tracked

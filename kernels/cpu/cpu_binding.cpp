@@ -25,6 +25,11 @@ struct Backend {
     });
   }
 
+  static void statistics(const Forward& problem, const at::Tensor&) {
+    with_dtype(problem.layer.dtype,
+               [&](auto type) { Kernels<decltype(type)>::forward(problem, nullptr); });
+  }
+
   static at::Tensor forward(const Forward& problem, const at::Tensor& x,
                             std::optional<int64_t> capacity) {
     TORCH_CHECK(!capacity, "abnkit: the CPU kernels count kept channels, and take no capacity");

@@ -18,6 +18,13 @@ struct Backend : Device {
                  [&](auto kernels) { kernels.moments(prepared.passes, x.const_data_ptr(), out); });
   }
 
+  static void statistics(const Forward& problem, const at::Tensor& x) {
+    const Layer& layer = problem.layer;
+    const Prepared prepared(x, streaming_plan(layer.shape, layer.dtype, Device::card(x)),
+                            {problem.x});
+    with_kernels(layer.dtype, [&](auto kernels) { kernels.statistics(prepared.passes, problem); });
+  }
+
   static at::Tensor forward(const Forward& problem, const at::Tensor& x,
                             std::optional<int64_t> capacity) {
     const Shape& shape = problem.layer.shape;

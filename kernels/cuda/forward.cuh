@@ -161,6 +161,18 @@ statistics_kernel(const Run run, const Forward problem) {
   run.work.spread[3 * channels + c] = spread.residual_square;
 }
 
+// Does the work of find_channel, for a call that wants the table and no output.
+template <class T>
+ABN_KERNEL(1)
+table_kernel(const Run run, const Forward problem) {
+  const bool training = problem.layer.training;
+  const Sums<double, 2> sums = training ? add_partials<2>(run) : Sums<double, 2>{};
+  const int64_t c = own_channel(run.plan);
+  if (c < 0) return;
+  const Moments batch = training ? surveyed_moments(run, c, sums) : Moments{};
+  settle_late(run, problem, c, batch, channel_for<Arrays>(problem, c, batch));
+}
+
 // How near an ELU comes to saturating depends on the statistics, so it takes a pass of its own.
 template <class Tile>
 ABN_KERNEL(Tile::kResidentBlocks)

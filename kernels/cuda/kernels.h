@@ -62,6 +62,7 @@ struct Passes {
 template <DType kDType>
 struct Kernels {
   static void moments(const Passes& passes, const void* x, double* moments);
+  static void statistics(const Passes& passes, const Forward& problem);
   // Forward is in two parts, so that a first call can count `risk` in between.
   static void begin_forward(const Passes& passes, const Forward& problem);
   static void end_forward(const Passes& passes, const Forward& problem, Kept kept);

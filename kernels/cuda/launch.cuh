@@ -82,6 +82,17 @@ void Kernels<kDType>::moments(const Passes& passes, const void* x, double* momen
 }
 
 template <DType kDType>
+void Kernels<kDType>::statistics(const Passes& passes, const Forward& problem) {
+  using T = Stored<kDType>;
+  prepare_statistics<T>(passes, problem);
+  if (settles_late(passes.first.plan, problem)) {
+    launch_channels(table_kernel<T>, passes, problem);
+  } else if (tracks(problem)) {
+    launch(count_kernel<T>, 1, 0, passes.stream, passes.first, problem);
+  }
+}
+
+template <DType kDType>
 void Kernels<kDType>::begin_forward(const Passes& passes, const Forward& problem) {
   using T = Stored<kDType>;
   const Run& run = passes.first;

@@ -68,9 +68,7 @@ struct Call {
   bool overwrite;
   int64_t bits;
   bool saves_residual;
-  bool witnessed;
-  Tensor table, kept, slots;  // the op's results: with 8 bits, the last two are scales and codes
-  MaybeTensor witness;
+  Tensor table, kept, slots;  // the op's results
   AutogradContext* context;
 };
 
@@ -88,7 +86,7 @@ struct State {
   double param;
   bool training, adds;
   Tensor table;
-  MaybeTensor weight, bias, kept, slots, witness;
+  MaybeTensor weight, bias, kept, slots;
   int64_t versions;  // of weight and bias, which only rise
 
   // Compiled autograd follows only the tensors and numbers at the top, and is keyed by the rest.
@@ -102,7 +100,6 @@ struct State {
     if (bias) data["bias"] = *bias;
     if (kept) data["kept"] = *kept;
     if (slots) data["slots"] = *slots;
-    if (witness) data["witness"] = *witness;
   }
 
   static State load(const AutogradContext* ctx) {
@@ -112,10 +109,17 @@ struct State {
       const auto found = data.find(name);
       return found == data.end() ? std::nullopt : MaybeTensor(found->second.toTensor());
     };
-    return {settings[0].toInt(),  settings[1].toInt(),  settings[2].toDouble(),
-            settings[3].toBool(), settings[4].toBool(), *maybe("table"),
-            maybe("weight"),      maybe("bias"),        maybe("kept"),
-            maybe("slots"),       maybe("witness"),     data.at("versions").toInt()};
+    return {settings[0].toInt(),
+            settings[1].toInt(),
+            settings[2].toDouble(),
+            settings[3].toBool(),
+            settings[4].toBool(),
+            *maybe("table"),
+            maybe("weight"),
+            maybe("bias"),
+            maybe("kept"),
+            maybe("slots"),
+            data.at("versions").toInt()};
   }
 };
 
@@ -133,12 +137,9 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
           x, residual, weight, bias, std::nullopt, out, running.mean, running.var, running.batches,
           running.skipped, call->training, call->momentum, call->eps, call->activation, call->param,
           call->keep_limit, call->capacity, call->bits);
-      if (call->witnessed) call->witness = x.new_empty({0});
     }
     if (call->overwrite) ctx->mark_dirty({x});
-    const Tensor& input = call->bits == 8 ? call->slots : x;
-    ctx->save_for_backward(
-        {inverts ? out : input, call->saves_residual ? residual.value() : Tensor()});
+    ctx->save_for_backward({inverts ? out : x, call->saves_residual ? residual.value() : Tensor()});
     State{call->backend,
           call->activation,
           call->param,
@@ -149,7 +150,6 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
           bias,
           only_if(inverts || call->bits, call->kept),
           only_if(inverts, call->slots),
-          call->witness,
           version_of(weight) + version_of(bias)}
         .store(ctx);
     return out;
@@ -167,8 +167,7 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
     size_t edge = 0;
     for (bool& is_wanted : wanted) is_wanted = is_wanted && ctx->needs_input_grad(edge++);
 
-    const bool is_exposed = state.witness && state.witness->numel() > 0;
-    if (at::GradMode::is_enabled() || is_exposed || !is_plain(grad) || !is_dense(source)) {
+    if (at::GradMode::is_enabled() || !is_plain(grad) || !is_dense(source)) {
       const c10::Stack results = call_python("abnkit_node::backward_in_python",
                                              {grad, source, residual, state.weight, state.bias,
                                               state.table, state.kept, state.slots, wanted});
@@ -204,30 +203,23 @@ struct ActivatedBatchNorm : torch::autograd::Function<ActivatedBatchNorm> {
   static void raise_modified() { call_python("abnkit_node::raise_modified", {}); }
 };
 
-// Returns out, table, slots, witness, codes and scales, or nothing if the call is not an ordinary
-// one. The witness is empty, and shares the output's version. Given data, it sends backward to
-// Python.
-std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor> layer(
+// Returns the output and the slots, or nothing if the call is not an ordinary one.
+std::tuple<MaybeTensor, MaybeTensor> layer(
     int64_t backend, const Tensor& x, const MaybeTensor& residual, const MaybeTensor& weight,
     const MaybeTensor& bias, const MaybeTensor& mean, const MaybeTensor& var,
     const MaybeTensor& batches, const MaybeTensor& skipped, bool training,
     std::optional<double> momentum, double eps, int64_t activation, double param,
     std::optional<double> keep_limit, std::optional<int64_t> capacity, bool overwrite, int64_t bits,
-    bool saves_residual, bool witnessed) {
+    bool saves_residual) {
   TORCH_CHECK(backends.at(backend), "abnkit: no such backend is attached");
   const Statistics running{mean, var, batches, skipped};
   if (!is_ordinary(x, residual, weight, bias, running, training, momentum.has_value())) return {};
-  Call call{backend,  running,   training, momentum,       eps,      activation, param, keep_limit,
-            capacity, overwrite, bits,     saves_residual, witnessed};
+  Call call{backend, running,    training, momentum,  eps,  activation,
+            param,   keep_limit, capacity, overwrite, bits, saves_residual};
   const Tensor out = ActivatedBatchNorm::apply(x, residual, weight, bias, &call);
   // Compiled autograd refuses a node that still lists what it overwrote.
   if (overwrite && at::GradMode::is_enabled() && out.grad_fn()) call.context->mark_dirty({});
-  if (witnessed) {
-    call.witness->unsafeGetTensorImpl()->set_version_counter(
-        out.unsafeGetTensorImpl()->version_counter());
-  }
-  return {out,          only_if(witnessed, call.table), only_if(keep_limit.has_value(), call.slots),
-          call.witness, only_if(bits == 8, call.slots), only_if(bits == 8, call.kept)};
+  return {out, only_if(keep_limit.has_value(), call.slots)};
 }
 
 }  // namespace abnkit
@@ -238,8 +230,7 @@ TORCH_LIBRARY(abnkit_node, library) {
       "layer(int backend, Tensor(a!) x, Tensor? residual, Tensor? weight, Tensor? bias, "
       "Tensor(b!)? mean, Tensor(c!)? var, Tensor(d!)? batches, Tensor(e!)? skipped, bool training, "
       "float? momentum, float eps, int activation, float param, float? keep_limit, int? capacity, "
-      "bool overwrite, int bits, bool saves_residual, bool witnessed) "
-      "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+      "bool overwrite, int bits, bool saves_residual) -> (Tensor?, Tensor?)",
       TORCH_FN(abnkit::layer));
   // abnkit/functional/native.py implements these.
   library.def(

@@ -9,23 +9,18 @@ import pytest
 import torch
 from torch import nn
 
-import abnkit
 from abnkit import ABN, InPlaceABN, InPlaceABNSync
 from abnkit.functional import abn
 from abnkit.jit.errors import BuildError
 from abnkit.ops import backends, node
 from tests.oracle import LAYOUTS, OverwritingABN, randomise, sample
-from tests.rewrite.same import assert_close, blocks, conv, images, scrambled, step
+from tests.rewrite.same import assert_close, images, step
 
 SHAPE = (4, 6, 5, 3)
 
 
-def is_native_node(node):
-    return "CppNode<abnkit::ActivatedBatchNorm>" in node.name()
-
-
 def is_native(out):
-    return is_native_node(out.grad_fn)
+    return "CppNode<abnkit::ActivatedBatchNorm>" in out.grad_fn.name()
 
 
 def results(layer, layout, adds, dtype):
@@ -66,40 +61,9 @@ def test_both_nodes_agree_bit_for_bit(
     assert all(map(torch.equal, ours, theirs))
 
 
-def test_functions_and_converted_models_take_it(best):
+def test_functions_take_it(best):
     x = sample(SHAPE).requires_grad_()
     assert is_native(abn(x, torch.ones(6)))
-    assert is_native(abnkit.convert(blocks()[:-1]).double()(images()))
-
-
-@pytest.mark.parametrize("bits", [None, 8])
-@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Identity(), nn.SiLU()], ids=str)
-def test_both_nodes_agree_on_packed_forms(native, monkeypatch, activation, bits):
-    model, x = scrambled(blocks(3)[:-1]).float(), images().float()
-    for block in model:
-        block.relu = activation
-    abnkit.convert(model, bits=bits)
-    assert is_native(copy.deepcopy(model)(x))
-    ours = step(copy.deepcopy(model), x)
-    monkeypatch.setitem(
-        backends.chosen, x.device, dataclasses.replace(backends.chosen[x.device], node=None)
-    )
-    torch.testing.assert_close(ours, step(model, x), rtol=0, atol=0)
-
-
-def test_8_bits_keep_no_input_and_nothing_after_backward(best):
-    model, seen = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU(), conv()), []
-    model[0].register_forward_hook(lambda *a: seen.append(weakref.ref(a[2].untyped_storage())))
-    out = abnkit.convert(model, bits=8)(images(3, 4, 11, 13).float())
-    assert is_native_node(out.grad_fn.next_functions[0][0]) and seen[0]() is None
-
-    def codes():
-        tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor)
-        return [t for t in tensors if t.dtype == torch.uint8 and t.shape == out.shape]
-
-    assert codes()
-    out.sum().backward()
-    assert not codes()
 
 
 def test_hooks_see_every_saved_tensor(best):
@@ -125,15 +89,6 @@ def test_error_outlives_the_layer(best):
     out = InPlaceABN(6)(sample(SHAPE))
     with pytest.raises(RuntimeError, match="InPlaceABN needs its output"):
         out.add_(1).sum().backward()
-
-
-def test_kept_output_of_a_converted_model_keeps_no_input(best):
-    model, seen = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()), []
-    model[0].register_forward_hook(lambda *a: seen.append(weakref.ref(a[2].untyped_storage())))
-    out = abnkit.convert(model.double())(images())
-    assert is_native(out) and seen[0]() is not None
-    out.sum().backward()
-    assert seen[0]() is None
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from abnkit.ops import backends, groups
-from tests.conftest import BEST, GPU, NATIVE, load_backend
+from tests.conftest import BEST, GPU, NATIVE, Counted, load_backend
 from tests.emulation.card import emulated_card
 
 
@@ -19,14 +19,7 @@ def group_fixture(*names):
             real = emulated_card("emulated-streaming") if name == "emulated" else load_backend(name)
             monkeypatch.setitem(backends.chosen, device, real)
 
-        def counted(op):
-            def run(*arguments):
-                calls.append(op)
-                return op(*arguments)
-
-            return run
-
-        spy = groups.GroupKernels(*map(counted, groups.FAMILY.on(device)))
+        spy = groups.GroupKernels(*(Counted(op, calls) for op in groups.FAMILY.on(device)))
         monkeypatch.setitem(groups.FAMILY.chosen, (device, name), spy)
         with device if name == "cuda" else contextlib.nullcontext():
             yield name

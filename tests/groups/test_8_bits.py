@@ -7,10 +7,10 @@ from torch import nn
 
 import abnkit
 from abnkit import GroupNormAct
-from abnkit.ops.packing import can_pack_groups
 from tests.groups.oracle import randomised, stock
 from tests.groups.test_converted import NORMS, Block, network, pair
 from tests.oracle import ACTIVATIONS, LAYOUTS, TOLERANCES, assert_close, error, exact, sample
+from tests.remat.networks import saved_dtypes
 from tests.rewrite.same import conv, held, step
 
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
@@ -22,10 +22,10 @@ def check_coded(layer, x, residual=None):
     factor = sample(x.shape, x.dtype)
     given = [x, factor, *layer.parameters(), *([] if residual is None else [residual])]
     given = [tensor.requires_grad_() for tensor in given]
-    with abnkit.recompute(bits=8):
+    with saved_dtypes() as dtypes, abnkit.recompute(bits=8):
         out = layer(x, residual)
-        product = out * factor
-    assert out.grad_fn.saved_tensors[0].dtype == torch.uint8
+        product, out = out * factor, out.detach().clone()
+    assert dtypes[0] == torch.uint8
     wide = [exact(tensor).requires_grad_() for tensor in given]
     truth, _ = stock(layer, wide[0], [*wide, None][4], *wide[2:4])
     assert_close(out, truth, TOLERANCES[x.dtype][0])
@@ -62,7 +62,6 @@ def test_shapes(backend, layout, shape, count):
 def test_what_cannot_be_packed_stays_exact(best, shape):
     models, x = pair(nn.Sequential(nn.GroupNorm(2, shape[1])), torch.float32, bits=8), sample(shape)
     x = x.to(memory_format=torch.channels_last)
-    assert not can_pack_groups(x)
     torch.testing.assert_close(*(step(model, x) for model in models), rtol=1e-4, atol=1e-4)
 
 
@@ -88,8 +87,9 @@ def test_converted(best, norm, budget):
 def test_with_a_prelu_it_stays_exact(best):
     x = sample((2, 4, 8, 8))
     converted = abnkit.convert(nn.Sequential(nn.GroupNorm(2, 4), nn.PReLU()), bits=8)
-    out = converted(x.requires_grad_())  # on torch 2.11, only the output keeps its node alive
-    assert out.grad_fn.saved_tensors[0].dtype == torch.float32
+    with saved_dtypes() as dtypes:
+        converted(x.requires_grad_())
+    assert dtypes == [torch.float32]
 
 
 @pytest.mark.parametrize("how", ["autocast", "offloaded", "written"])
@@ -115,6 +115,6 @@ def test_with_other_features(best, how):
 def test_no_double_backward(best):
     x = sample((2, 4, 4, 4)).requires_grad_()
     with abnkit.recompute(bits=8):
-        out = GroupNormAct(2, 4)(x)
+        out = (layer := GroupNormAct(2, 4))(x)
     with pytest.raises(RuntimeError, match=r"GroupNormAct\(4\) saved 8 bits.*bits=None"):
-        torch.autograd.grad(out.sum(), x, create_graph=True)
+        torch.autograd.grad(out.sum(), [x, layer.weight], create_graph=True)

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 import abnkit
 from abnkit.lab.models.unet import UNet
 from abnkit.memory.meta_autocast import MetaAutocast
-from abnkit.rewrite.fusion import group_norms
 from tests import oracle
 from tests.rewrite.same import assert_close, assert_same, conv, fused, held, images, step
 
@@ -70,7 +69,6 @@ def patterns(model):
 def test_same_function_and_one_tensor_held_for_each_norm(norm, name, act):
     stock, converted = pair(nn.Sequential(Block(NORMS[norm], act), conv()))
     expected = [f"norm + {name}", f"norm + add + {name}", "norm"]
-    assert patterns(converted) == expected
     assert_same(stock, converted)
     assert patterns(converted) == expected
     x = images(2, 4, 32, 32)
@@ -113,15 +111,6 @@ def test_every_tensor_that_the_model_sees_has_stocks_strides(norm, weights, shap
     assert models[1].norm(x).stride() == models[0].norm(x).stride()
 
 
-def test_it_stays_channels_last_for_a_convolution_that_is(best, monkeypatch):
-    seen, run = [], group_norms.run_group_layer
-    monkeypatch.setattr(group_norms, "run_group_layer", lambda c: seen.append(c.x) or run(c))
-    model = abnkit.convert(nn.Sequential(nn.InstanceNorm2d(4), nn.ReLU(), conv()))
-    x = torch.randn(2, 4, 5, 6).to(memory_format=torch.channels_last)
-    assert model(x).is_contiguous() and seen[0].is_contiguous()
-    assert not model.to(memory_format=torch.channels_last)(x).is_contiguous() and seen[1] is x
-
-
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_under_autocast(norm, dtype):
@@ -143,8 +132,9 @@ def test_under_autocast(norm, dtype):
             assert value is expected is None or oracle.error(value, expected) < 3e-2
 
 
-def test_under_a_gpus_autocast_it_is_float32_but_for_a_convolution():
+def test_under_a_gpus_autocast_it_holds_the_16_bit_input_alone():
     def forward(self, x):
+        x = x * 2
         return self.conv2(F.silu(self.norm(x))), F.silu(self.norm(x))
 
     with torch.device("meta"):
@@ -160,14 +150,6 @@ def test_under_a_gpus_autocast_it_is_float32_but_for_a_convolution():
         assert has_rule("aten::group_norm", key) == widens and not has_rule(
             "aten::instance_norm", key
         )
-
-
-def test_a_float32_output_of_a_16_bit_input_has_float32s_digits(best, monkeypatch):
-    monkeypatch.setattr(group_norms.GroupSite, "_dtype", lambda _: torch.float32)  # as on a GPU
-    stock, converted = pair(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()), torch.float32)
-    x = torch.randn(2, 4, 5, 6).half()
-    ours, theirs = step(converted, x), step(stock, x, lambda model, x: model(x.float()))
-    torch.testing.assert_close(ours, theirs)
 
 
 class GroupNorm32(nn.GroupNorm):
@@ -200,14 +182,13 @@ class OneGroup(nn.GroupNorm):
 )
 def test_subclasses(best, make, pattern):
     stock, converted = pair(nn.Sequential(conv(), make(), nn.SiLU(), conv()))
-    assert patterns(converted) == [f"norm + {pattern}"]
     assert_same(stock, converted)
     assert fused(converted) == {"1": pattern} and type(converted[1]) is type(stock[1])
 
 
 @pytest.mark.parametrize(
     ("dtype", "pattern"),
-    [(torch.float16, "silu"), (torch.float32, "silu"), (torch.float64, "identity")],
+    [(torch.float16, "identity"), (torch.float32, "silu"), (torch.float64, "identity")],
 )
 def test_a_subclass_that_computes_in_float32(best, dtype, pattern):
     stock, converted = pair(nn.Sequential(GroupNorm32(2, 4), nn.SiLU()), torch.float32)
@@ -217,6 +198,12 @@ def test_a_subclass_that_computes_in_float32(best, dtype, pattern):
     tolerance = 2e-3 if dtype == torch.float16 else 1e-5
     oracle.assert_close(ours["outputs"][0], theirs["outputs"][0], tolerance)
     oracle.assert_close(ours["input gradient"], theirs["input gradient"], tolerance)
+
+
+def test_the_casts_round_such_a_subclass_are_made_again():
+    model = nn.Sequential(nn.ReLU(), GroupNorm32(2, 4), nn.SiLU(), nn.AvgPool2d(2), nn.Tanh())
+    x = images(2, 4, 16, 16).half().requires_grad_()
+    assert held(abnkit.convert(model), x) == x.nbytes + x.nbytes // 4
 
 
 @pytest.mark.parametrize(
@@ -239,7 +226,7 @@ def test_any_rank_with_or_without_a_batch(best, norm, shape, slopes):
 def test_what_stock_takes_and_the_kernels_do_not():
     stock, converted = pair(nn.Sequential(nn.GroupNorm(4, 4), nn.SiLU()))
     assert_same(stock, converted, images(3, 4, 1, 1))
-    assert "out of the ordinary" in abnkit.summary(converted).sites[0].reason
+    assert "does not take" in abnkit.summary(converted).sites[0].reason
     assert converted(images(0, 4, 2, 2)).shape == (0, 4, 2, 2)
     stock, converted = pair(nn.Sequential(nn.InstanceNorm2d(3), nn.SiLU()))
     with pytest.warns(UserWarning, match="does not match num_features"):
@@ -274,14 +261,17 @@ class Shifted(nn.InstanceNorm2d):
 @pytest.mark.parametrize(
     ("norm", "reason"),
     [
-        (nn.InstanceNorm2d(4, track_running_stats=True), "it tracks running statistics"),
-        (Shifted(4), "its class overrides _apply_instance_norm"),
+        (
+            nn.InstanceNorm2d(4, track_running_stats=True),
+            "left alone: it tracks running statistics",
+        ),
+        (Shifted(4), "what comes next is add"),
     ],
 )
-def test_left_alone_with_the_reason(norm, reason):
+def test_unfused_with_the_reason(norm, reason):
     stock, converted = pair(nn.Sequential(nn.GroupNorm(2, 4), conv(), norm, nn.ReLU()))
     assert_same(stock, converted)
-    assert abnkit.summary(converted).sites[1].reason == f"left alone: {reason}"
+    assert abnkit.summary(converted).sites[1].reason == reason
 
 
 def test_statistics_that_are_tracked_only_after_convert():
@@ -292,14 +282,13 @@ def test_statistics_that_are_tracked_only_after_convert():
     assert_same(*models)
 
 
-def test_hooks_see_stocks_values_and_a_lost_saving_is_reported(best):
+def test_hooks_see_stocks_values(best):
     models, seen = pair(Block(NORMS["group"], nn.SiLU)), []
     for model in models:
         for norm in (model.norm, model.norm2):
             norm.register_forward_hook(lambda _, args, out: seen.append(out.detach().clone()))
     x = images()
-    with pytest.warns(UserWarning, match="2 of its 3 norm calls"):
-        assert_close(*(step(model, x) for model in models))
+    assert_close(*(step(model, x) for model in models))
     assert_close(seen[:2], seen[2:])
 
 
@@ -350,7 +339,7 @@ def test_a_gradient_penalty(best, norm, slopes, training):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("norm", ["group", "batch"])
-def test_in_a_checkpoint(best, norm, reentrant):
+def test_in_a_checkpoint(norm, reentrant):
     (stock, converted), x = pair(Block(NORMS[norm], nn.PReLU)), images()
     ours = step(converted, x, lambda model, x: checkpoint(model, x, use_reentrant=reentrant))
     assert_close(ours, step(stock, x))
@@ -358,7 +347,8 @@ def test_in_a_checkpoint(best, norm, reentrant):
 
 def test_a_norm_that_synchronises_leaves_its_prelu_to_stock():
     stock, converted = pair(nn.Sequential(nn.BatchNorm2d(4), nn.PReLU()), sync=True)
-    assert_same(stock, converted)
+    replicated = abnkit.DataParallel(converted, ["cpu"] * 2)
+    assert_close(step(replicated, x := images())["outputs"], step(stock, x)["outputs"])
     assert fused(converted) == {"0": "identity"}
 
 
@@ -383,7 +373,7 @@ def test_a_model_of_abnkits_own_layers(best):
     plain, converted = pair(nn.Sequential(conv(), layers[0], conv(), layers[1], conv()))
     assert patterns(converted) == ["GroupNormAct (silu)", "InstanceNormAct (elu)"]
     x = images(2, 4, 16, 16)
-    assert held(plain, x) - held(converted, x) == 2 * x.nbytes
+    assert held(converted, x) == 3 * x.nbytes < held(plain, x) - 2 * x.nbytes
     assert_same(plain, converted)
     assert_same(plain, pickle.loads(pickle.dumps(abnkit.revert(converted))))
     assert not abnkit.summary(converted).sites

@@ -104,7 +104,7 @@ def test_under_recompute_nothing_holds_its_output(best):
             conv(out).sum(),
             torch.multiprocessing.reductions.StorageWeakRef(out.untyped_storage()),
         )
-    del out
+        del out
     assert storage.expired()
     loss.backward()
 

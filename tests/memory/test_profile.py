@@ -136,7 +136,10 @@ def test_agrees_with_the_allocator(method, on_native_kernels):
     # The checkpoints' copies of the random generator are all that the ledger does not see.
     assert report.saved_bytes == pytest.approx(public_count(model, x), rel=0.01)
     if method != "planned":  # which keeps more than it hands to saved-tensor hooks
-        assert report.saved_bytes == pytest.approx(bytes_held(model, lambda: model(x)), rel=0.001)
+        norms = [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
+        tables = sum(4 * 8 * norm.num_features for norm in norms if hasattr(norm, "_abnkit"))
+        held = bytes_held(model, lambda: model(x)) + tables  # no hook sees the engine's tables
+        assert report.saved_bytes == pytest.approx(held, rel=0.001)
     assert report.saved_bytes == sum(layer.saved_bytes for layer in report.layers)
     assert report.saved_bytes < report.peak_bytes <= report.allocator_peak_bytes
 

@@ -10,7 +10,7 @@ from torch import nn
 import abnkit
 from abnkit import functional
 from tests.oracle import randomise, sample
-from tests.rewrite.same import assert_close, blocks, images, pair, step
+from tests.rewrite.same import assert_close, blocks, fused, held, images, pair, step
 
 
 class Tagged(torch.Tensor):
@@ -86,10 +86,12 @@ def test_the_traceable_op(best):
 
 @pytest.mark.parametrize("settings", [{}, {"strategy": "inplace"}, {"budget": "min"}], ids=str)
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, partial(nn.GroupNorm, 2)])
-def test_a_converted_model_gives_stocks_results(settings, norm):
+def test_a_converted_model_saves_as_much(best, settings, norm):
     model = blocks()
     for block in model[:2]:
         block.bn, block.bn2 = norm(4), norm(4)
     (stock, converted), x = pair(model, **settings), images(4, 4, 16, 16)
     for _ in range(3):
         assert_close(step(converted, x, untagged), step(stock, x, untagged))
+    assert set(fused(converted).values()) == {"leaky_relu", "add relu"}
+    assert held(converted, tagged(x)) <= held(converted, x) < 0.7 * held(stock, x)

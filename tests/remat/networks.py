@@ -1,5 +1,6 @@
 """A stage of residual blocks, its float64 stock twin, and a count of live storages."""
 
+import contextlib
 import gc
 import weakref
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from abnkit import ABN
+from abnkit import ABN, recompute
 from tests.oracle import activate, exact, randomise
 
 
@@ -71,3 +72,25 @@ class Census(TorchDispatchMode):
     def __exit__(self, *error):
         gc.enable()
         return super().__exit__(*error)
+
+
+def rebuilt(run, bits=None):
+    """Returns a copy of what `run` gives under `recompute`, and what backward gets in its place."""
+    with recompute(bits):
+        out = run()
+        reader, copy = out.sin().grad_fn, out.detach().clone()
+        del out
+    return copy, reader._saved_self
+
+
+@contextlib.contextmanager
+def saved_dtypes():
+    """Lists the dtypes of the tensors that are kept for backward, but for per-channel ones."""
+    dtypes = []
+
+    def note(tensor):
+        dtypes.extend([tensor.dtype] * (tensor.dim() > 2 or tensor.dtype == torch.uint8))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield dtypes

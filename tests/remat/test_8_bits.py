@@ -21,7 +21,7 @@ from tests.oracle import (
     randomise,
     sample,
 )
-from tests.remat.networks import Stage, stock_gradients
+from tests.remat.networks import Stage, rebuilt, saved_dtypes, stock_gradients
 
 # The largest of 8 normal values is 1.8 deviations, so 63 steps to it are off by 0.009 (rms).
 # A weight's gradient is a sum over few channels here, so it scatters around that.
@@ -29,12 +29,13 @@ APPROXIMATE = 0.02
 SHAPES = [(2, 5, 7, 7), (2, 3, 23, 23), (300, 9), (3, 43, 17), (1, 530, 4, 4), (2, 1, 3, 3, 32)]
 
 
-def check_packed(layer, x, residual=None, call=None):
+def check_packed(layer, x, residual=None):
     inputs = {"x": x, "residual": residual, "weight": layer.weight, "bias": layer.bias}
     inputs = {name: t.requires_grad_() for name, t in inputs.items() if t is not None}
     oracle = Oracle(layer, x, residual)
-    with recompute(bits=8):
-        out = (call or layer)(x, residual)
+    with saved_dtypes() as dtypes, recompute(bits=8):
+        out = layer(x, residual)
+    assert dtypes[0] == torch.uint8
     grad = oracle.cotangent(out)
     gradients = torch.autograd.grad(out, list(inputs.values()), grad, retain_graph=True)
     for (name, truth), value in zip(oracle.gradients(grad).items(), gradients, strict=True):
@@ -53,7 +54,6 @@ def test_shapes_and_dtypes(backend, layout, shape, dtype):
     layer = randomise(ABN(shape[1], activation="relu"))
     x, residual = sample(shape, dtype, layout, mean=5), sample(shape, dtype, layout)
     out, _ = check_packed(layer, x, residual)
-    assert out.grad_fn.saved_tensors[0].dtype == torch.uint8
     assert out.stride() == x.stride() and layer.num_batches_tracked == 1
 
 
@@ -69,11 +69,11 @@ def test_activations(backend, layout, activation, training):
             activation_param=0.3 if activation in ("elu", "leaky_relu") else None,
         )
     ).train(training)
-    out, oracle = check_packed(layer, sample(shape, layout=layout), sample(shape, std=4))
+    x, residual = sample(shape, layout=layout), sample(shape, std=4)
+    out, oracle = check_packed(layer, x, residual)
     assert_close(out, oracle.out, 1e-5)
-    with recompute(bits=8):
-        rebuilt = out.sin().grad_fn._saved_self
-    assert 0 < (rebuilt - out).norm() < APPROXIMATE * out.norm()
+    out, again = rebuilt(lambda: layer(x, residual), bits=8)
+    assert 0 < (again - out).norm() < APPROXIMATE * out.norm()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -94,10 +94,9 @@ def test_a_channel_is_as_exact_whatever_its_size(backend, layout):
     x = sample((3, 4, 20, 20), layout=layout)
     x[:, 0] *= 1e4
     x[:, 1] = x[:, 1] / 50 + 300
-    with recompute(bits=8):
-        out = ABN(4, activation="identity")(x)
-        error = out.sin().grad_fn._saved_self - out
-    assert (error.square().mean((0, 2, 3)).sqrt() < 0.005).all()
+    out, again = rebuilt(lambda: ABN(4, activation="identity")(x), bits=8)
+    assert not torch.equal(out, again)
+    assert ((again - out).square().mean((0, 2, 3)).sqrt() < 0.005).all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -117,9 +116,9 @@ def test_values_that_are_not_finite_reach_the_gradients(backend, layout, value, 
     [((4, 6, 5, 5), torch.float64), ((9, 6, 3), torch.float32), ((0, 6, 9, 9), torch.float32)],
 )
 def test_float64_and_tiny_planes_stay_exact(best, shape, dtype):
-    with recompute(bits=8):
-        out = ABN(6)(sample(shape, dtype))
-    assert out.grad_fn.saved_tensors[0].dtype == dtype
+    with saved_dtypes() as dtypes, recompute(bits=8):
+        ABN(6)(sample(shape, dtype))
+    assert dtypes == [dtype]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -130,7 +129,7 @@ def test_holds_nine_bits(device):
         with recompute(bits=8):
             return stage(x)
 
-    each = x.numel() * 9 // 8 + 4 * 8 * 8
+    each = x.numel() * 9 // 8
     assert bytes_held(stage, forward) == x.nbytes + 4 * each
 
 
@@ -148,10 +147,13 @@ def test_a_chain_under_a_checkpoint(best):
     assert stage.norms[0].num_batches_tracked == 1
 
 
-def test_replicas(best):
-    layer = randomise(ABNSync(5, activation="relu"))
-    x, residual = sample((5, 5, 7, 7)), sample((5, 5, 7, 7))
-    check_packed(layer, x, residual, DataParallel(layer, ["cpu"] * 2))
+def test_replicas_that_share_their_statistics_stay_exact(best):
+    layer, x = randomise(ABNSync(5, activation="relu")), sample((5, 5, 7, 7)).requires_grad_()
+    oracle = Oracle(layer, x)
+    with recompute(bits=8):
+        out = DataParallel(layer, ["cpu"] * 2)(x)
+    grad = oracle.cotangent(out)
+    assert_close(torch.autograd.grad(out, x, grad)[0], oracle.gradients(grad)["x"], 1e-4)
 
 
 def test_double_backward_is_refused(best):

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit.lab.workload.methods import apply_method
-from tests.oracle import error
+from tests.oracle import error, randomise
+from tests.remat.networks import Census
 from tests.rewrite.same import (
     STRATEGIES,
     Parts,
@@ -290,3 +291,30 @@ def test_vectorized_jacobian_with_8_bits():
     model, x = abnkit.convert(scrambled(blocks(1)).float(), bits=8), images(1, 4, 3, 3).float()
     both = (torch.autograd.functional.jacobian(model, x, vectorize=v) for v in (True, False))
     torch.testing.assert_close(*both, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_an_output_that_is_kept_holds_nothing_after_backward(best, bits):
+    model = abnkit.convert(nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU()), bits=bits)
+    x = images(3, 4, 11, 13).float()
+    with Census(x.numel()) as census:
+        out = model(x)
+        assert census.alive == 2  # the output, and the norm's input or its codes
+        out.sum().backward()
+        assert census.alive == 1
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("activation", ["relu", "identity", "silu"])
+def test_it_gives_the_bits_of_the_layer_that_it_stands_for(native, activation, bits):
+    layer = randomise(abnkit.ABN(4, activation=activation, scale="signed"))
+    norm = nn.BatchNorm2d(4)
+    norm.load_state_dict(layer.state_dict())
+    stock = {"relu": F.relu, "identity": lambda y: y, "silu": F.silu}[activation]
+    models = (
+        network(lambda self, x: stock(self.bn(x) + x.cos())),
+        network(lambda self, x: self.bn(x, x.cos())),
+    )
+    models[0].bn, models[1].bn, x = norm, layer, images().float()
+    results = [step(abnkit.convert(model, bits=bits), x) for model in models]
+    torch.testing.assert_close(*results, rtol=0, atol=0)

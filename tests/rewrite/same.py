@@ -72,8 +72,18 @@ def assert_same(stock, converted, x=None, run=None, backward=True):
 
 def fused(model):
     """What each norm's last call took in, by the norm's name."""
-    outcomes = {n: m._record.outcome for n, m in model.named_modules() if hasattr(m, "_record")}
-    return {name: o and "add " * o.adds + o.activation for name, o in outcomes.items()}
+    norms = dict(model.named_modules())
+    return {
+        site.name: _taken_in(site.pattern) if site.observed else None
+        for site in abnkit.summary(model).sites
+        if "_abnkit" in vars(norms[site.name]) and site.pattern.startswith("norm")
+        if site.reason != "excluded"
+    }
+
+
+def _taken_in(pattern):
+    parts = pattern.split(" + ")[1:]
+    return " ".join(parts + ["identity"] * (parts in ([], ["add"])))
 
 
 def held(model, x):

@@ -12,7 +12,7 @@ from torch import fx, nn
 from torch.optim import swa_utils
 
 import abnkit
-from abnkit.rewrite.fusion.norms import GuardedNorm
+from abnkit.rewrite import forwards
 from tests.rewrite.same import (
     STRATEGIES,
     Block,
@@ -44,7 +44,7 @@ def test_keeps_modules_parameters_keys_and_flags():
     assert dict(model.named_modules()) == modules and repr(model) == repr(stock)
     assert list(model.state_dict()) == list(tensors)
     assert all(t is tensors[key] for key, t in model.state_dict(keep_vars=True).items())
-    assert isinstance(model[0], Block) and isinstance(model[0].bn, nn.BatchNorm2d)
+    assert [*map(type, model.modules())] == [*map(type, stock.modules())]
     assert inspect.signature(model[0].forward) == inspect.signature(stock[0].forward)
     for x in (images(), images(2, 4, 9, 3)):
         assert_close(step(model, x), step(stock, x))
@@ -237,7 +237,7 @@ def test_subclasses_of_batch_norm(norm, expected):
     stock, converted = pair(nn.Sequential(conv(), norm(4), nn.ELU(), conv()))
     assert_same(stock, pickle.loads(pickle.dumps(converted)))
     converted(images())
-    assert isinstance(converted[1], norm) and fused(converted) == {"1": expected}
+    assert type(converted[1]) is norm and fused(converted) == {"1": expected}
     assert converted.bfloat16()(images().bfloat16()).dtype == torch.bfloat16
 
 
@@ -253,10 +253,10 @@ def test_decorated_forward_with_a_closure():
         return wrapper
 
     calls = []
-    for decorate, expected in ((logged, "add relu"), (torch.enable_grad(), "identity")):
+    for decorate in (logged, torch.enable_grad()):
         stock, converted = pair(network(decorate(Block.forward)))
         assert_same(stock, converted)
-        assert fused(converted)["bn2"] == expected
+        assert fused(converted)["bn2"] == "add relu"
     assert calls == [1] * 12
     assert_same(*pair(network(doubled(Block.forward))))
 
@@ -320,11 +320,14 @@ def test_residual_from_inference_mode():
     assert_same(*pair(network(_adds_its_argument)), run=lambda model, x: model(x, skip))
 
 
-def test_residual_that_the_caller_modifies_is_an_error():
-    out = pair(network(_adds_its_argument))[1](images(), skip := images())
-    skip.mul_(2)
-    with pytest.raises(RuntimeError, match="modified"):
-        out.sum().backward()
+@pytest.mark.parametrize("write", [lambda t: t.mul_(-2), lambda t: t.data.neg_()])
+def test_residual_that_the_caller_modifies(write):
+    def run(model, x):
+        out = model(x, skip := x.detach().cos())
+        write(skip)
+        return out
+
+    assert_same(*pair(network(_adds_its_argument)), run=run)
 
 
 def test_errors_point_at_the_users_line():
@@ -357,18 +360,18 @@ def test_only_modules(name):
 
 
 def test_failure_halfway_leaves_the_model_as_it_was(monkeypatch):
-    model, configure = blocks().half(), GuardedNorm._configure
+    model, configure = blocks().half(), forwards.add_norm_state
 
     def state():
         return [(type(m), set(vars(m)), [b.dtype for b in m.buffers()]) for m in model.modules()]
 
-    def fail_at_the_last(norm, **settings):
-        configure(norm, **settings)
+    def fail_at_the_last(norm, sync):
+        configure(norm, sync)
         if norm is model[1].bn2:
             raise MemoryError
 
     before = state()
-    monkeypatch.setattr(GuardedNorm, "_configure", fail_at_the_last)
+    monkeypatch.setattr(forwards, "add_norm_state", fail_at_the_last)
     with pytest.raises(MemoryError):
         abnkit.convert(model)
     assert state() == before
@@ -387,3 +390,29 @@ def test_class_that_refuses_subclasses():
     stock, converted = pair(model)
     assert_same(stock, converted)
     assert fused(converted)["inner.bn2"] == "add relu"
+
+
+def test_a_model_that_freezes_norms_by_their_exact_type():
+    class Freezing(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            for module in self.modules():
+                module.training &= type(module) is not nn.BatchNorm2d
+            return self
+
+    assert_same(*pair(Freezing(*_unit(), conv())))
+
+
+def test_an_empty_batch_is_counted_as_stock_counts_it():
+    models = pair(nn.Sequential(nn.BatchNorm2d(4, momentum=None), nn.ReLU()))
+    for model in models:
+        model(images(0, 4, 3, 3))
+    assert_same(*models)
+
+
+def test_sync_batch_norms_that_are_put_in_later_are_converted():
+    stock, converted = pair(blocks())
+    assert_same(stock, converted)
+    nn.SyncBatchNorm.convert_sync_batchnorm(converted)
+    assert_same(stock, converted)
+    assert fused(converted) == ALL_FUSED and all(s.sync for s in abnkit.summary(converted).sites)

@@ -37,8 +37,7 @@ def test_module_that_calls(hooked):
     layer = nn.Identity()
     layer.forward = lambda: private.module_that_calls()
     if hooked:
-        layer.register_forward_pre_hook(hook := lambda *_: None)
-        assert private.forward_hooks_of(layer) == [hook]
+        layer.register_forward_pre_hook(lambda *_: None)
     assert layer() is layer and layer.forward() is None
 
 
@@ -48,17 +47,11 @@ def test_replicas_are_made_by_the_instance():
     assert f"module.{private.REPLICATE}()" in inspect.getsource(nn.parallel.replicate)
 
 
-def test_memory():
+def test_suggested_format():
     x = torch.ones(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
-    assert private.share_memory(x, x.data[1]) and not private.share_memory(x, x.clone())
-    assert not private.share_memory(x, x.to_sparse())
     assert private.suggested_format(x[:, :, ::2]) == torch.channels_last
 
 
 def test_tables():
     norm = nn.BatchNorm1d(2)
-    assert isinstance(norm, private.BatchNorm) and issubclass(nn.SyncBatchNorm, private.BatchNorm)
     assert private.children_of(nn.Sequential(norm, norm)) == {"0": norm, "1": norm}
-    assert [private.has_member(norm, n) for n in ("bias", "running_var", "eps")] == [1, 1, 0]
-    private.buffers_of(norm)["running_var"] = replaced = torch.ones(2)
-    assert norm.running_var is replaced

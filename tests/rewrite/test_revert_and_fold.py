@@ -119,11 +119,12 @@ def test_revert_refuses_a_layer_with_its_own_forward():
     assert fused(model)
 
 
-def test_revert_refuses_a_class_changed_since():
-    model = abnkit.convert(blocks())
-    nn.utils.parametrize.register_parametrization(model[0].bn, "weight", nn.Tanh())
-    with pytest.raises(TypeError, match="became a ParametrizedBatchNorm2d after convert"):
-        abnkit.revert(model)
+def test_revert_takes_a_norm_that_was_parametrized_since():
+    models = pair(blocks())
+    for model in models:
+        nn.utils.parametrize.register_parametrization(model[0].bn, "weight", nn.Tanh())
+    assert_same(models[0], abnkit.revert(models[1]))
+    assert not fused(models[1])
 
 
 @pytest.mark.parametrize("convert_first", [False, True])
@@ -404,7 +405,7 @@ def test_fold_sees_other_ways_in(kind):
 class Managed(Pair):
     def forward(self, x):
         with torch.no_grad():
-            x = x.to(self.conv.weight.dtype).to(next(self.parameters()).device)
+            x = x.to(next(self.parameters()).device)
         for layer in self.layers:
             x = layer(x)
         return x
@@ -421,7 +422,7 @@ class Managed(Pair):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
-    def features(self, x):
+    def forward_features(self, x):
         return [self(x), self.bn(self.conv(x))]
 
 
@@ -429,4 +430,4 @@ def test_fold_is_not_stopped_by_methods_that_manage_the_model():
     model, x = scrambled(Managed()).eval(), images()
     folded = abnkit.fold(model)
     assert not norms_in(folded)
-    assert_close(folded.features(x), model.features(x))
+    assert_close(folded.forward_features(x), model.forward_features(x))

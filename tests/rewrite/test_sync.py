@@ -77,7 +77,6 @@ def model_with(forward, base=nn.BatchNorm2d):
     return nn.Sequential(conv(), type("Custom", (base,), {"forward": forward})(4), nn.ReLU())
 
 
-@pytest.mark.filterwarnings("ignore:This converted model is saving little")
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize(
     "forward",

@@ -1,7 +1,6 @@
 """A budget beside DDP, both kinds of FSDP, and synchronised norms."""
 
 import copy
-import warnings
 
 import pytest
 import torch.distributed as dist
@@ -46,10 +45,8 @@ def sharded(version, options):
     model = nn.Sequential(Block(), Block(), Wide(), Wide(), Wide(), Block())
     models = [shard(m, version, (Block, Wide), **options) for m in twins(model)]
     x = images(2, 8, 4, 12, 72)[dist.get_rank()]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This converted model is saving little")
-        for _ in range(2):
-            assert_close(*(gradients(model, x) for model in models))
+    for _ in range(2):
+        assert_close(*(gradients(model, x) for model in models))
     return {part.ops for part in abnkit.summary(models[1]).plan.modules}
 
 

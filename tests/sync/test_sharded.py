@@ -49,13 +49,8 @@ def two_steps(version, units, strategy, options):
     stock, x = scrambled(blocks(3)), images(2, 4, 4, 8, 8)[dist.get_rank()]
     models = [abnkit.convert(copy.deepcopy(stock), strategy), stock]
     models = [shard(model, version, UNITS[units], **options) for model in models]
-    with (
-        pytest.warns(UserWarning, match="saving little")
-        if units == "layers"
-        else torch.enable_grad()
-    ):
-        for _ in range(2):
-            assert_close(*(gradients(model, x) for model in models))
+    for _ in range(2):
+        assert_close(*(gradients(model, x) for model in models))
     return [held(model, x) for model in models]
 
 
@@ -74,7 +69,7 @@ def two_steps(version, units, strategy, options):
 )
 def test_gradients_are_stocks(two, version, options, units, strategy):
     for ours, theirs in two.run(two_steps, version, units, strategy, options):
-        assert units == "layers" or ours < 0.7 * theirs
+        assert ours < 0.7 * theirs
 
 
 def in_16_bits(version, kind):

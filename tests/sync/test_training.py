@@ -158,7 +158,7 @@ def refusals(kind):
     ):
         with pytest.raises(RuntimeError, match=f"{name}.* cannot share statistics"):
             attempt()
-    with pytest.raises(RuntimeError, match="_run_in_company"):
+    with pytest.raises(RuntimeError, match="_run_with_peers"):
         torch.export.export(layer, (x,), strict=True)
     assert layer.num_batches_tracked == 0
 

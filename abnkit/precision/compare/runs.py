@@ -1,7 +1,6 @@
 """Runs one step in float32 or in a narrower format, always with the same random draws."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -72,8 +71,6 @@ class Runner:
             if probes is not None:
                 probes.loss_scale = loss_scale
                 stack.enter_context(probes.watching(model))
-                stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", "This converted model is saving little memory")
             if half and self._draws:
                 stack.enter_context(Float32Draws())
             elif half is None and dtype != torch.float32:

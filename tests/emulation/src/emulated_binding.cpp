@@ -13,8 +13,8 @@ using namespace abnkit;
 struct Device {
   // There is one machine, so calls from several threads take turns.
   struct Guard {
-    static inline std::mutex mutex;
-    std::lock_guard<std::mutex> lock{mutex};
+    static inline std::recursive_mutex mutex;
+    std::lock_guard<std::recursive_mutex> lock{mutex};
     explicit Guard(c10::Device) { forget_buffers(); }
   };
 
@@ -57,6 +57,11 @@ struct Checked : cuda::Backend<Device> {
     Backend::moments(x, shape, out);
   }
 
+  static void statistics(const Forward& problem, const at::Tensor& x) {
+    announce(problem);
+    Backend::statistics(problem, x);
+  }
+
   static at::Tensor forward(const Forward& problem, const at::Tensor& x,
                             std::optional<int64_t> capacity) {
     announce(problem);
@@ -89,7 +94,7 @@ struct Checked : cuda::Backend<Device> {
     const int64_t channels = p.layer.shape.channels, bytes = full_size(p.layer);
     for (const void* input : {p.x, p.residual}) allow(input, bytes, false);
     allow(p.out, bytes, true);
-    if (p.out != p.x && p.out != p.residual) output(p.out, bytes);
+    if (p.out && p.out != p.x && p.out != p.residual) output(p.out, bytes);
     announce(p.packed, p.layer.shape.numel(), p.x != nullptr);
     for (const ChannelArray& array : {p.weight, p.bias}) {
       allow(array.data, bytes_of(array, channels), false);
@@ -135,6 +140,7 @@ struct CheckedGroups : cuda::GroupBackend<Device> {
   static void forward(const GroupForward& p, const at::Tensor& x) {
     const size_t bytes = announce(p.groups, !p.rebuilds);
     for (const void* input : {p.x, p.residual}) allow(input, bytes, false);
+    allow(p.out, bytes, true);
     for (const ChannelArray& array : {p.weight, p.bias, p.slope}) {
       allow(array.data, Checked::bytes_of(array, p.groups.channels), false);
     }

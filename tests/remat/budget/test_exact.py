@@ -28,6 +28,7 @@ from tests.remat.budget.models import (
 )
 from tests.rewrite.same import STRATEGIES, Block, assert_close, conv
 
+GUARDS_PARAMETERS = torch.__version__ >= "2.13"  # see kernels/engine/barrier.h
 pytestmark = pytest.mark.filterwarnings("ignore:abnkit cannot meet")
 
 
@@ -318,14 +319,21 @@ def test_buffers_and_inputs_that_change_before_backward():
 
 
 @pytest.mark.parametrize("change", [torch.Tensor.neg_, lambda weight: weight.mul_(1.001)])
-def test_a_large_weight_that_changes_unseen_before_backward_is_an_error(change):
+def test_a_large_weight_that_changes_before_backward(change):
     layers = (m for _ in range(6) for m in (nn.Linear(128, 128), nn.GELU()))
-    _, planned = twins(nn.Sequential(*layers))
-    loss = loss_of(planned(batch(1024, 128)))
-    for layer in planned[::2]:
-        change(layer.weight.data)
-    with pytest.raises(RuntimeError, match=r"has been modified.*Step the optimizer after backward"):
+    models, x, losses = twins(nn.Sequential(*layers)), batch(1024, 128), []
+    for model in models:
+        losses.append(loss_of(model(x)))
+        for layer in model[::2]:
+            change(layer.weight.data if GUARDS_PARAMETERS else layer.weight.detach())
+    if not GUARDS_PARAMETERS:
+        with pytest.raises(RuntimeError, match=r"modified by an inplace operation"):
+            losses[1].backward()
+        return
+    for loss in losses:
         loss.backward()
+    assert_close(*([weight.grad for weight in model.parameters()] for model in models))
+    assert replays(models[1])
 
 
 class Forces(nn.Module):

@@ -1,0 +1,156 @@
+"""Gives one module another `forward`, and leaves its class alone.
+
+A bound method would not do. It would keep its module in a cycle, and so on the GPU after `del`,
+and it would stay bound to the original in a replica or a shallow copy.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from abnkit._pickles import stable
+from abnkit.rewrite._private import REPLICATE, module_that_calls
+
+_REDUCE = "__reduce_ex__"
+
+
+class BoundForward:
+    """Stands in a module's `forward`, and calls `enter`, which a subclass defines."""
+
+    __slots__ = ("__weakref__", "_class", "_module", "_state", "memory")
+    base: ClassVar[type["BoundForward"]]  # of a variant, the class that pickles name
+    _variants: ClassVar["weakref.WeakKeyDictionary[type, type]"]
+
+    def __init_subclass__(cls) -> None:
+        cls._variants = weakref.WeakKeyDictionary()
+
+    def __init__(self, module: nn.Module) -> None:
+        self._class, self._state = type(module), vars(module)
+        state = self._state
+        self._module = weakref.ref(module, lambda _: _remove_from(state))
+        self.memory: dict[str, Any] = {}  # replicas share it, and copies start afresh
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "BoundForward":
+        """`torch.compile` limits its graphs by code object, so classes do not share one."""
+        if type(module) not in cls._variants:
+            call = FunctionType(cls.__call__.__code__.replace(), globals())
+            body = {"__call__": call, "__slots__": (), "base": cls}
+            body["__module__"] = getattr(type(module).forward, "__module__", None)
+            cls._variants[type(module)] = type(cls.__name__, (cls,), body)
+        return cls._variants[type(module)](module)  # type: ignore[no-any-return]
+
+    @classmethod
+    def install(cls, module: nn.Module) -> "BoundForward":
+        forward = getattr(cls, "base", cls).of(module)
+        own = {"forward": forward, REPLICATE: forward.replicate, _REDUCE: forward.reduce_module}
+        vars(module).update(own | forward.methods_for(module))
+        return forward
+
+    def methods_for(self, module: nn.Module) -> dict[str, Any]:
+        """Returns methods of this object that stand in for more of the module's, by their names."""
+        return {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return type(self).enter_compiled(self._module(), args, kwargs)
+        caller, module = module_that_calls(), self._module()
+        if caller is not module or module is None:
+            module = self.owner(caller)
+        if vars(module) is not self._state and vars(module).get("forward") is self:
+            return self.install(module).enter(module, args, kwargs)  # it took another's attributes
+        return self.enter(module, args, kwargs)
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @staticmethod
+    def enter_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return type(module).forward(module, *args, **kwargs)
+
+    def owner(self, caller: object = None) -> nn.Module:
+        """`caller` if it has taken all of the module's attributes, and not only this one."""
+        module = self._module()
+        if caller is not module and isinstance(caller, nn.Module) and installed_on(caller) is self:
+            return caller
+        if module is None:  # only its forward was kept
+            module = object.__new__(self._class)
+            object.__setattr__(module, "__dict__", self._state)
+        return module
+
+    def replicate(self) -> nn.Module:
+        module = self.owner(module_that_calls())
+        replica: nn.Module = getattr(type(module), REPLICATE)(module)
+        if vars(replica).get("forward") is self:
+            self.install(replica).memory = self.memory
+        return replica
+
+    def reduce_module(self, protocol: int) -> Any:
+        """For copies and pickles, which get a forward of their own before their state."""
+        module = self.owner(module_that_calls())
+        if vars(module).get("forward") is not self:  # wrapped since, and bound as the wrapper is
+            return type(module).__reduce_ex__(module, protocol)
+        bare: Any = object.__new__(type(module))
+        vars(bare).update(vars(module))
+        _remove_from(vars(bare))
+        make, arguments, *rest = bare.__reduce_ex__(max(protocol, 2))
+        return stable((made_again, (self.base, make, arguments), *rest))
+
+    def __reduce__(self) -> Any:
+        """It installs itself, since a class's own way to copy may drop attributes."""
+        settings = self._state.get("_abnkit") if self._state.get("forward") is self else None
+        return stable((bound_again, (self.base, self.owner(), settings)))
+
+    @property
+    def __wrapped__(self) -> Any:
+        return MethodType(type(module := self.owner()).forward, module)
+
+    @property
+    def __func__(self) -> Any:
+        """Some tools wrap a method's function, and bind that again."""
+
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self.enter(module, args, kwargs)
+
+        return functools.wraps(self._class.forward)(forward)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (*BoundForward.__slots__, "__deepcopy__", "__dict__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+def installed_on(module: nn.Module) -> BoundForward | None:
+    """Also when another tool has wrapped it since."""
+    return getattr(vars(module).get(REPLICATE), "__self__", None)
+
+
+def uninstall(module: nn.Module) -> None:
+    _remove_from(vars(module))
+
+
+def _remove_from(state: dict[str, Any]) -> None:
+    forward = getattr(state.pop(REPLICATE, None), "__self__", None)
+    if forward is not None:
+        for name, value in list(state.items()):
+            if value is forward or (type(value) is MethodType and value.__self__ is forward):
+                del state[name]
+
+
+def bound_again(kind: type[BoundForward], module: nn.Module, settings: object) -> BoundForward:
+    if settings is None:
+        return kind.of(module)
+    vars(module)["_abnkit"] = settings
+    return kind.install(module)
+
+
+def made_again(
+    kind: type[BoundForward], make: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Any:
+    kind.install(module := make(*arguments))
+    return module

@@ -1,1 +1,0 @@
-"""Runs a converted model's code, and fuses each norm with what follows it."""
