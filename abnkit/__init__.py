@@ -15,7 +15,7 @@ from abnkit.nn import (
 )
 from abnkit.ops.backends import backend
 from abnkit.ops.backends import prepare_backends as _prepare_backends
-from abnkit.remat.scope import recompute
+from abnkit.remat.recomputing import recompute
 from abnkit.sync import active_group, set_active_group
 
 __version__ = "0.1.0"

@@ -11,7 +11,7 @@ from abnkit.memory.frontier import Frontier, FrontierPoint
 from abnkit.memory.profiling import check_step
 from abnkit.memory.step import Precision, Step, mean_of_outputs
 from abnkit.remat.graph import Graph
-from abnkit.remat.planner import record
+from abnkit.remat.passes import stock_peak_of
 from abnkit.remat.search import frontier
 from abnkit.rewrite.budgeting import budget_holder
 from abnkit.rewrite.converting import with_budget
@@ -53,8 +53,8 @@ def _graph_of(step: Step) -> Graph:
     loss_peaks = []
 
     def recorded_loss(output: Any) -> Tensor:
-        value, tape = record(step.model, step.device, lambda: step.loss(output))
-        loss_peaks.append(Graph.of_trace(tape.trace).stock_peak)
+        value, peak = stock_peak_of(lambda: step.loss(output), step.device)
+        loss_peaks.append(peak)
         return cast(Tensor, value)
 
     with step.rehearsal() as step, with_budget(step.model, "min") as planner:

@@ -18,9 +18,14 @@ def pass_higher_order_ops(key_name: str) -> None:
         op.fallthrough(key)
 
 
-def is_sharded(model: nn.Module) -> bool:
-    """Whether either kind of FSDP may free some of its parameters."""
-    return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
+def is_sharded(model: nn.Module | None) -> bool:
+    """Whether FSDP may free some parameters of the model, or else of any that `fully_shard` has."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    from torch.distributed._composable_state import _module_state_mapping
+
+    modules = list(_module_state_mapping) if model is None else model.modules()
+    return any("_is_fsdp_managed_module" in vars(module) for module in modules)
 
 
 def runs_while_tracing(function: Function) -> Function:

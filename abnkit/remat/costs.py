@@ -1,6 +1,7 @@
-"""A model of an op's time and workspace, on the device in hand.
+"""Estimates an op's time and workspace on a device.
 
 A plan needs only the ratios of times. Measured ones would make plans differ between runs and ranks.
+The workspaces serve until a step has been measured, and on the meta device.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit.ops.activations import ACTIVATIONS
+from abnkit.remat.cross_entropy import SLICES
 from abnkit.remat.graph import Estimate
 
 
@@ -42,20 +44,22 @@ def speeds_of(device: torch.device, threads: int) -> Speeds:
 _BACKWARD_TEMPORARIES = {"div": 2, "pow": 2, "rsqrt": 2, "sqrt": 1, "erf": 2, "neg": 0}
 _PASSING = {"add", "add_", "cat", "stack", "clone"}
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_addmm_activation": 1}
+_RANDOM = {"bernoulli_", "normal_", "uniform_", "exponential_"}
 _COPYING = {"native_layer_norm", "_softmax", "_safe_softmax", "_log_softmax"}
 
 
 class OpPricer(ExitStack):
     """Prices the ops of one forward pass that no earlier plan has seen. The engine calls it."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module | None) -> None:
         super().__init__()
         self._model = model
-        self._names: dict[int, str] = {}
+        self._names: dict[int, str] | None = None
 
     def track_modules(self) -> None:
-        if not self._names:
-            self._names = {id(module): name for name, module in self._model.named_modules()}
+        if self._names is None:
+            modules = () if self._model is None else self._model.named_modules()
+            self._names = {id(module): name for name, module in modules}
             self.enter_context(tracking_modules())
 
     def estimate(
@@ -80,7 +84,7 @@ class OpPricer(ExitStack):
         """
         found = estimate(name, args, inputs, sorted(outputs, key=lambda out: -out.nbytes))
         found = found._replace(
-            workspace=found.workspace + others,
+            others=others,
             backward_workspace=found.backward_workspace + weights,
             module=self._running_module() if like is None else like.module,
         )
@@ -95,8 +99,13 @@ class OpPricer(ExitStack):
 
     def _running_module(self) -> str:
         self.track_modules()
-        running = map(id, running_modules())
-        return next((self._names[key] for key in running if key in self._names), "")
+        running, names = running_modules(), self._names
+        assert names is not None
+        if self._model is None and running and id(root := running[-1]) not in names:
+            names.update(
+                {id(m): name for name, m in root.named_modules(prefix=type(root).__name__)}
+            )
+        return next((names[id(module)] for module in running if id(module) in names), "")
 
 
 def estimate(
@@ -106,6 +115,13 @@ def estimate(
     out = outputs[0]
     speeds = speeds_of(out.device, torch.get_num_threads())
     traffic = sum(tensor.nbytes for tensor in (*inputs, *outputs))
+    if name == "class_losses":  # its gradient replaces the logits, where stock makes two more
+        logits = inputs[0].nbytes
+        temporaries = 3 * logits // SLICES
+        stock = 2 * logits - temporaries
+        return Estimate(
+            traffic / speeds.bytes, temporaries, temporaries, True, stock_workspace=stock
+        )
     flops, forward, backward = 0, 0, _BACKWARD_TEMPORARIES.get(name, 0) * out.nbytes
     if name == "convolution":
         x, weight, padding, transposed, groups = args[0], args[1], args[4], args[6], args[8]
@@ -124,6 +140,8 @@ def estimate(
         backward = out.nbytes * any(t.requires_grad and t.shape != out.shape for t in inputs)
     elif "pool" in name:
         traffic *= 3
+    elif name in _RANDOM and out.is_cpu:
+        traffic *= 4
     seconds = max(traffic / speeds.bytes, flops / speeds.flops.get(out.element_size(), 1e12))
     return Estimate(speeds.call + seconds, forward, backward, name in _PASSING)
 

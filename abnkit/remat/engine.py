@@ -42,13 +42,21 @@ def load() -> bool:
     return library is not None
 
 
+def require() -> None:
+    if not load():
+        raise RuntimeError(
+            f"A memory budget needs abnkit's C++ engine, which cannot be built: {failure}. "
+            "Install a C++20 compiler and Python's headers, or use no budget."
+        )
+
+
 def load_or_warn() -> bool:
     global _has_warned
     if not load() and not _has_warned:
         _has_warned = True
         warnings.warn(
             "abnkit.convert and abnkit.recompute save no memory here, because their C++ engine "
-            f"cannot be had: {failure}. Results are right.",
+            f"cannot be built: {failure}. Results are right.",
             stacklevel=1,
         )
     return library is not None

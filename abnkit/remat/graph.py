@@ -5,12 +5,12 @@ number: backward runs the steps in descending order.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-# The loss is not recorded. Cross-entropy and squared error hold about this many outputs more.
+# Until it has been measured, a loss that is not recorded is taken to hold this many outputs more.
 LOSS_OUTPUTS = 3
 APPROXIMATION = "unpack"  # the op of a value that only backward ever makes
 
@@ -29,15 +29,25 @@ class Origin(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What a value's op costs, besides its result."""
+    """What a value's op is expected to cost, besides its result."""
 
     seconds: float = 0.0
     workspace: int = 0
     backward_workspace: int = 0  # with the gradients of its weights
     passes_gradient: bool = False  # its inputs get its own gradient, or views of it
+    others: int = 0  # bytes of the op's other results, which a replay makes too
     stock_saves: tuple[int, ...] | None = None  # of a fused op: what its stock ops would save
-    stock_extra: int = 0  # and the bytes of what they would save that it never makes
+    stock_extra: int = 0  # the bytes of what they would save that it never makes
+    stock_workspace: int = 0  # and the bytes that their backward would add to its own
     module: str = ""
+
+
+class Corrections(NamedTuple):
+    """What the allocator has shown that the estimates miss. See corrections.py."""
+
+    workspaces: Sequence[int] = ()  # by value, in place of the estimates
+    forward: Mapping[int, int] = {}  # by value, the bytes to add while forward makes it
+    backward: Mapping[int, tuple[int, int]] = {}  # by step, those held and those its node adds
 
 
 class Phase(NamedTuple):
@@ -57,6 +67,7 @@ class Schedule(NamedTuple):
 class Snapshot(NamedTuple):
     total: int
     step: int
+    value: int  # that is being made, or -1 while the step's node runs
     gradients: int
     workspace: int
     held: set[int]  # changes with the next moment
@@ -72,21 +83,30 @@ class Graph:
     outputs: frozenset[int]  # those of them that the model returns
     untracked: int  # bytes that other code holds, and that are no value
     loss: int = 0  # bytes that the loss adds at its peak, where that is known
+    corrections: Corrections = Corrections()
 
     @classmethod
     def of_trace(cls, trace: Any) -> "Graph":
         """Reads what the engine has recorded."""
         origins, estimates, saved, *sets, untracked = trace.fields()
-        overwritten, escaped, outputs = map(frozenset[int], sets)
+        overwritten, escaped, outputs, fixed = map(frozenset[int], sets)
         entries = [Origin(*fields) for fields in origins]
         for index, entry in enumerate(entries):
             if index in escaped:
                 entries[index] = entry._replace(sources=None)
+            elif index in fixed:
+                entries[index] = entry._replace(sources=None, copied=0)
             elif entry.sources and not escaped.isdisjoint(entry.sources):
                 sources = tuple(source for source in entry.sources if source not in escaped)
                 entries[index] = entry._replace(sources=sources)
         needs = tuple(need for need in saved if need[1] not in escaped)
-        return cls(entries, estimates, needs, overwritten, escaped, outputs, untracked)
+        return cls(entries, estimates, needs, overwritten - fixed, escaped, outputs, untracked)
+
+    def corrected(self, corrections: Corrections) -> "Graph":
+        graph = replace(self, corrections=corrections)
+        cached = {"sizes", "claims", "readers", "needs", "estimated_overheads", "_stock"}
+        vars(graph).update({name: vars(self)[name] for name in cached & vars(self).keys()})
+        return graph
 
     def has_shape_of(self, other: "Graph") -> bool:
         """Whether a schedule of one is a schedule of the other."""
@@ -99,6 +119,23 @@ class Graph:
     @cached_property
     def sizes(self) -> list[int]:
         return [entry.size for entry in self.entries]
+
+    @cached_property
+    def workspaces(self) -> list[int]:
+        """The bytes that making each value takes besides the value itself."""
+        found = self.corrections.workspaces or [e.workspace for e in self.estimates]
+        return [size + e.others for size, e in zip(found, self.estimates, strict=True)]
+
+    @cached_property
+    def claims(self) -> list[int]:
+        """For each value, one if backward reads it, and one for each reader that it may replay."""
+        claims = [0] * len(self.entries)
+        for _, value in self.saved:
+            claims[value] = 1
+        for value in reversed(range(len(claims))):
+            for source in (self.entries[value].sources or ()) if claims[value] else ():
+                claims[source] += 1
+        return claims
 
     @cached_property
     def readers(self) -> list[list[int]]:
@@ -123,6 +160,14 @@ class Graph:
         That is the step, the bytes that are always held, the gradients that wait for it, and the
         bytes that it adds while it runs. The first is the loss.
         """
+        rows, corrections = [], self.corrections.backward
+        for step, held, gradients, adds in self.estimated_overheads:
+            more_held, more_added = corrections.get(step, (0, 0))
+            rows.append((step, held + more_held, gradients, max(0, adds + more_added)))
+        return rows
+
+    @cached_property
+    def estimated_overheads(self) -> list[tuple[int, int, int, int]]:
         entries, sizes = self.entries, self.sizes
         made, fed = defaultdict(list), defaultdict[int, set[int]](set)
         for value, entry in enumerate(entries):
@@ -146,15 +191,28 @@ class Graph:
         return rows
 
     @cached_property
+    def floor(self) -> int:
+        """No schedule goes below what one step needs at once."""
+        return max(
+            always + gradients + adds + sum(self.sizes[v] for v in self.needs.get(step, ()))
+            for step, always, gradients, adds in self.overheads
+        )
+
+    @cached_property
     def stock_peak(self) -> int:
-        """Of the unconverted model."""
+        """The peak of the unconverted model."""
+        stock = self._stock.corrected(self.corrections)
+        return stock.peak(Schedule(frozenset(value for _, value in stock.saved), frozenset(), ()))
+
+    @cached_property
+    def _stock(self) -> "Graph":
         fused = {
             entry.step: estimate.stock_saves
             for entry, estimate in zip(self.entries, self.estimates, strict=True)
             if estimate.stock_saves is not None
         }
         entries = [
-            entry._replace(copied=estimate.stock_extra)
+            entry._replace(sources=None, copied=estimate.stock_extra)
             for entry, estimate in zip(self.entries, self.estimates, strict=True)
         ]
         # An approximation made from 8 bits reads the exact value that it stands for.
@@ -165,9 +223,13 @@ class Graph:
         ]
         saved += [(step, value) for step, values in fused.items() for value in values]
         saved = [(step, value) for step, value in saved if value not in self.escaped]
-        stock = replace(self, entries=entries, saved=tuple(saved))
-        everything = Schedule(frozenset(value for _, value in saved), frozenset(), ())
-        return stock.peak(everything)
+        estimates = [
+            e._replace(backward_workspace=e.backward_workspace + e.stock_workspace)
+            if e.stock_workspace
+            else e
+            for e in self.estimates
+        ]
+        return replace(self, entries=entries, estimates=estimates, saved=tuple(saved))
 
     def peak(self, schedule: Schedule) -> int:
         return max(moment.total for moment in self.moments(schedule))
@@ -177,23 +239,25 @@ class Graph:
         return sum(self.estimates[v].seconds for phase in phases for v, _ in phase.replays)
 
     def moments(self, schedule: Schedule) -> Iterator[Snapshot]:
-        yield from self._forward_moments(schedule.kept)
+        yield from self.forward_moments(schedule.kept)
+        yield from self.backward_moments(schedule)
+
+    def backward_moments(self, schedule: Schedule) -> Iterator[Snapshot]:
         sizes, phases = self.sizes, {phase.step: phase for phase in schedule.phases}
         freed = self._freed_by_step(schedule)
         held, total = set(schedule.kept), sum(sizes[v] for v in schedule.kept)
         for step, always, gradients, adds in self.overheads:
             _, replays, drops = phases.get(step, (step, (), ()))
             for value, spent in replays:
-                work, over = self.estimates[value].workspace, self.entries[value].overwrites
+                work, over = self.workspaces[value], self.entries[value].overwrites
                 held.add(value)
                 total += sizes[value]
                 reused = sizes[over] if over in spent else 0
-                yield Snapshot(
-                    always + total + gradients + work - reused, step, gradients, work, held
-                )
+                level = always + total + gradients + work - reused
+                yield Snapshot(level, step, value, gradients, work, held)
                 held.difference_update(spent)
                 total -= sum(sizes[v] for v in spent)
-            yield Snapshot(always + total + gradients + adds, step, gradients, adds, held)
+            yield Snapshot(always + total + gradients + adds, step, -1, gradients, adds, held)
             for value in (*drops, *freed.get(step, ())):
                 held.remove(value)
                 total -= sizes[value]
@@ -209,17 +273,20 @@ class Graph:
             freed[last[value]].append(value)
         return freed
 
-    def _forward_moments(self, kept: frozenset[int]) -> Iterator[Snapshot]:
+    def forward_moments(self, kept: frozenset[int]) -> Iterator[Snapshot]:
         last_read = {v: index for index, entry in enumerate(self.entries) for v in entry.reads}
-        stays, held, total = kept | self.escaped, set(), 0
+        # Until there is a plan, the tape holds each source that cannot be made again.
+        sources = {v for v, e in enumerate(self.entries) if e.sources is None and self.claims[v]}
+        stays, held, total = kept | self.escaped | sources, set(), 0
+        corrections = self.corrections.forward
         for value, entry in enumerate(self.entries):
             if entry.op == APPROXIMATION:
                 continue
             held.add(value)
             total += entry.size + entry.copied
-            work = self.estimates[value].workspace
+            work = self.workspaces[value] + corrections.get(value, 0)
             reused = entry.size if entry.overwrites >= 0 else 0
-            yield Snapshot(total + work - reused, entry.step, 0, work, held)
+            yield Snapshot(total + work - reused, entry.step, value, 0, work, held)
             for read in (*entry.reads, value):
                 if last_read.get(read, read) <= value and read in held and read not in stays:
                     held.remove(read)

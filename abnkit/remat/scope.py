@@ -1,28 +1,12 @@
-"""`recompute`, which is the engine as a context manager."""
+"""Begins and ends a tape that has no budget, or joins the tape that is running."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
-
 from abnkit import _torch_private as private
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat import engine
-
-
-def recompute(bits: int | None = None) -> AbstractContextManager[None]:
-    """Inside it, whatever would save an `ABN`'s output for backward has it rebuilt there instead.
-
-    Only forward needs to run inside. It holds for this thread and for `abnkit.DataParallel`'s
-    replicas. In compiled code, and in a checkpointed segment, it changes nothing.
-
-    Args:
-        bits: with 8, the layers also keep their inputs as 8-bit integers. Forward stays exact,
-            and gradients become approximate.
-    """
-    check_bits(bits)
-    return nullcontext() if torch.compiler.is_compiling() else Taped(bits)
 
 
 def check_bits(bits: object) -> None:
@@ -33,10 +17,10 @@ def check_bits(bits: object) -> None:
 
 
 class Taped(AbstractContextManager[None]):
-    """Joins the tape that is running, or else begins one and passes it to `prepare`."""
+    """Joins the tape that is running, or else begins one."""
 
-    def __init__(self, bits: int | None, prepare: Callable[[Any], None] | None = None) -> None:
-        self._bits, self._prepare = bits or 0, prepare
+    def __init__(self, bits: int | None) -> None:
+        self._bits = bits or 0
         self._entered: list[tuple[Any, int | None]] = []  # with the bits of a tape that it joined
 
     def __enter__(self) -> None:
@@ -45,8 +29,6 @@ class Taped(AbstractContextManager[None]):
             outer_bits, tape.bits = tape.bits, self._bits
         elif not (plain_ops_needed() or is_checkpointed()) and engine.load_or_warn():
             tape = new_tape(self._bits)
-            if self._prepare is not None:
-                self._prepare(tape)
             tape.begin()
         self._entered.append((tape, outer_bits))
 
@@ -55,7 +37,8 @@ class Taped(AbstractContextManager[None]):
         if outer_bits is not None:
             tape.bits = outer_bits
         elif tape is not None:
-            tape.end([])
+            tape.leave()
+            tape.seal([])
 
 
 def new_tape(bits: int | None) -> Any:

@@ -21,12 +21,17 @@ class Solution(NamedTuple):
     limit: float  # that the simulation was given
 
 
-def quickest(graph: Graph, limit: float, known: Solution | None = None) -> Solution:
-    """Or the least, if none fits. `known` is of a similar graph, and shortens the search."""
-    tried = _solutions(graph, math.inf, WEIGHTINGS[:1])
+def quickest(
+    graph: Graph, limit: float, known: Solution | None = None, present: Solution | None = None
+) -> Solution:
+    """Returns the quickest schedule within the limit, or the one with the least peak if none fits.
+
+    `known` is of a similar graph, and shortens the search. The result is no worse than `present`.
+    """
+    tried = _solutions(graph, math.inf, WEIGHTINGS[:1]) + ([present] if present else [])
     if tried[0].peak <= limit:
         return tried[0]
-    if limit >= (floor := _floor(graph)):
+    if limit >= (floor := graph.floor):
         for weightings in (() if known is None else (known.weighting,), WEIGHTINGS):
             tried += _solutions(graph, limit, weightings)
             if any(solution.peak <= limit for solution in tried):
@@ -78,11 +83,3 @@ def _descent(graph: Graph, low: float, high: float, known: Solution | None) -> l
     if tried and known is None:
         tried += _solutions(graph, high, WEIGHTINGS[3:])
     return tried
-
-
-def _floor(graph: Graph) -> int:
-    """No schedule goes below what one step needs at once."""
-    return max(
-        always + gradients + adds + sum(graph.sizes[v] for v in graph.needs.get(step, ()))
-        for step, always, gradients, adds in graph.overheads
-    )

@@ -51,11 +51,7 @@ class _Simulation:
         self.wanted: list[list[int]] = [[] for _ in entries]  # the steps to come; the next is last
         for step, value in graph.saved:
             self.wanted[value].append(step)
-        # One for being wanted, and one for each reader that has a claim on it.
-        self.claims = [int(bool(steps)) for steps in self.wanted]
-        for value in reversed(range(len(entries))):
-            for source in self.sources[value] if self.claims[value] else ():
-                self.claims[source] += 1
+        self.claims = list(graph.claims)
         self.live = {
             value: _Stay(value, is_kept=True)
             for value, entry in enumerate(entries)
@@ -107,7 +103,7 @@ class _Simulation:
             over = self.graph.entries[value].overwrites
             reuses = over >= 0 and self.claims[over] == 1 and self.is_evictable[over]
             size = 0 if reuses else self.sizes[value]
-            self.make_room(overhead + size + self.graph.estimates[value].workspace)
+            self.make_room(overhead + size + self.graph.workspaces[value])
             for source in sources:
                 self.used(source)
             if reuses:

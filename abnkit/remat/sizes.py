@@ -1,9 +1,10 @@
-"""Reads memory sizes as people write them."""
+"""Reads and writes memory sizes as people do."""
 
 import math
 import re
 
 SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", re.ASCII)
+_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def parse_size(size: int | float | str) -> int:
@@ -19,3 +20,10 @@ def parse_size(size: int | float | str) -> int:
     if not 1 <= count < math.inf:
         raise ValueError(f"expected a memory size such as '16GiB' or '500 MB', got {size!r}")
     return int(count)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in _UNITS:
+        if abs(count) >= size:
+            return f"{count / size:.4g} {unit}"
+    return f"{count:.0f} B"

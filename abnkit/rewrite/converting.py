@@ -11,11 +11,12 @@ from torch import fx, nn
 
 from abnkit._torch_private import buffers_of
 from abnkit.nn import ABN
+from abnkit.remat import engine
 from abnkit.remat.budgets import Budget, parse_budget
 from abnkit.remat.planner import Planner
 from abnkit.remat.scope import check_bits
 from abnkit.rewrite.bindings import installed_on, uninstall
-from abnkit.rewrite.budgeting import PLANNER, budget_holder, require_engine
+from abnkit.rewrite.budgeting import OWNERS_PLANNER, PLANNER, budget_holder
 from abnkit.rewrite.converted_norms import is_batch_norm, is_layer, is_norm
 from abnkit.rewrite.excluding import Exclude, excluded_modules
 from abnkit.rewrite.forwards import (
@@ -155,13 +156,30 @@ def _check_budget_applies(holder: nn.Module, excluded: dict[nn.Module, str]) -> 
     for module, name in excluded.items():
         if (why := why_forward_stays(module)) is not None:
             raise ValueError(f"abnkit.convert cannot exclude {name} from a budget, as {why}")
-    require_engine()
+    engine.require()
 
 
 def _give_budget(holder: nn.Module, budget: Budget, settings: Settings) -> None:
     if settings_of(holder) is None:
         convert_module(holder, settings)
-    vars(holder)[PLANNER] = Planner(budget)
+    vars(holder)[PLANNER] = planner = Planner(budget)
+    parts = filter(_can_take_forward, _python_modules(holder)[1:])
+    if (part := max(parts, key=_count_trained, default=None)) is not None:
+        if settings_of(part) is None:
+            convert_module(part, settings)
+        vars(part)[OWNERS_PLANNER] = planner
+
+
+def _can_take_forward(module: nn.Module) -> bool:
+    if is_norm(module) or isinstance(module, nn.DataParallel | nn.modules.lazy.LazyModuleMixin):
+        return False
+    has_forward = inspect.unwrap(type(module).forward) is not nn.Module.forward
+    return has_forward and why_forward_stays(module) is None
+
+
+def _count_trained(module: nn.Module) -> int:
+    trained = (p for p in module.parameters() if p.requires_grad)
+    return sum(p.numel() for p in trained if not nn.parameter.is_lazy(p))
 
 
 def _saves(module: nn.Module) -> bool:
@@ -181,7 +199,8 @@ def _nothing_to_save(model: nn.Module) -> str:
 
 
 def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
-    vars(module).pop(PLANNER, None)
+    for name in (PLANNER, OWNERS_PLANNER):
+        vars(module).pop(name, None)
     if sync and isinstance(module, ABN) and module._identity is None:
         module._synchronise(None)
     if why_forward_stays(module) is not None:

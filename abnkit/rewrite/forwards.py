@@ -20,7 +20,7 @@ from abnkit.remat.compiled import rebuildable
 from abnkit.remat.scope import Taped
 from abnkit.rewrite._private import compiler_is_loaded
 from abnkit.rewrite.bindings import BoundForward, installed_on
-from abnkit.rewrite.budgeting import PLANNER, run_planned, warn_if_compiled
+from abnkit.rewrite.budgeting import PLANNER, run_planned, warn_if_bypassed, warn_if_compiled
 from abnkit.rewrite.converted_norms import (
     SAMPLE_NORMS,
     add_norm_state,
@@ -81,6 +81,8 @@ class ConvertedForward(BoundForward):
         def run() -> Any:
             return self._run(module, engine.current_tape(), args, kwargs)
 
+        if engine.current_tape() is None:
+            warn_if_bypassed(module)
         if settings.is_excluded:
             return _run_excluded(run)
         if type(module).forward in STOCK_FORWARDS and engine.current_tape() is None:

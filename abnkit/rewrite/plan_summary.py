@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from abnkit.remat.messages import describe_budget
+from abnkit.remat.planner import Planner
 from abnkit.reports import Report, Row
 from abnkit.reports.report import format_bytes
-from abnkit.rewrite.budgeting import describe_budget, planner_of
+from abnkit.rewrite.budgeting import planner_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,22 +30,25 @@ class ModulePlan:
 
 @dataclass(frozen=True)
 class PlanSummary(Report):
-    """Bytes and seconds are the planner's estimates."""
+    """`measured_peak_bytes` is the allocator's count. The other figures are the planner's."""
 
     budget: str
     peak_bytes: int | None  # None until a training step has run
     stock_peak_bytes: int | None
     modules: tuple[ModulePlan, ...]
+    measured_peak_bytes: int | None = None  # None until backward has run, and on the meta device
 
     def title(self) -> str:
         if self.peak_bytes is None or not self.stock_peak_bytes:
             return f"budget={self.budget}: the first training step will make the plan"
         kept = format_bytes(sum(part.kept_bytes for part in self.modules))
+        peak = self.measured_peak_bytes
+        measured = "" if peak is None else f"; the step took {format_bytes(peak)}"
         return (
             f"budget={self.budget}: keeps {kept} and replays "
-            f"{sum(part.replays for part in self.modules)} ops, for a peak of "
+            f"{sum(part.replays for part in self.modules)} ops, for a planned peak of "
             f"{format_bytes(self.peak_bytes)} "
-            f"({self.peak_bytes / self.stock_peak_bytes:.2f} of the unconverted model's)"
+            f"({self.peak_bytes / self.stock_peak_bytes:.2f} of the unconverted model's){measured}"
         )
 
     def rows(self) -> list[Row]:
@@ -80,14 +85,17 @@ class PlanSummary(Report):
 
 
 def summarise_plan(model: nn.Module) -> PlanSummary | None:
-    """Of the outermost budget in the model, if it has one."""
+    """Summarises the outermost budget in the model, if it has one."""
     found = ((name, planner_of(module)) for name, module in model.named_modules())
-    prefix, planner = next(((name, planner) for name, planner in found if planner), ("", None))
-    if planner is None:
-        return None
-    if not planner.plans:
-        return PlanSummary(describe_budget(planner.budget), None, None, ())
-    graph, solution = planner.plans[0].graph, planner.plans[0].solution
+    return next((summarise_budget(planner, name) for name, planner in found if planner), None)
+
+
+def summarise_budget(planner: Planner, prefix: str = "") -> PlanSummary:
+    budget = describe_budget(planner.budget)
+    if planner.latest is None:
+        return PlanSummary(budget, None, None, ())
+    plan, measured = planner.latest
+    graph, solution = plan.graph, plan.solution
     times = Counter(value for phase in solution.schedule.phases for value, _ in phase.replays)
     kept, by_module = solution.schedule.kept | graph.escaped, defaultdict(list)
     for value in sorted(kept | times.keys()):
@@ -105,4 +113,4 @@ def summarise_plan(model: nn.Module) -> PlanSummary | None:
                 extra_seconds=sum(graph.estimates[v].seconds * times[v] for v in values),
             )
         )
-    return PlanSummary(describe_budget(planner.budget), solution.peak, graph.stock_peak, (*parts,))
+    return PlanSummary(budget, solution.peak, graph.stock_peak, (*parts,), measured)

@@ -15,7 +15,7 @@ from abnkit.nn.proxy import PROXY
 from abnkit.nn.statistics import STATISTICS, has_own_forward
 from abnkit.rewrite._private import children_of, is_observed
 from abnkit.rewrite.bindings import uninstall
-from abnkit.rewrite.budgeting import PLANNER
+from abnkit.rewrite.budgeting import OWNERS_PLANNER, PLANNER
 from abnkit.rewrite.converted_norms import NORM_STATE, is_batch_norm, is_layer
 from abnkit.rewrite.converting import Module, check_model
 from abnkit.rewrite.forwards import SETTINGS
@@ -100,7 +100,8 @@ def _unconvert(module: nn.Module) -> None:
             _match_statistics_to_weight(module)
         for key in NORM_STATE:
             vars(module).pop(key, None)
-    vars(module).pop(PLANNER, None)
+    for name in (PLANNER, OWNERS_PLANNER):
+        vars(module).pop(name, None)
     vars(module).pop(SETTINGS, None)
     uninstall(module)
 

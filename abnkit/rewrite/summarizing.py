@@ -8,12 +8,13 @@ from torch import nn
 
 from abnkit.nn import InPlaceABN
 from abnkit.ops.activations import ACTIVATIONS
+from abnkit.remat.recomputing import Budgeted
 from abnkit.reports import Report, Row
 from abnkit.rewrite.bindings import installed_on
 from abnkit.rewrite.converted_norms import is_layer, is_norm, synchronises
 from abnkit.rewrite.converting import check_model
 from abnkit.rewrite.forwards import is_excluded, settings_of, why_left_alone
-from abnkit.rewrite.plan_summary import PlanSummary, summarise_plan
+from abnkit.rewrite.plan_summary import PlanSummary, summarise_budget, summarise_plan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,11 +82,14 @@ class ConversionSummary(Report):
         return figure
 
 
-def summary(model: nn.Module) -> ConversionSummary:
-    """Each norm of a converted model: what is fused with it, or why nothing is.
+def summary(model: nn.Module | Budgeted) -> ConversionSummary:
+    """Lists each norm of a converted model, and what is fused with it, or why nothing is.
 
-    With a budget, `.plan` says what the latest step kept and replayed in each module.
+    With a budget, `.plan` says what the latest step kept and replayed in each module. For that, it
+    also takes the `block` of `with abnkit.recompute(budget=...) as block`.
     """
+    if isinstance(model, Budgeted):
+        return ConversionSummary((), summarise_budget(model.planner))
     check_model("summary", model)
     sites = (_site(name, module) for name, module in model.named_modules() if is_norm(module))
     return ConversionSummary(tuple(sites), summarise_plan(model))

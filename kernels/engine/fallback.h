@@ -74,17 +74,48 @@ inline Tensor try_sample_norm(Tape& tape, const Rule& rule, c10::ArrayRef<IValue
   return run_group_norm(norm, x.size(1), at::MemoryFormat::Contiguous);
 }
 
+inline Tensor call_python(py::handle function, c10::ArrayRef<IValue> arguments) {
+  const py::gil_scoped_acquire gil;
+  py::list given;
+  for (const IValue& item : arguments) given.append(to_python(item));
+  return function(*given).cast<MaybeTensor>().value_or(Tensor());
+}
+
 // Python may know the norm whose statistics these are, or may convert a norm that has been added.
 inline Tensor try_stock_batch_norm(Tape& tape, const Rule& rule, c10::ArrayRef<IValue> arguments) {
   if (!tape.on_stock_batch_norm) return {};
   const bool is_whole = rule.name == "batch_norm";
   if (is_whole && !arguments[5].toBool()) return {};
-  const py::gil_scoped_acquire gil;
-  py::list given;
-  for (const IValue& item : arguments.slice(0, is_whole ? 8 : 0)) {
-    given.append(item.isDouble() ? py::cast(item.toDouble()) : to_python(item));
-  }
-  return (*tape.on_stock_batch_norm)(*given).cast<MaybeTensor>().value_or(Tensor());
+  return call_python(*tape.on_stock_batch_norm, arguments.slice(0, is_whole ? 8 : 0));
+}
+
+inline bool has_only_ordinary_tensors(c10::ArrayRef<IValue> arguments) {
+  bool is_ordinary = true;
+  for_each_tensor(arguments, [&](const Tensor& tensor) {
+    is_ordinary &= is_plain(tensor) && !is_dual(tensor);
+  });
+  return is_ordinary;
+}
+
+// Makes the two calls that PyTorch would make out of the engine's sight. The second has a recipe.
+inline Tensor make_noise(const Rule& rule, c10::ArrayRef<IValue> arguments) {
+  static const auto empty_like = find_op("aten::empty_like");
+  static const auto empty = find_op("aten::empty", "memory_format");
+  const bool is_like = rule.name.ends_with("_like");
+  Stack stack = arguments.vec();
+  if (!is_like) stack.emplace_back();
+  (is_like ? empty_like : empty).callBoxed(stack);
+  const Tensor& noise = stack[0].toTensor();
+  return rule.name.starts_with("randn") ? noise.normal_() : noise.uniform_();
+}
+
+// Only a budget takes over these ops.
+inline Tensor try_to_replace(Tape& tape, const Rule& rule, c10::ArrayRef<IValue> arguments) {
+  if (!tape.recorder || !at::GradMode::is_enabled() || !has_only_ordinary_tensors(arguments))
+    return {};
+  if (!may_record(tape, tape.recorder->device)) return {};
+  if (rule.role == Role::kNoise) return make_noise(rule, arguments);
+  return call_python(*tape.recorder->cross_entropy, arguments);
 }
 
 inline Tensor try_to_fuse(Tape& tape, const Rule& rule, c10::ArrayRef<IValue> arguments) {
@@ -93,6 +124,8 @@ inline Tensor try_to_fuse(Tape& tape, const Rule& rule, c10::ArrayRef<IValue> ar
     case Role::kGroupNorm:
     case Role::kInstanceNorm: return try_sample_norm(tape, rule, arguments);
     case Role::kBatchNorm: return try_stock_batch_norm(tape, rule, arguments);
+    case Role::kNoise:
+    case Role::kCrossEntropy: return try_to_replace(tape, rule, arguments);
     default: return try_to_absorb(tape, rule, arguments);
   }
 }
@@ -138,10 +171,21 @@ inline void record(Tape& tape, const c10::OperatorHandle& op, const Rule& rule,
   {
     std::optional<HooksInstalled> hooks;
     if (at::GradMode::is_enabled() && tape.owns_hooks()) hooks.emplace(recording.saves);
-    op.redispatchBoxed(rest, stack);
+    recording.run(rest, stack);
   }
   const Lock lock;
   recording.after(torch::jit::last(*stack, op.schema().returns().size()));
+}
+
+// An optimizer's step, or a look at the loss, does not start a new forward pass.
+inline bool makes_node(const c10::OperatorHandle& op, const Rule& rule,
+                       c10::ArrayRef<IValue> arguments) {
+  bool needs_gradient = false;
+  for_each_tensor(arguments,
+                  [&](const Tensor& tensor) { needs_gradient |= tensor.requires_grad(); });
+  const auto& results = op.schema().returns();
+  return needs_gradient && rule.kind == Kind::kKnown && !results.empty() &&
+         results[0].type()->kind() == c10::TensorType::Kind;
 }
 
 inline void see(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -150,6 +194,8 @@ inline void see(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* 
   const Rule& rule = rule_for(op, spare);
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   Tape* tape = active_tape();
+  if (!tape && !tapes.empty() && !tapes.back()->is_open)
+    tape = active_tape(makes_node(op, rule, arguments));
   if (!tape) {
     finish_arguments(tapes.empty() ? nullptr : tapes.back().get(), rule, arguments);
     return op.redispatchBoxed(rest, stack);

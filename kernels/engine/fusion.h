@@ -4,27 +4,9 @@
 #include <ATen/ops/cat.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include "writes.h"
+#include "sweep.h"
 
 namespace abnkit::engine {
-
-// Frees what no other code holds any more. Every op begins with this, before it allocates.
-inline void sweep(Tape& tape) {
-  join_nodes(tape);
-  // A later value may be the last to need an earlier one.
-  for (size_t next = tape.shared.size(); next-- > 0;) {
-    if (tape.shared[next]->is_shared()) continue;
-    const ValuePtr value = std::move(tape.shared[next]);
-    tape.shared.erase(tape.shared.begin() + next);
-    value->stage = nullptr;
-    value->leave_home();
-  }
-}
-
-// Whether a norm or an op on this device may leave a recipe now.
-inline bool may_record(Tape& tape, c10::Device device) {
-  return !tape.exclusions && tape.owns_hooks() && tape.owns_stream(device);
-}
 
 inline bool is_operand(const Tensor& tensor, const Tensor& x) {
   const at::ScalarType dtype = tensor.scalar_type();
@@ -148,6 +130,7 @@ struct NormCall {
     const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
     const Lock lock;
     sweep(tape);
+    for (const Tensor& tensor : {x, weight, bias}) tape.note_operand(tensor);
     const int64_t copied = tape.copied;
     stage->x = *pin_operand(tape, input, SIZE_MAX);
     if (residual.defined()) stage->residual = pin_operand(tape, residual, SIZE_MAX);

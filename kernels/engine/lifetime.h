@@ -8,8 +8,20 @@ namespace abnkit::engine {
 // Whether the engine's key was included and excluded before each of this thread's tapes began.
 inline thread_local std::vector<std::pair<bool, bool>> keys_before;
 
+// Starts a forward pass under a budget. A tape has another after each backward pass inside it.
+inline void start_recording(Tape& tape, Recorder recorder, Object end_forward, Object resume) {
+  const Lock lock;
+  tape.playback = std::make_shared<Playback>();
+  tape.playback->is_planned = true;
+  tape.playback->meter.emplace(recorder.device);
+  tape.playback->end_forward = std::move(end_forward);
+  tape.recorder = std::move(recorder);
+  tape.resume = std::move(resume);
+  tape.first_node = at::sequence_number::peek();
+  tape.is_open = true;
+}
+
 inline void begin(const std::shared_ptr<Tape>& tape) {
-  tape->playback->is_planned = tape->recorder.has_value();
   tapes.push_back(tape);
   keys_before.emplace_back(c10::impl::tls_is_dispatch_key_included(kKey),
                            c10::impl::tls_is_dispatch_key_excluded(kKey));
@@ -50,23 +62,21 @@ inline void list_saves(const Tape& tape) {
   trace.saved.erase(std::unique(trace.saved.begin(), trace.saved.end()), trace.saved.end());
 }
 
-// `returned` are the plain tensors that forward returns and that need a gradient.
-inline void end(Tape& tape, const std::vector<Tensor>& returned) {
-  TORCH_CHECK(!tapes.empty() && tapes.back().get() == &tape,
-              "abnkit.recompute() must end on the thread that began it, and innermost first");
-  const auto alive = std::move(tapes.back());
-  tapes.pop_back();
-  c10::impl::tls_set_dispatch_key_included(kKey, keys_before.back().first);
-  c10::impl::tls_set_dispatch_key_excluded(kKey, keys_before.back().second);
-  keys_before.pop_back();
-
+// Ends the forward pass, on any thread. `returned` are the plain tensors that it returns and that
+// need a gradient.
+inline void seal(Tape& tape, const std::vector<Tensor>& returned) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const Lock lock;
+  Playback& playback = *tape.playback;
   const auto close = c10::make_scope_exit([&] {
     tape.is_open = false;
     for (const ValuePtr& value : std::exchange(tape.shared, {})) value->stage = nullptr;
     tape.unjoined.clear();
-    tape.on_stock_batch_norm = nullptr;
+    tape.borrowed.clear();
+    tape.sources.clear();
+    tape.frontier.clear();
+    playback.end_forward = nullptr;
+    if (playback.meter) playback.meter->end_forward();
   });
   sweep(tape);
   finish_all(tape, "the end of forward");
@@ -77,11 +87,38 @@ inline void end(Tape& tape, const std::vector<Tensor>& returned) {
   for (const auto& found : tape.borrowed) {
     if (const ValuePtr value = found.lock(); value && !value->barrier.is_up()) value->leave_home();
   }
-  if (tape.recorder) list_saves(tape);
+  if (!tape.recorder) return;
+  list_saves(tape);
+  for (const auto& found : playback.values) {
+    if (const ValuePtr value = found.lock(); value && value->held)
+      playback.meter->readings.held.push_back(value->index);
+  }
+}
+
+// Takes the tape off its thread.
+inline void leave(Tape& tape) {
+  TORCH_CHECK(!tapes.empty() && tapes.back().get() == &tape,
+              "abnkit.recompute() must end on the thread that began it, and innermost first");
+  tape.on_stock_batch_norm = tape.resume = nullptr;
+  tapes.pop_back();
+  c10::impl::tls_set_dispatch_key_included(kKey, keys_before.back().first);
+  c10::impl::tls_set_dispatch_key_excluded(kKey, keys_before.back().second);
+  keys_before.pop_back();
+}
+
+// The bytes of a pass's values that are still in memory.
+inline size_t count_bytes(const Playback& playback) {
+  const Lock lock;
+  size_t bytes = 0;
+  for (const auto& found : playback.values) {
+    if (const ValuePtr value = found.lock(); value && is_available(*value)) bytes += value->bytes;
+  }
+  return bytes;
 }
 
 // Holds what the schedule keeps, and nothing else. Without this, backward makes what it lacks.
-inline void follow(Tape& tape, const std::shared_ptr<const Schedule>& schedule) {
+inline void follow(Tape& tape, const std::shared_ptr<const Schedule>& schedule, Object report) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const Lock lock;
   Playback& playback = *tape.playback;
   TORCH_CHECK(schedule->kept.size() == playback.values.size(),
@@ -103,6 +140,8 @@ inline void follow(Tape& tape, const std::shared_ptr<const Schedule>& schedule) 
     if (tape.outer) hand_over(*value, *tape.outer);
   }
   playback.schedule = schedule;
+  playback.report = std::move(report);
+  playback.meter->begin_loss();
 }
 
 }  // namespace abnkit::engine

@@ -107,8 +107,18 @@ void bind_plans(py::module_& module) {
         }
         for (const Object& estimate : trace.estimates) estimates.append(*estimate);
         return py::make_tuple(origins, estimates, trace.saved, trace.overwritten, trace.escaped,
-                              trace.outputs, trace.untracked);
+                              trace.outputs, trace.fixed, trace.untracked);
       });
+  py::class_<Readings>(module, "Readings")
+      .def_readonly("peak", &Readings::peak)
+      .def_property_readonly("has_backward", [](const Readings& r) { return !r.backward.empty(); })
+      .def("fields", [](const Readings& r) {
+        return py::make_tuple(r.forward, r.first, r.held, r.end, r.loss, r.backward);
+      });
+  py::class_<Playback, std::shared_ptr<Playback>>(module, "Playback")
+      .def_property_readonly("has_saves", [](const Playback& p) { return !p.saves.empty(); })
+      .def("readings", [](const Playback& p) { return Lock(), Readings(p.meter->readings); })
+      .def("count_bytes", &count_bytes);
 
   using Phase = std::tuple<int64_t, decltype(Schedule::Phase::replays), Schedule::Indices>;
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule")
@@ -135,39 +145,56 @@ void bind_tapes(py::module_& module) {
       .def_readwrite("exclusions", &Tape::exclusions)
       .def_readwrite("site", &Tape::site)
       .def_property_readonly("is_planned", [](const Tape& tape) { return bool(tape.recorder); })
+      .def_readonly("is_open", &Tape::is_open)
+      .def_readonly("playback", &Tape::playback)
+      .def_property_readonly("device", [](const Tape& tape) { return tape.recorder->device; })
+      .def_property_readonly(
+          "is_mostly_opaque",
+          [](const Tape& tape) { return 2 * tape.recorder->opaque_ops > tape.recorder->ops; })
       .def_property_readonly("trace", [](const Tape& tape) { return tape.recorder->trace; })
       .def("on_stock_batch_norm",
            [](Tape& tape, py::object call) { tape.on_stock_batch_norm = keep(std::move(call)); })
-      .def("plan",
-           [](Tape& tape, c10::Device device, bool may_borrow, py::object pricer,
-              const Guides& listed) {
-             std::vector<Guide> guides;
+      .def("start_recording",
+           [](Tape& tape, c10::Device device, bool may_borrow, bool may_draw, py::object pricer,
+              py::object cross_entropy, const Guides& listed, py::object end_forward,
+              py::object resume) {
+             Recorder recorder{device, may_borrow, may_draw, keep(std::move(pricer)),
+                               keep(std::move(cross_entropy))};
              for (const auto& [trace, schedule, growth] : listed) {
-               guides.push_back({trace, schedule, growth});
+               recorder.guides.push_back({trace, schedule, growth});
              }
-             tape.recorder.emplace(device, may_borrow, keep(std::move(pricer)), std::move(guides));
+             start_recording(tape, std::move(recorder), keep(std::move(end_forward)),
+                             keep(std::move(resume)));
            })
       .def("begin", &begin)
+      .def("leave", &leave)
       .def("call_with_hooks", &call_with_hooks)
       .def(
-          "end",
+          "seal",
           [](Tape& tape, std::vector<Tensor> returned) {
             std::erase_if(returned,
                           [](const Tensor& t) { return !is_plain(t) || !t.requires_grad(); });
-            end(tape, returned);
+            seal(tape, returned);
           },
           Unlocked())
-      .def(
-          "follow", [](Tape& tape, std::shared_ptr<Schedule> schedule) { follow(tape, schedule); },
-          Unlocked());
+      .def("follow", [](Tape& tape, std::shared_ptr<Schedule> schedule, py::object report) {
+        Object kept = keep(std::move(report));
+        const py::gil_scoped_release unlocked;
+        follow(tape, schedule, std::move(kept));
+      });
 
+  module.def("is_plain", &is_plain);
+  module.def("is_sole_owner", [](const Tensor& tensor) {
+    return is_plain(tensor) && tensor.storage().resizable() &&
+           count_owners(tensor.storage().getWeakStorageImpl()) == 1;
+  });
   module.def("write_if_waiting", [](const Tensor& tensor) {
     if (!tensor.key_set().has(kKey)) return;
     const Lock lock;
     finish(find_value(tensor), "code that takes its storage", true);
   });
   module.def("current_tape", []() -> std::shared_ptr<Tape> {
-    const Tape* tape = active_tape();
+    const Tape* tape = active_tape(true);
     return tape && tape->owns_hooks() ? tapes.back() : nullptr;
   });
 }

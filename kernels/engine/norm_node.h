@@ -70,6 +70,8 @@ struct NormBackward final : torch::autograd::Node {
     if (is_covered) return results;
     {
       const Lock lock;
+      // Ending forward may change `form`, so it must not happen while that is being read.
+      if (form.source) std::shared_ptr(form.source->playback)->end_forward_if_open();
       join();
     }
     // The other ranks wait for this one's sums, even if they are zero.

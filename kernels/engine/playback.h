@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "meter.h"
 #include "replay.h"
 
 namespace abnkit::engine {
@@ -51,19 +52,41 @@ struct Saved {
   Tensor get();
 };
 
-// One for each tape. It refers to values weakly: they live as long as the graph needs them.
+// One for each forward pass. It refers to values weakly: they live as long as the graph needs them.
 struct Playback : std::enable_shared_from_this<Playback> {
+  // The rest of these are set only under a budget.
   bool is_planned = false;
   std::vector<std::weak_ptr<Value>> values;                              // by index
   ska::flat_hash_map<int64_t, std::vector<std::weak_ptr<Saved>>> saves;  // by step
   std::shared_ptr<const Schedule> schedule;
+  std::optional<Meter> meter;
+  Object end_forward;  // makes the plan, for a backward pass that starts before the tape has ended
+  Object report;       // gets the meter's readings when backward ends
+  const int outer_task = torch::autograd::get_current_graph_task_id();
+
+  // With `create_graph`, the backward pass is still a part of forward.
+  void end_forward_if_open() {
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (!end_forward || task == -1 || task == outer_task || at::GradMode::is_enabled()) return;
+    const py::gil_scoped_acquire gil;
+    (*std::exchange(end_forward, nullptr))();
+  }
+
+  // Backward has come to this step, since it asks for something that the step saved.
+  void arrive(int64_t step) {
+    end_forward_if_open();
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (task == -1 || !schedule || (task == planned_task_ && step == step_)) return;
+    if (std::exchange(planned_task_, task) != task) report_at_end();
+    step_ = step;
+    meter->begin_step(step, [&] { follow_schedule(task, step); });
+  }
 
   Storage fetch(Saved& saved) {
     Value& value = *saved.ref.value;
     const int task = torch::autograd::get_current_graph_task_id();
-    if (task != -1 && schedule) follow_schedule(task, saved.step);
     if (saved.ready) return std::exchange(saved.ready, {});
-    if (task != -1 && !is_planned) return fetch_and_share(value, task, saved.step);
+    if (task != -1 && !schedule) return fetch_and_share(value, task, saved.step);
     if (is_available(value)) return memory_of(value);
     make(&value);
     return std::exchange(value.held, {});
@@ -111,6 +134,20 @@ struct Playback : std::enable_shared_from_this<Playback> {
       if (value && (value->recipe || value->handed)) value->held = {};
       return true;
     });
+  }
+
+  void report_at_end() {
+    const bool is_retained = torch::autograd::get_current_graph_task_keep_graph();
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [self = shared_from_this(), is_retained] {
+          auto readings = [&] {
+            const Lock lock;
+            self->meter->end_backward(is_retained);
+            return self->meter->readings;
+          }();
+          const py::gil_scoped_acquire gil;
+          (*self->report)(std::move(readings));
+        });
   }
 
   void follow_schedule(int task, int64_t step) {
@@ -169,7 +206,8 @@ struct Playback : std::enable_shared_from_this<Playback> {
   }
 
   std::vector<std::weak_ptr<Value>> shared_;
-  int task_ = -1;
+  int task_ = -1, planned_task_ = -1;
+  int64_t step_ = -1;
   size_t next_phase_ = 0;
 };
 
@@ -182,6 +220,10 @@ inline void Saved::forget_value() {
 }
 
 inline Tensor Saved::get() {
+  if (playback && playback->is_planned) {
+    const Lock lock;
+    playback->arrive(step);
+  }
   if (handed) return handed->get();
   const Lock lock;
   TORCH_CHECK(

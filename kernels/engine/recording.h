@@ -14,6 +14,7 @@ inline py::object to_python(const IValue& item) {
   if (item.isTensor()) return py::cast(item.toTensor());
   if (item.isBool()) return py::cast(item.toBool());
   if (item.isInt()) return py::cast(item.toInt());
+  if (item.isDouble()) return py::cast(item.toDouble());
   if (!item.isList()) return py::none();
   py::list items;
   for (const IValue& part : item.toListRef()) items.append(to_python(part));
@@ -27,13 +28,17 @@ class Recording {
 
   void before(c10::ArrayRef<IValue> arguments) {
     tape_.blanks += rule_.is_blank;
-    bool is_opaque = rule_.kind == Kind::kForeign, follows_norm = false;
+    bool is_opaque = rule_.kind == Kind::kForeign, follows_norm = false, is_unusual = false;
     for_each_tensor(arguments, [&](const Tensor& tensor) {
       is_opaque |= !is_plain(tensor);
       const ValuePtr value = find_value(tensor);
       finish(value, rule_.name);
       follows_norm |= value && value->links > 0;
-      if (tape_.recorder) tape_.note_read(tensor, value, origin_);
+      if (tape_.recorder) {
+        is_unusual |= !is_plain(tensor) || is_dual(tensor);
+        tape_.note_operand(tensor);
+        tape_.note_read(tensor, value, origin_);
+      }
       if (!is_number(tensor)) inputs_.push_back(tensor);
     });
     // A wrapper, or an extension's own state, may hold a waiting output out of the engine's sight.
@@ -43,12 +48,27 @@ class Recording {
         (tape_.recorder || (rule_.is_cheap && (follows_norm || rule_.name == "_to_copy")));
     if (may_replay_ || tape_.recorder) arguments_ = arguments.vec();
     before_writes(arguments);
+    if (tape_.recorder) {
+      ++tape_.recorder->ops;
+      tape_.recorder->opaque_ops += is_unusual;
+      tape_.playback->meter->before_op();
+    }
     if (rule_.kind != Kind::kKnown) return;
     for (const Tensor& tensor : inputs_) lowered_.add(find_value(tensor));
   }
 
+  // Runs the op, without the lock.
+  void run(c10::DispatchKeySet keys, Stack* stack) {
+    const auto redispatch = [&] { op_.redispatchBoxed(keys, stack); };
+    is_random_ = may_replay_ && tape_.recorder && tape_.recorder->may_draw && draws();
+    if (!is_random_ || inputs_[0].is_meta()) return redispatch();
+    draw_ = std::make_shared<Draw>(op_, *stack, inputs_[0].device(), redispatch);
+  }
+
   void after(c10::ArrayRef<IValue> results) {
     lowered_.raise();
+    if (tape_.recorder) workspace_ = tape_.playback->meter->after_op();
+    if (is_random_ && rule_.replay == Replay::kFill) in_place_ = fill_recipe();
     // A write to a view makes more nodes after the one that saves.
     origin_.step = std::min(tape_.step(), first_step_ + 1);
     for (const Tensor& tensor : written_) {
@@ -76,6 +96,29 @@ class Recording {
   PendingSaves saves;
 
  private:
+  // Whether the op draws random numbers in a way that `Draw` can repeat.
+  bool draws() const {
+    const bool is_attention = rule_.replay == Replay::kAttention;
+    if (!is_attention && rule_.replay != Replay::kDropout && rule_.replay != Replay::kFill) {
+      return false;
+    }
+    const Tensor& first = inputs_[0];
+    if (!first.is_cpu() && !first.is_cuda() && !first.is_meta()) return false;
+    if (rule_.replay != Replay::kFill) return !is_attention || has_dropout();
+    const bool is_whole =
+        first.nbytes() == first.storage().nbytes() && first.is_non_overlapping_and_dense();
+    return is_whole && inputs_.size() == 1 && !first.requires_grad();
+  }
+
+  bool has_dropout() const {
+    return arguments_[*op_.schema().argumentIndexWithName("dropout_p")].toDouble() > 0;
+  }
+
+  // Whether the op itself makes any of its results again.
+  bool runs_again() const {
+    return rule_.replay == Replay::kAgain || (rule_.replay == Replay::kDropout && is_random_);
+  }
+
   void before_writes(c10::ArrayRef<IValue> arguments) {
     if (rule_.kind == Kind::kExposing) {
       for (const Tensor& tensor : inputs_) expose(find_value(tensor), rule_.name);
@@ -139,7 +182,7 @@ class Recording {
     // What cannot be replayed comes first, since the replays of the rest may read it.
     const auto is_replayed = [&](const Tensor& tensor) {
       if (!may_replay_ || tensor.nbytes() != tensor.storage().nbytes()) return false;
-      if (rule_.replay != Replay::kAgain) return tensor.is_same(results[0].toTensor());
+      if (!runs_again()) return tensor.is_same(results[0].toTensor());
       return 16 * tensor.nbytes() > made_[0].nbytes();  // statistics are not worth a replay
     };
     for (const Tensor& tensor : made_) {
@@ -150,7 +193,7 @@ class Recording {
       if (!is_new(tensor)) continue;
       copied_ = tape_.copied;
       auto recipe = result_recipe(tensor, results);
-      if (recipe && rule_.replay == Replay::kAgain) recipe->result = position;
+      if (recipe && runs_again()) recipe->result = position;
       add(tensor, std::move(recipe));
     }
   }
@@ -162,10 +205,10 @@ class Recording {
         if (arguments[5].toBool()) arguments[3] = arguments[4] = IValue();
         break;
       case Replay::kAttention:
-        if (arguments[*op_.schema().argumentIndexWithName("dropout_p")].toDouble() > 0)
-          return nullptr;
+        if (has_dropout() && !is_random_) return nullptr;
         break;
       case Replay::kDropout: {
+        if (is_random_) break;
         // Its mask is kept, and nothing is drawn again.
         static const auto scale_by_mask = find_op("aten::native_dropout_backward");
         const double chance = arguments[1].toDouble();
@@ -179,16 +222,13 @@ class Recording {
     return recipe_for(op_, std::move(arguments), result);
   }
 
-  // A random mask is kept as a byte for each value.
-  std::unique_ptr<Recipe> bernoulli_recipe(const Tensor& mask) {
-    const bool is_whole = mask.nbytes() == mask.storage().nbytes();
-    if (!is_whole || mask.itemsize() == 1 || !may_record(tape_, mask.device())) return nullptr;
-    static const auto cast = find_op("aten::_to_copy");
-    const Unseen unseen;
-    auto recipe =
-        std::make_unique<Recipe>(cast, Stack{{}, mask.scalar_type(), {}, {}, {}, false, {}});
-    recipe->inputs.push_back({0, -1, private_ref(mask.to(at::kBool))});
-    copied_ = std::exchange(tape_.copied, tape_.copied + mask.numel());
+  // The op overwrites all of its first argument, so the recipe needs no tensor.
+  std::unique_ptr<Recipe> fill_recipe() {
+    Stack arguments = arguments_;
+    arguments[0] = IValue();
+    copied_ = tape_.copied;
+    auto recipe = recipe_for(op_, std::move(arguments), inputs_[0]);
+    if (recipe) recipe->fills = inputs_[0].device();
     return recipe;
   }
 
@@ -228,6 +268,7 @@ class Recording {
       return nullptr;
     }
     auto recipe = std::make_unique<Recipe>(op, std::move(arguments));
+    recipe->draw = draw_;
     if (!rule_.is_cheap) recipe->flags = BackendFlags::current();
     for (size_t argument = 0; argument < recipe->arguments.size(); ++argument) {
       IValue& given = recipe->arguments[argument];
@@ -252,14 +293,14 @@ class Recording {
     if (tensor.device() != result.device() && tensor.nbytes() > kSmall) return false;
     const size_t worth = result.storage().nbytes() / (is_parameter(tensor) ? 4 : 1);
     auto ref = tape_.pin(tensor, Use::kOpArgument, std::max(worth, kSmall), !tape_.recorder);
-    if (!ref) return false;
+    // A GPU assigns random numbers to elements by the input's alignment, which a copy would change.
+    if (!ref || (draw_ && ref->view.offset != tensor.storage_offset())) return false;
     recipe.inputs.push_back({argument, item, std::move(*ref)});
     given = Tensor();
     return true;
   }
 
   void add(const Tensor& tensor, std::unique_ptr<Recipe> recipe) {
-    if (may_replay_ && rule_.replay == Replay::kBernoulli) recipe = bernoulli_recipe(tensor);
     const ValuePtr value = tape_.follow(tensor);
     value->step = origin_.step;
     value->is_cached = is_cached_cast();
@@ -269,7 +310,8 @@ class Recording {
     if (!tape_.recorder || tensor.device() != tape_.recorder->device) return;
     Origin origin = origin_;
     origin.copied = value->recipe ? tape_.copied - copied_ : 0;
-    tape_.trace(value, std::move(origin), [&] { return description(tensor, *value); });
+    tape_.trace(
+        value, std::move(origin), [&] { return description(tensor, *value); }, workspace_);
   }
 
   static void inherit(Value& value) {
@@ -297,7 +339,7 @@ class Recording {
     for (const Tensor& tensor : made_) {
       if (tensor.is_same(result)) continue;
       outputs.push_back(tensor);
-      if (value.recipe && rule_.replay != Replay::kDropout) others += tensor.nbytes();
+      if (value.recipe && value.recipe->op == op_) others += tensor.nbytes();
     }
     py::list arguments;
     for (const IValue& argument : arguments_) arguments.append(to_python(argument));
@@ -310,7 +352,9 @@ class Recording {
   Origin origin_;
   const int64_t first_step_;
   int64_t copied_ = 0;  // the tape's count before the latest recipe
-  bool may_replay_ = false;
+  int64_t workspace_ = 0;
+  bool may_replay_ = false, is_random_ = false;
+  std::shared_ptr<const Draw> draw_;
   Stack arguments_;
   c10::SmallVector<Tensor, 4> inputs_, written_, made_;
   std::unique_ptr<Recipe> in_place_;

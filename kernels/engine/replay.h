@@ -57,6 +57,10 @@ inline void remake(Value& value, bool first_is_spent) {
     }
   }
   const Unseen unseen;
+  if (const View& view = value.view; recipe.fills) {
+    stack[0] =
+        at::empty_strided(view.sizes, view.strides, at::device(*recipe.fills).dtype(view.dtype));
+  }
   std::optional<BackendFlags> flags;
   if (recipe.flags && *recipe.flags != BackendFlags::current()) {
     flags = BackendFlags::current();
@@ -65,7 +69,11 @@ inline void remake(Value& value, bool first_is_spent) {
   const auto restore = c10::make_scope_exit([&] {
     if (flags) flags->apply();
   });
-  recipe.op.callBoxed(stack);
+  if (recipe.draw) {
+    recipe.draw->repeat(recipe.op, stack);
+  } else {
+    recipe.op.callBoxed(stack);
+  }
   const Tensor& result = stack[recipe.result].toTensor();
   value.held = recipe.in_place ? result.storage() : laid_out(result, value.view);
 }

@@ -19,9 +19,19 @@ enum class Kind {
   kExposing,  // its arguments may be written at any later time
 };
 
-enum class Replay { kNever, kAgain, kInPlace, kBatchNorm, kAttention, kDropout, kBernoulli };
+enum class Replay { kNever, kAgain, kInPlace, kBatchNorm, kAttention, kDropout, kFill };
 
-enum class Role { kNone, kAddition, kActivation, kPrelu, kGroupNorm, kInstanceNorm, kBatchNorm };
+enum class Role {
+  kNone,
+  kAddition,
+  kActivation,
+  kPrelu,
+  kGroupNorm,
+  kInstanceNorm,
+  kBatchNorm,
+  kNoise,
+  kCrossEntropy
+};
 
 struct Rule {
   std::string name;
@@ -50,7 +60,8 @@ inline const Names kDeterministic{
     "native_layer_norm", "native_group_norm", "_fused_rms_norm", "_weight_norm_interface",
     "_softmax", "_safe_softmax", "_log_softmax", "log_sigmoid_forward", "glu",
     "sum", "mean", "var", "std", "var_mean", "amax", "amin", "max", "min", "linalg_vector_norm",
-    "logsumexp",
+    "logsumexp", "binary_cross_entropy_with_logits", "binary_cross_entropy", "mse_loss",
+    "smooth_l1_loss", "huber_loss",
     "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d",
     "max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d",
     "adaptive_max_pool3d",
@@ -86,6 +97,8 @@ inline const std::pair<std::string_view, Activation> kActivations[]{
 // clang-format on
 
 inline const Names kBatchNorms{"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"};
+inline const Names kRandomFills{"bernoulli_", "normal_", "uniform_", "exponential_"};
+inline const Names kNoises{"rand", "randn", "rand_like", "randn_like"};
 inline const Names kUnmarkedViews{"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes",
                                   "set_"};
 inline const Names kExposing{"resize_", "resize_as_", "_lazy_clone", "record_stream"};
@@ -134,7 +147,7 @@ inline Rule make_rule(const c10::OperatorHandle& op) {
   if (kBatchNorms.contains(base)) rule.replay = Replay::kBatchNorm;
   if (kAttentions.contains(base)) rule.replay = Replay::kAttention;
   if (rule.name == "native_dropout") rule.replay = Replay::kDropout, rule.is_cheap = true;
-  if (rule.name == "bernoulli_") rule.replay = Replay::kBernoulli;
+  if (kRandomFills.contains(rule.name)) rule.replay = Replay::kFill;
 
   for (const auto& [name, activation] : kActivations) {
     if (base == name) rule.role = Role::kActivation, rule.activation = activation;
@@ -144,6 +157,8 @@ inline Rule make_rule(const c10::OperatorHandle& op) {
   if (base == "native_group_norm") rule.role = Role::kGroupNorm;
   if (base == "instance_norm") rule.role = Role::kInstanceNorm;
   if (base == "batch_norm" || base == "batch_norm_stats") rule.role = Role::kBatchNorm;
+  if (kNoises.contains(base) && schema.overload_name().empty()) rule.role = Role::kNoise;
+  if (base == "cross_entropy_loss") rule.role = Role::kCrossEntropy;
   return rule;
 }
 

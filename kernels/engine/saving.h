@@ -84,6 +84,7 @@ inline void resolve_save(Tape& tape, const std::shared_ptr<Saved>& saved, const 
   if (refers && tape.recorder) refers = tape.has_traced(*source);
   if (refers && !tape.recorder) refers = !tape.exclusions && (source->recipe || !tape.outer);
   if (!refers) {
+    if (tape.recorder) tape.note_save(saved, step);
     if (!tape.outer) return hold_tensor(*saved, tensor);
     saved->tensor = Tensor();
     Lowered lowered;

@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -50,8 +51,8 @@ Stack call(const c10::OperatorHandle& op, Arguments&&... arguments) {
   return stack;
 }
 
-inline c10::OperatorHandle find_op(const std::string& name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+inline c10::OperatorHandle find_op(const std::string& name, const char* overload = "") {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload);
 }
 
 inline IValue or_none(const Tensor& tensor) { return tensor.defined() ? IValue(tensor) : IValue(); }
@@ -79,13 +80,18 @@ inline bool is_dual(const Tensor& tensor) {
   return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
 }
 
-// A view of a parameter counts too, since that is what FSDP gives a module.
-inline bool is_parameter(const Tensor& tensor) {
+inline bool has_dispatch_modes() { return c10::impl::TorchDispatchModeTLS::any_modes_set(); }
+
+// Returns the class of the parameter that this tensor is or views, or null.
+inline PyTypeObject* parameter_type(const Tensor& tensor) {
   const auto* base = (tensor.is_view() ? tensor._base() : tensor).unsafeGetTensorImpl();
   PyObject* object = base->pyobj_slot()->load_pyobj();
-  return object &&
-         PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(parameter_class.ptr()));
+  auto* parameter = reinterpret_cast<PyTypeObject*>(parameter_class.ptr());
+  return object && PyObject_TypeCheck(object, parameter) ? Py_TYPE(object) : nullptr;
 }
+
+// A view of a parameter counts too, since that is what FSDP gives a module.
+inline bool is_parameter(const Tensor& tensor) { return parameter_type(tensor) != nullptr; }
 
 inline StorageImpl* storage_of(const Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();

@@ -7,6 +7,8 @@ namespace abnkit::engine {
 
 using Indices = c10::SmallVector<int64_t, 4>;
 
+constexpr size_t kSmall = 1 << 15;  // bytes that are not worth saving
+
 // This mirrors `Origin` of abnkit/remat/graph.py, which explains the fields.
 struct Origin {
   std::string op;
@@ -25,12 +27,13 @@ struct Trace {
   std::vector<Object> estimates;
   std::vector<std::pair<int64_t, int64_t>> saved;
   std::vector<int64_t> overwritten, escaped, outputs;
+  std::vector<int64_t> fixed;  // these have given up their recipes: see `weigh_sources`
   int64_t untracked = 0;
 
   bool operator==(const Trace& other) const {
     const auto fields = [](const Trace& trace) {
       return std::tie(trace.origins, trace.saved, trace.overwritten, trace.escaped, trace.outputs,
-                      trace.untracked);
+                      trace.fixed, trace.untracked);
     };
     return fields(*this) == fields(other);
   }
@@ -38,65 +41,75 @@ struct Trace {
 
 // An earlier pass. While this one runs the same ops, it keeps the same values.
 struct Guide {
+  enum Fit { kOtherOps, kTooLarge, kFits, kSame };
+
   std::shared_ptr<const Trace> trace;
   std::shared_ptr<const Schedule> schedule;  // null if what it keeps does not fit any more
   double growth;  // how many times larger a value may be before keeping them stops fitting
+  Fit fit = kSame;
+  size_t compared = 0;
 
-  bool runs(size_t index, const Origin& origin) const {
-    return index < trace->origins.size() && trace->origins[index].op == origin.op;
+  void compare(const std::vector<Origin>& origins) {
+    for (; fit != kOtherOps && compared < origins.size(); ++compared) {
+      fit = std::min(fit, fit_of(origins[compared]));
+    }
+  }
+
+ private:
+  Fit fit_of(const Origin& origin) const {
+    if (compared >= trace->origins.size()) return kOtherOps;
+    const Origin& known = trace->origins[compared];
+    if (origin == known) return kSame;
+    if (origin.op != known.op) return kOtherOps;
+    return origin.size <= growth * known.size || origin.size < int64_t(kSmall) ? kFits : kTooLarge;
   }
 };
 
 // Writes the trace of a tape that has a budget.
-class Recorder {
- public:
-  Recorder(c10::Device device, bool may_borrow, Object pricer, std::vector<Guide> guides)
-      : device(device),
-        may_borrow(may_borrow),
-        pricer_(std::move(pricer)),
-        guides_(std::move(guides)) {}
+struct Recorder {
+  c10::Device device;
+  bool may_borrow;  // false if a sharding tool may free the weights before backward
+  bool may_draw;    // false during a graph capture, where a generator's state cannot be read
+  Object pricer;
+  Object cross_entropy;       // see abnkit/remat/cross_entropy.py
+  std::vector<Guide> guides;  // it follows the first
+  bool is_placed = false;     // `device` is a guess until a tensor needs a gradient
+  int64_t ops = 0, opaque_ops = 0;
+  std::shared_ptr<Trace> trace = std::make_shared<Trace>();
 
-  // Returns whether the guide keeps this value. `describe` gives the arguments of
-  // `OpPricer.estimate` in abnkit/remat/costs.py, and is called only for an op that the guide has
-  // not seen at this size.
-  template <class Describe>
-  bool add(Origin origin, const Describe& describe) {
-    const size_t index = trace->origins.size();
-    const Origin& added = trace->origins.emplace_back(std::move(origin));
-    if (!guides_.empty() && !guides_[0].runs(index, added)) find_other_guide();
-    const Guide* guide = guides_.empty() ? nullptr : &guides_[0];
-    if (guide && guide->trace->origins[index] == added) {
-      trace->estimates.push_back(guide->trace->estimates[index]);
-    } else {
-      const Unseen unseen;
-      const py::gil_scoped_acquire gil;
-      const py::object like = guide ? *guide->trace->estimates[index] : py::none();
-      trace->estimates.push_back(keep(pricer_->attr("estimate")(like, *describe())));
-    }
-    if (!guide || !guide->schedule) return false;
-    constexpr int64_t kNegligible = 1 << 15;
-    fits_ &=
-        added.size <= guide->growth * guide->trace->origins[index].size || added.size < kNegligible;
-    return fits_ && guide->schedule->kept[index];
+  // The schedule that says which values to keep, if any does.
+  const Schedule* schedule() const {
+    return !guides.empty() && guides[0].fit >= Guide::kFits ? guides[0].schedule.get() : nullptr;
   }
 
-  const c10::Device device;
-  const bool may_borrow;  // false if a sharding tool may free the weights before backward
-  const std::shared_ptr<Trace> trace = std::make_shared<Trace>();
+  // `describe` gives the arguments of `OpPricer.estimate` in abnkit/remat/costs.py. It is called
+  // only for an op that the guide has not seen at this size.
+  template <class Describe>
+  void add(Origin origin, const Describe& describe) {
+    const size_t index = trace->origins.size();
+    trace->origins.push_back(std::move(origin));
+    const Trace* known = best_guide();
+    if (known && known->origins[index] == trace->origins[index]) {
+      trace->estimates.push_back(known->estimates[index]);
+      return;
+    }
+    const Unseen unseen;
+    const py::gil_scoped_acquire gil;
+    const py::object like = known ? *known->estimates[index] : py::none();
+    trace->estimates.push_back(keep(pricer->attr("estimate")(like, *describe())));
+  }
 
  private:
-  void find_other_guide() {
-    std::erase_if(guides_, [&](const Guide& guide) {
-      for (size_t index = 0; index < trace->origins.size(); ++index) {
-        if (!guide.runs(index, trace->origins[index])) return true;
-      }
-      return false;
-    });
+  const Trace* best_guide() {
+    if (guides.empty()) return nullptr;
+    guides[0].compare(trace->origins);
+    if (guides[0].fit != Guide::kSame) {
+      for (Guide& guide : guides) guide.compare(trace->origins);
+      const auto best = std::ranges::max_element(guides, {}, &Guide::fit);
+      std::rotate(guides.begin(), best, best + 1);
+    }
+    return guides[0].fit == Guide::kOtherOps ? nullptr : guides[0].trace.get();
   }
-
-  Object pricer_;
-  std::vector<Guide> guides_;  // it follows the first
-  bool fits_ = true;
 };
 
 }  // namespace abnkit::engine

@@ -5,6 +5,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "barrier.h"
+#include "random.h"
 
 namespace abnkit::engine {
 
@@ -67,8 +68,10 @@ struct Recipe {
   Stack arguments;
   c10::SmallVector<Input, 2> inputs;
   size_t result = 0;
-  bool in_place = false;  // it writes to its first input
+  bool in_place = false;             // it writes to its first input
+  std::optional<c10::Device> fills;  // its first argument is a new tensor on this device
   std::optional<BackendFlags> flags;
+  std::shared_ptr<const Draw> draw;  // of a random op
 };
 
 // The user's saved-tensor hooks. Only the innermost hooks apply, so the engine calls these itself.
@@ -126,7 +129,9 @@ struct Value : std::enable_shared_from_this<Value> {
   std::shared_ptr<Stage> stage;                  // of a norm whose output is not final
   std::vector<std::weak_ptr<Value>> dependents;  // norms' outputs that may still read its home
   std::vector<std::weak_ptr<Saved>> readers;     // these would see a later write in stock PyTorch
-  int saves = 0;                                 // how often autograd's graph refers to it
+  c10::SmallVector<std::weak_ptr<Value>, 2> users;  // under a budget, their recipes read it
+  bool has_paid = false;  // it has made a source worth holding: see `weigh_sources`
+  int saves = 0;          // how often autograd's graph refers to it
 
   std::weak_ptr<Tape> tape;
   int64_t step = 0;    // of the autograd node that was made last before it

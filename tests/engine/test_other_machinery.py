@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 import abnkit
 from abnkit.jit.errors import BuildError
 from abnkit.remat import engine
-from abnkit.remat.planner import record
+from abnkit.remat.passes import stock_peak_of
 from tests.oracle import error
 from tests.remat.budget.models import assert_steps_agree, batch, outcome, replays, twins
 from tests.rewrite.same import (
@@ -187,7 +187,7 @@ def test_a_long_chain_of_recipes_does_not_overflow_the_stack():
         return x
 
     engine.load()
-    out, _ = record(nn.Identity(), torch.device("cpu"), forward)
+    out, _ = stock_peak_of(forward, torch.device("cpu"))
     assert out.tolist() == [100_001] * 2
 
 

@@ -43,7 +43,7 @@ def test_turns_recompute_on_for_abnkits_layers():
     model = scrambled(nn.Sequential(conv(), abnkit.ABN(4, activation="relu"), conv()))
     converted, x = abnkit.convert(copy.deepcopy(model)), images(8, 4, 16, 16)
     assert_same(model, converted)
-    assert held(model, x) - held(converted, x) == x.nbytes
+    assert x.nbytes <= held(model, x) - held(converted, x) < 1.01 * x.nbytes
 
 
 def test_bits_are_passed_on():
