@@ -105,6 +105,7 @@ def _backward(graph: Graph, schedule: Schedule, readings: Readings) -> dict[int,
         held = level - (nodes[0].total - nodes[0].workspace) if index else 0
         if replays := [moment.total for moment in covered if moment.value >= 0]:
             held = max(held, replay_peak - max(replays))
-        added = peak - held - max(node.total for node in nodes)
-        corrections.update({node.step: (held, added) for node in nodes})
+        # Any of the nodes may have set the peak, and none has gone above it.
+        missed = max(0, peak - held - max(node.total for node in nodes))
+        corrections.update({n.step: (held, min(missed, peak - held - n.total)) for n in nodes})
     return corrections

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from abnkit.ops.layout import is_dense
 from abnkit.remat import engine
 
 SLICES = 16
@@ -82,7 +83,7 @@ class _ClassLosses(torch.autograd.Function):
             return gradient(logits, target, grad), None, None, None, None
         logits = logits.detach()
         ctx.maybe_clear_saved_tensors()
-        is_spent = logits.is_contiguous() and engine.library.is_sole_owner(logits)
+        is_spent = is_dense(logits) and engine.library.is_sole_owner(logits)
         result = logits if is_spent else torch.empty_like(logits)
         for part, out, labels, grad_part in _slices([logits, result], [target, grad]):
             out.copy_(gradient(part.detach().requires_grad_(), labels, grad_part))

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 # Until it has been measured, a loss that is not recorded is taken to hold this many outputs more.
-LOSS_OUTPUTS = 3
+LOSS_OUTPUTS = 4
 APPROXIMATION = "unpack"  # the op of a value that only backward ever makes
 
 
@@ -163,7 +163,7 @@ class Graph:
         rows, corrections = [], self.corrections.backward
         for step, held, gradients, adds in self.estimated_overheads:
             more_held, more_added = corrections.get(step, (0, 0))
-            rows.append((step, held + more_held, gradients, max(0, adds + more_added)))
+            rows.append((step, held + more_held, gradients, adds + more_added))
         return rows
 
     @cached_property
@@ -176,7 +176,7 @@ class Graph:
         steps = sorted(made.keys() | self.needs.keys(), reverse=True)
         held = self.untracked + sum(sizes[v] for v in self.escaped) + sum(e.copied for e in entries)
         waiting, gradients = set(self.outputs), sum(sizes[v] for v in self.outputs)
-        rows = [(max(steps, default=0) + 1, held, 0, max(self.loss, LOSS_OUTPUTS * gradients))]
+        rows = [(max(steps, default=0) + 1, held, 0, self.loss or LOSS_OUTPUTS * gradients)]
         for step in steps:
             estimates = [self.estimates[value] for value in made[step]]
             adds = max((estimate.backward_workspace for estimate in estimates), default=0)

@@ -68,18 +68,22 @@ def _solutions(graph: Graph, limit: float, weightings: Iterable[Weighting]) -> l
 
 def _descent(graph: Graph, low: float, high: float, known: Solution | None) -> list[Solution]:
     """Bisects between a limit that may be too low and a peak that has been reached."""
-    weightings = WEIGHTINGS[:3] if known is None else [known.weighting]
+    weightings = list(WEIGHTINGS[:3]) if known is None else [known.weighting]
     tried: list[Solution] = []
     limit = low = max(low, high / 1000)
     while high > _CLOSE * low:
-        found = _solutions(graph, limit, weightings)
-        tried += found
-        least = min((solution.peak for solution in found), default=math.inf)
+        least = math.inf
+        for weighting in tuple(weightings):
+            tried += (found := _solutions(graph, limit, [weighting]))
+            least = min([least, *(solution.peak for solution in found)])
+            if least <= _CLOSE * limit:  # it is likely to do best at the next limit too
+                weightings.sort(key=weighting.__ne__)
+                break
         if least > _CLOSE * limit:
             low, high = limit, min(high, least)
         else:
             high = min(limit, least)
         limit = math.sqrt(low * min(high, 2 * low))
     if tried and known is None:
-        tried += _solutions(graph, high, WEIGHTINGS[3:])
+        tried += _solutions(graph, high, [w for w in WEIGHTINGS if w != weightings[0]])
     return tried

@@ -5,9 +5,11 @@ Dynamic Tensor Rematerialization (Kirisame et al., 2021). The schedule then free
 its last use, however much later it was evicted.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from heapq import heappop, heappush
+from itertools import accumulate
 from typing import NamedTuple
 
 from abnkit.remat.graph import APPROXIMATION, Graph, Phase, Schedule
@@ -67,6 +69,10 @@ class _Simulation:
         self.moments: list[tuple[int, int]] = []  # the step, and the value made or -1
         self.allowance = MOST_FORWARDS * sum(self.costs)
         self.step = 0
+        # Values so small that all of them together are negligible are not worth a replay.
+        ascending = sorted(self.sizes[value] for value in self.live)
+        negligible = bisect(list(accumulate(ascending)), limit / 100)
+        self.least_size = ascending[negligible] if negligible < len(ascending) else 0
 
     def run(self) -> Schedule:
         for step, always, gradients, adds in self.graph.overheads:
@@ -142,7 +148,7 @@ class _Simulation:
             regret = self.regret(value)
             if heap and regret > 1.05 * heap[0][0]:
                 heappush(heap, (regret, value, stamp))
-            elif not regret or self.sizes[value] > self.limit / 5000:
+            elif not regret or self.sizes[value] >= self.least_size:
                 self.evict(value)
 
     def regret(self, value: int) -> float:

@@ -107,11 +107,11 @@ def test_a_compiled_budget_warns_once():
     assert sum("budget" in str(warning.message) for warning in caught) == 1
 
 
-def test_a_compiled_part_runs_eagerly_within_a_budget():
+def test_a_budget_replays_the_ops_around_a_compiled_part():
     stock, planned = pair(residual(), budget="min")
     planned[1].compile(backend=PARTITIONED)
     assert_steps_agree(stock, planned)
-    assert any(part.replays for part in abnkit.summary(planned).plan.modules if "1." in part.module)
+    assert any(part.replays for part in abnkit.summary(planned).plan.modules if "2." in part.module)
 
 
 def test_export_sees_no_mark():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import abnkit
@@ -52,17 +53,14 @@ def test_bits_are_passed_on():
     assert small < 0.5 * exact
 
 
-def test_inplace_overwrites_a_convolutions_output(monkeypatch):
-    outputs, original = [], nn.Conv2d._conv_forward
-
-    def noted(*arguments):
-        outputs.append(original(*arguments))
-        return outputs[-1]
-
-    monkeypatch.setattr(nn.Conv2d, "_conv_forward", noted)
-    unit = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.LeakyReLU(inplace=True)).double()
-    assert abnkit.convert(unit, "inplace")(images()) is outputs[-1]
-    assert abnkit.convert(unit, "recompute")(images()) is not outputs[-1]
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_only_inplace_lets_a_convolutions_output_go(strategy):
+    unit, storages = nn.Sequential(conv(), nn.BatchNorm2d(4), nn.LeakyReLU()).double(), []
+    unit[0].register_forward_hook(
+        lambda *given: storages.append(StorageWeakRef(given[2].untyped_storage()))
+    )
+    out = abnkit.convert(unit, strategy)(images())
+    assert out.requires_grad and storages[0].expired() == (strategy == "inplace")
 
 
 def test_autocast_matches_stock():
@@ -155,7 +153,8 @@ def test_replicas_share_statistics(strategy):
         images(7, 4, 3, 3),
         lambda m, x: (m if m is stock else replicated.train(m.training))(x),
     )
-    assert fused(converted)["1.bn2"] == "add relu"
+    x = images(12, 4, 16, 16)
+    assert held(replicated.train(), x) < 0.7 * held(stock.train(), x)
 
 
 def test_replicas_without_sync_use_their_own_share():
@@ -181,12 +180,15 @@ def _train_on_a_share(source):
     if dist.get_rank() == 0:  # so the ranks fuse differently
         model[-1].bn.register_forward_hook(lambda *_: None)
     share = slice(0, 2) if dist.get_rank() == 0 else slice(2, 5)
-    wrapped = nn.parallel.DistributedDataParallel(model)
+    # On a CPU, DistributedDataParallel refuses any SyncBatchNorm.
+    wrapped = nn.parallel.DistributedDataParallel(model) if source == "sync=True" else model
     for _ in range(2):
         out, whole = wrapped(x[share]), stock(x)
         (2 * out.square().sum()).backward()
         whole.square().sum().backward()
         assert_close(out, whole[share])
+    for weight in model.parameters() if wrapped is model else ():
+        dist.all_reduce(weight.grad.div_(2))
     assert_close(*([weight.grad for weight in m.parameters()] for m in (model, stock)))
     assert_close(model.state_dict(), stock.state_dict())
     return fused(model)["1.bn2"], type(abnkit.revert(model)[0].bn).__name__
