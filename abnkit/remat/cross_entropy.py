@@ -64,8 +64,8 @@ class _ClassLosses(torch.autograd.Function):
         ctx.options = {"ignore_index": ignore_index, "label_smoothing": smoothing}
         ctx.autocast = _same_autocast(logits.device.type)
         losses = [
-            F.cross_entropy(*parts, weight, reduction="none", **ctx.options)
-            for parts in _slices([logits], [target])
+            F.cross_entropy(part, labels, weight, reduction="none", **ctx.options)
+            for part, labels in _slices([logits], [target])
         ]
         return torch.cat(losses, _longest(target))
 

@@ -6,13 +6,23 @@ number: backward runs the steps in descending order.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 # Until it has been measured, a loss that is not recorded is taken to hold this many outputs more.
 LOSS_OUTPUTS = 4
 APPROXIMATION = "unpack"  # the op of a value that only backward ever makes
+# These cached properties of a graph do not depend on its corrections.
+_UNCORRECTED = {
+    "sizes",
+    "claims",
+    "readers",
+    "freed_in_forward",
+    "needs",
+    "estimated_overheads",
+    "_stock",
+}
 
 
 class Origin(NamedTuple):
@@ -82,13 +92,14 @@ class Graph:
     escaped: frozenset[int]  # other code holds them throughout, so no schedule has to
     outputs: frozenset[int]  # those of them that the model returns
     untracked: int  # bytes that other code holds, and that are no value
+    lifetimes: Mapping[int, int]  # for a value, the last that was made while other code held it
     loss: int = 0  # bytes that the loss adds at its peak, where that is known
-    corrections: Corrections = Corrections()
+    corrections: Corrections = field(default_factory=Corrections)
 
     @classmethod
     def of_trace(cls, trace: Any) -> "Graph":
         """Reads what the engine has recorded."""
-        origins, estimates, saved, *sets, untracked = trace.fields()
+        origins, estimates, saved, *sets, untracked, lifetimes = trace.fields()
         overwritten, escaped, outputs, fixed = map(frozenset[int], sets)
         entries = [Origin(*fields) for fields in origins]
         for index, entry in enumerate(entries):
@@ -100,12 +111,14 @@ class Graph:
                 sources = tuple(source for source in entry.sources if source not in escaped)
                 entries[index] = entry._replace(sources=sources)
         needs = tuple(need for need in saved if need[1] not in escaped)
-        return cls(entries, estimates, needs, overwritten - fixed, escaped, outputs, untracked)
+        overwritten -= fixed
+        return cls(
+            entries, estimates, needs, overwritten, escaped, outputs, untracked, dict(lifetimes)
+        )
 
     def corrected(self, corrections: Corrections) -> "Graph":
         graph = replace(self, corrections=corrections)
-        cached = {"sizes", "claims", "readers", "needs", "estimated_overheads", "_stock"}
-        vars(graph).update({name: vars(self)[name] for name in cached & vars(self).keys()})
+        vars(graph).update({name: vars(self)[name] for name in _UNCORRECTED & vars(self).keys()})
         return graph
 
     def has_shape_of(self, other: "Graph") -> bool:
@@ -145,6 +158,15 @@ class Graph:
             for source in entry.sources or ():
                 readers[source].append(value)
         return readers
+
+    @cached_property
+    def freed_in_forward(self) -> dict[int, list[int]]:
+        """The values that the model's code lets go of, after each value is made."""
+        last_read = {v: index for index, entry in enumerate(self.entries) for v in entry.reads}
+        freed = defaultdict(list)
+        for value in range(len(self.entries)):
+            freed[max(last_read.get(value, value), self.lifetimes.get(value, 0))].append(value)
+        return dict(freed)
 
     @cached_property
     def needs(self) -> dict[int, list[int]]:
@@ -201,7 +223,10 @@ class Graph:
     @cached_property
     def stock_peak(self) -> int:
         """The peak of the unconverted model."""
-        stock = self._stock.corrected(self.corrections)
+        # The temporaries of abnkit's own kernels are none of stock's.
+        fused = {v for v, estimate in enumerate(self.estimates) if estimate.stock_saves is not None}
+        forward = {v: size for v, size in self.corrections.forward.items() if v not in fused}
+        stock = self._stock.corrected(self.corrections._replace(forward=forward))
         return stock.peak(Schedule(frozenset(value for _, value in stock.saved), frozenset(), ()))
 
     @cached_property
@@ -274,20 +299,18 @@ class Graph:
         return freed
 
     def forward_moments(self, kept: frozenset[int]) -> Iterator[Snapshot]:
-        last_read = {v: index for index, entry in enumerate(self.entries) for v in entry.reads}
         # Until there is a plan, the tape holds each source that cannot be made again.
         sources = {v for v, e in enumerate(self.entries) if e.sources is None and self.claims[v]}
         stays, held, total = kept | self.escaped | sources, set(), 0
         corrections = self.corrections.forward
         for value, entry in enumerate(self.entries):
-            if entry.op == APPROXIMATION:
-                continue
-            held.add(value)
-            total += entry.size + entry.copied
-            work = self.workspaces[value] + corrections.get(value, 0)
-            reused = entry.size if entry.overwrites >= 0 else 0
-            yield Snapshot(total + work - reused, entry.step, value, 0, work, held)
-            for read in (*entry.reads, value):
-                if last_read.get(read, read) <= value and read in held and read not in stays:
-                    held.remove(read)
-                    total -= self.sizes[read]
+            if entry.op != APPROXIMATION:
+                held.add(value)
+                total += entry.size + entry.copied
+                work = self.workspaces[value] + corrections.get(value, 0)
+                reused = entry.size if entry.overwrites >= 0 else 0
+                yield Snapshot(total + work - reused, entry.step, value, 0, work, held)
+            for freed in self.freed_in_forward.get(value, ()):
+                if freed in held and freed not in stays:
+                    held.remove(freed)
+                    total -= self.sizes[freed]

@@ -27,6 +27,10 @@ OPAQUE = (
     "abnkit's budget is off for most of this step, because ops on nested, sparse, distributed or "
     "forward-mode tensors cannot be run again in backward. Results are right."
 )
+NOTHING_SAVED = (
+    "abnkit's budget is off, because a checkpoint, saved-tensor hooks or compiled code takes all "
+    "that this step saves for backward. Results are right."
+)
 BYPASSED = (
     "This model's budget is off, because its parts are called without its own forward, as a "
     "training_step may do. Results are right. Put those calls and the loss inside "

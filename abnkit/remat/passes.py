@@ -13,9 +13,10 @@ from abnkit.remat.budgets import free_bytes
 from abnkit.remat.costs import OpPricer
 from abnkit.remat.cross_entropy import cross_entropy
 from abnkit.remat.graph import Graph
-from abnkit.remat.planner import Batch, Planner, StepPlan
+from abnkit.remat.planner import TRIAL_STEPS, Batch, Planner, StepPlan
 from abnkit.remat.scope import new_tape
 
+_NEGLIGIBLE = 2**20
 _HEADROOM = 0.9  # of free memory, for fragmentation and for what the first step's plan misses
 
 
@@ -30,11 +31,12 @@ class PlannedPass:
         self._planner, self._model, self._batch = planner, model, batch
         self._pricer = OpPricer(model)
         self._tape: Any = None
-        self._earlier: list[Any] = []  # the playbacks of the passes before this one
+        self._limit: float | None = None  # of the latest plan
+        self._continues = False  # an earlier pass still waits for some of its backward
         self._allowed = self._allowed_now()
 
     def is_needless(self) -> bool:
-        """Whether an "auto" step fits with ease. The margin is for sizes that depend on the data."""
+        """Whether an "auto" step fits with ease. The margin is for data-dependent sizes."""
         if self._planner.budget.kind != "auto" or self._allowed is None:
             return False
         plan = next(iter(self._planner.nearest(self._batch)), None)
@@ -56,7 +58,6 @@ class PlannedPass:
                 self._plan(result)
         finally:
             self._tape = None
-            self._earlier.clear()
             self._pricer.close()
 
     def _record(self) -> None:
@@ -64,15 +65,18 @@ class PlannedPass:
         guides = self._planner.guides(self._batch, self._allowed)
         if not guides:
             self._pricer.track_modules()
-        self._tape.start_recording(
-            *(device, not is_sharded(self._model), not _is_capturing(device)),
+        self._continues = self._tape.start_recording(
+            *(device, not is_sharded(self._model), not _is_capturing()),
             *(self._pricer, cross_entropy, guides, self._plan, self._resume),
         )
 
     def _resume(self) -> None:
-        self._earlier.append(self._tape.playback)
-        self._allowed = self._allowed_now()
         self._record()
+        # A generator's graph may still be in memory while the discriminator runs.
+        if not self._continues:
+            self._allowed = self._allowed_now()
+        elif self._planner.budget.kind == "share":
+            self._allowed = self._allowed or self._limit
 
     def _plan(self, result: Any = None) -> None:
         tape, planner = self._tape, self._planner
@@ -82,26 +86,32 @@ class PlannedPass:
         if tape.device != self._batch.device:
             self._batch = self._batch._replace(device=tape.device)
             self._allowed = self._allowed_now()
-        if tape.playback.has_saves:
-            plan = planner.plan(self._batch, tape.trace, tape.playback.readings(), self._allowed)
-            tape.follow(plan.schedule, partial(_review, planner, plan, self._allowed))
+        readings = tape.readings()
+        if tape.has_saves:
+            plan = planner.plan(self._batch, tape.trace, readings, self._allowed)
+            review = partial(_review, planner, plan, self._allowed, self._continues)
+            tape.follow(plan.schedule, review)
+            self._limit = plan.limit
+        elif tape.has_nodes and readings.peak > _NEGLIGIBLE and not self._continues:
+            messages.warn_once(planner, messages.NOTHING_SAVED)
 
     def _allowed_now(self) -> float | None:
         """Returns the bytes that the pass may take, or None if that depends on the pass itself."""
         budget, device = self._planner.budget, self._batch.device
         if budget.kind == "bytes":
-            # A generator's graph may still wait for its backward, while the discriminator runs.
-            return max(0, budget.amount - sum(earlier.count_bytes() for earlier in self._earlier))
+            return budget.amount
         if budget.kind != "auto":
             return None
-        if _is_capturing(device) and self._planner.plans:
+        if _is_capturing() and self._planner.plans:
             return self._planner.plans[0].limit
         parameters = () if self._model is None else self._model.parameters()
         gradients = sum(p.nbytes for p in parameters if p.requires_grad and p.grad is None)
         return max(0.0, _HEADROOM * free_bytes(device) - gradients)
 
 
-def _review(planner: Planner, plan: StepPlan, allowed: float | None, readings: Any) -> None:
+def _review(
+    planner: Planner, plan: StepPlan, allowed: float | None, continues: bool, readings: Any
+) -> None:
     """The engine calls this when backward ends."""
     peak, corrected = plan.solution.peak, plan
     if readings.has_backward:
@@ -110,6 +120,8 @@ def _review(planner: Planner, plan: StepPlan, allowed: float | None, readings: A
     if planner.budget.kind == "min" or peak <= messages.TOLERANCE * limit:
         return
     revised = planner.revise(corrected, allowed)
+    if continues and plan.measurements < TRIAL_STEPS:
+        return  # the first pass of the step has seen this peak too, and may make room
     if revised.solution.peak > messages.TOLERANCE * limit:
         messages.warn_unmet(planner, revised, limit)
     else:
@@ -156,5 +168,5 @@ def _tensors_among(*items: Any, depth: int = 4) -> Iterator[Tensor]:
             yield from _tensors_among(*parts, depth=depth - 1)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]

@@ -20,7 +20,7 @@ _CLOSE = 1.015  # peaks within this ratio count as equal
 # not worth a search so soon.
 _SLACK, _SLACK_AT_FIRST = 1.15, 1.5
 # The first steps may tune convolutions or set up libraries, so these can lower a correction too.
-_TRIAL_STEPS = 2
+TRIAL_STEPS = 2
 
 
 class Batch(NamedTuple):
@@ -41,6 +41,7 @@ class StepPlan:
     schedule: Any  # the engine's form of the solution's
     limit: float
     excess: float | None  # if it is the least that was found, its peak over the graph's floor then
+    is_guess: bool = False  # no step of its shape had been measured when it was made
     measurements: int = 0
     is_stale: bool = False  # its graph has been corrected since its schedule was chosen
 
@@ -74,7 +75,7 @@ class Planner:
             ),
         )
 
-    def guides(self, batch: Batch, allowed: float | None) -> list[tuple[Any, Any, float]]:
+    def guides(self, batch: Batch, allowed: float | None) -> list[tuple[Any, Any, float, bool]]:
         """Returns the fields of `Guide` in kernels/engine/trace.h, for each earlier plan."""
         guides = []
         for plan in self.nearest(batch):
@@ -82,7 +83,8 @@ class Planner:
                 plan = self.revise(plan, allowed)
             growth = math.inf if allowed is None else allowed / max(plan.solution.peak, 1)
             fits = _CLOSE * growth >= 1 or plan.excess is not None
-            guides.append((plan.trace, plan.schedule if fits else None, max(growth, 1)))
+            is_settled = plan.measurements >= TRIAL_STEPS
+            guides.append((plan.trace, plan.schedule if fits else None, max(growth, 1), is_settled))
         return guides
 
     def plan(self, batch: Batch, trace: Any, readings: Any, allowed: float | None) -> StepPlan:
@@ -104,20 +106,22 @@ class Planner:
                 # A model whose steps keep changing cannot afford the whole search each time.
                 known = self.plans[0].solution if similar or len(self.plans) > 1 else None
                 plan = _search(batch, graph, trace, limit, known)
-            self._store(plan)
+            plan = self._store(replace(plan, is_guess=like is None))
         self.latest = plan, None
         return plan
 
     def measure(self, plan: StepPlan, readings: Any, allowed: float | None) -> StepPlan:
         """Corrects the plan's graph by the step that has followed it."""
         self.latest = plan, readings.peak
-        is_trial = plan.measurements < _TRIAL_STEPS
+        is_trial = plan.measurements < TRIAL_STEPS
         if not is_trial and readings.peak <= _CLOSE * plan.solution.peak:
             return plan
         schedule = plan.solution.schedule
         graph = after_backward(plan.graph, schedule, Readings.of(readings), only_up=not is_trial)
-        plan = _on(plan, graph, self._limit(graph, allowed))
-        self.latest = replace(self.latest[0], graph=graph), readings.peak
+        self.latest = replace(plan, graph=graph), readings.peak
+        guessed, plan = plan.solution.peak, _on(plan, graph, self._limit(graph, allowed))
+        if plan.is_guess and plan.excess and not 1 / _CLOSE < plan.solution.peak / guessed < _CLOSE:
+            plan = replace(plan, excess=1.0)  # the search has aimed at the wrong moment
         return self._store(replace(plan, measurements=plan.measurements + 1, is_stale=True))
 
     def revise(self, plan: StepPlan, allowed: float | None) -> StepPlan:
@@ -131,7 +135,7 @@ class Planner:
             plan = replace(plan, limit=limit, is_stale=False)
             if not _suits(plan, _SLACK):
                 found = _search(plan.batch, plan.graph, plan.trace, limit, None, plan.solution)
-                plan = replace(found, measurements=plan.measurements)
+                plan = replace(found, is_guess=plan.is_guess, measurements=plan.measurements)
         return self._store(plan)
 
     def _limit(self, graph: Graph, allowed: float | None) -> float:

@@ -28,7 +28,7 @@ def quickest(
 
     `known` is of a similar graph, and shortens the search. The result is no worse than `present`.
     """
-    tried = _solutions(graph, math.inf, WEIGHTINGS[:1]) + ([present] if present else [])
+    tried = _solutions(graph, math.inf, WEIGHTINGS[:1])
     if tried[0].peak <= limit:
         return tried[0]
     if limit >= (floor := graph.floor):
@@ -40,6 +40,7 @@ def quickest(
             tried += _solutions(graph, max(floor, 0.93 * limit), WEIGHTINGS[:3])
     if not any(solution.peak <= limit for solution in tried):
         tried += _descent(graph, floor, min(s.peak for s in tried), known)
+    tried += [present] if present else []
     least = min(solution.peak for solution in tried)
     enough = limit if least <= limit else _CLOSE * least
     return min((s for s in tried if s.peak <= enough), key=lambda s: (s.seconds, s.peak))

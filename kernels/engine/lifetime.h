@@ -9,16 +9,28 @@ namespace abnkit::engine {
 inline thread_local std::vector<std::pair<bool, bool>> keys_before;
 
 // Starts a forward pass under a budget. A tape has another after each backward pass inside it.
-inline void start_recording(Tape& tape, Recorder recorder, Object end_forward, Object resume) {
+// Returns whether it continues a step: an earlier pass is still waiting for some of its backward.
+inline bool start_recording(Tape& tape, Recorder recorder, Object end_forward, Object resume) {
   const Lock lock;
+  std::weak_ptr<Counter> earlier;
+  if (tape.playback->meter) earlier = tape.playback->meter->counter;
   tape.playback = std::make_shared<Playback>();
+  const std::shared_ptr<Counter> counter = earlier.lock();
   tape.playback->is_planned = true;
-  tape.playback->meter.emplace(recorder.device);
+  tape.playback->meter.emplace(counter ? counter : std::make_shared<Counter>(recorder.device));
+  if (!recorder.is_settled()) tape.playback->meter->counter->be_thorough();
   tape.playback->end_forward = std::move(end_forward);
   tape.recorder = std::move(recorder);
   tape.resume = std::move(resume);
   tape.first_node = at::sequence_number::peek();
   tape.is_open = true;
+  return counter != nullptr;
+}
+
+// A data loader may fork its workers inside `recompute`, and they must not record their ops.
+inline void stand_aside_in_child() {
+  Lock::reset();
+  c10::impl::tls_set_dispatch_key_included(kKey, false);
 }
 
 inline void begin(const std::shared_ptr<Tape>& tape) {
@@ -104,16 +116,6 @@ inline void leave(Tape& tape) {
   c10::impl::tls_set_dispatch_key_included(kKey, keys_before.back().first);
   c10::impl::tls_set_dispatch_key_excluded(kKey, keys_before.back().second);
   keys_before.pop_back();
-}
-
-// The bytes of a pass's values that are still in memory.
-inline size_t count_bytes(const Playback& playback) {
-  const Lock lock;
-  size_t bytes = 0;
-  for (const auto& found : playback.values) {
-    if (const ValuePtr value = found.lock(); value && is_available(*value)) bytes += value->bytes;
-  }
-  return bytes;
 }
 
 // Holds what the schedule keeps, and nothing else. Without this, backward makes what it lacks.

@@ -107,7 +107,7 @@ void bind_plans(py::module_& module) {
         }
         for (const Object& estimate : trace.estimates) estimates.append(*estimate);
         return py::make_tuple(origins, estimates, trace.saved, trace.overwritten, trace.escaped,
-                              trace.outputs, trace.fixed, trace.untracked);
+                              trace.outputs, trace.fixed, trace.untracked, trace.lifetimes);
       });
   py::class_<Readings>(module, "Readings")
       .def_readonly("peak", &Readings::peak)
@@ -115,10 +115,6 @@ void bind_plans(py::module_& module) {
       .def("fields", [](const Readings& r) {
         return py::make_tuple(r.forward, r.first, r.held, r.end, r.loss, r.backward);
       });
-  py::class_<Playback, std::shared_ptr<Playback>>(module, "Playback")
-      .def_property_readonly("has_saves", [](const Playback& p) { return !p.saves.empty(); })
-      .def("readings", [](const Playback& p) { return Lock(), Readings(p.meter->readings); })
-      .def("count_bytes", &count_bytes);
 
   using Phase = std::tuple<int64_t, decltype(Schedule::Phase::replays), Schedule::Indices>;
   py::class_<Schedule, std::shared_ptr<Schedule>>(module, "Schedule")
@@ -133,7 +129,8 @@ void bind_plans(py::module_& module) {
 }
 
 void bind_tapes(py::module_& module) {
-  using Guides = std::vector<std::tuple<std::shared_ptr<Trace>, std::shared_ptr<Schedule>, double>>;
+  using Guides =
+      std::vector<std::tuple<std::shared_ptr<Trace>, std::shared_ptr<Schedule>, double, bool>>;
   py::class_<Tape, std::shared_ptr<Tape>>(module, "Tape")
       .def(py::init([](int64_t bits, std::optional<std::pair<py::object, py::object>> outer) {
         auto tape = std::make_shared<Tape>();
@@ -146,7 +143,11 @@ void bind_tapes(py::module_& module) {
       .def_readwrite("site", &Tape::site)
       .def_property_readonly("is_planned", [](const Tape& tape) { return bool(tape.recorder); })
       .def_readonly("is_open", &Tape::is_open)
-      .def_readonly("playback", &Tape::playback)
+      .def_property_readonly("has_nodes", [](const Tape& tape) { return tape.step() > 0; })
+      .def_property_readonly("has_saves",
+                             [](const Tape& tape) { return !tape.playback->saves.empty(); })
+      .def("readings",
+           [](const Tape& tape) { return Lock(), Readings(tape.playback->meter->readings); })
       .def_property_readonly("device", [](const Tape& tape) { return tape.recorder->device; })
       .def_property_readonly(
           "is_mostly_opaque",
@@ -160,11 +161,11 @@ void bind_tapes(py::module_& module) {
               py::object resume) {
              Recorder recorder{device, may_borrow, may_draw, keep(std::move(pricer)),
                                keep(std::move(cross_entropy))};
-             for (const auto& [trace, schedule, growth] : listed) {
-               recorder.guides.push_back({trace, schedule, growth});
+             for (const auto& [trace, schedule, growth, is_settled] : listed) {
+               recorder.guides.push_back({trace, schedule, growth, is_settled});
              }
-             start_recording(tape, std::move(recorder), keep(std::move(end_forward)),
-                             keep(std::move(resume)));
+             return start_recording(tape, std::move(recorder), keep(std::move(end_forward)),
+                                    keep(std::move(resume)));
            })
       .def("begin", &begin)
       .def("leave", &leave)
@@ -204,6 +205,7 @@ void bind_tapes(py::module_& module) {
 
 PYBIND11_MODULE(abnkit_engine, module) {
   using namespace abnkit::engine;
+  pthread_atfork(nullptr, nullptr, stand_aside_in_child);
   at::SavedTensorDefaultHooks::lazy_initialize();
   pack_hook = PyCFunction_New(&hook_methods[0], nullptr);
   unpack_hook = PyCFunction_New(&hook_methods[1], nullptr);

@@ -31,6 +31,8 @@ inline std::shared_ptr<Kernels> kernels_on(Tape& tape, c10::Device device, bool 
   const Unseen unseen;
   const py::gil_scoped_acquire gil;
   auto kernels = kernels_for(device, grouped).cast<std::shared_ptr<Kernels>>();
+  // The check at a backend's first use is no part of the step.
+  if (tape.recorder) Lock(), tape.playback->meter->counter->forget_peak();
   return tape.kernels.emplace_back(device, std::move(kernels)).second;
 }
 

@@ -54,6 +54,8 @@ struct Saved {
 
 // One for each forward pass. It refers to values weakly: they live as long as the graph needs them.
 struct Playback : std::enable_shared_from_this<Playback> {
+  bool has_run = false;  // a backward pass has, since the tape last looked
+
   // The rest of these are set only under a budget.
   bool is_planned = false;
   std::vector<std::weak_ptr<Value>> values;                              // by index
@@ -77,7 +79,7 @@ struct Playback : std::enable_shared_from_this<Playback> {
     end_forward_if_open();
     const int task = torch::autograd::get_current_graph_task_id();
     if (task == -1 || !schedule || (task == planned_task_ && step == step_)) return;
-    if (std::exchange(planned_task_, task) != task) report_at_end();
+    if (std::exchange(planned_task_, task) != task) begin_backward();
     step_ = step;
     meter->begin_step(step, [&] { follow_schedule(task, step); });
   }
@@ -97,6 +99,7 @@ struct Playback : std::enable_shared_from_this<Playback> {
  private:
   // With no plan, a value that has been made again waits for the rest of its readers.
   Storage fetch_and_share(Value& value, int task, int64_t step) {
+    has_run = true;
     drop_shared_above(step);
     if (is_available(value)) {
       Storage storage = memory_of(value);
@@ -136,18 +139,17 @@ struct Playback : std::enable_shared_from_this<Playback> {
     });
   }
 
-  void report_at_end() {
-    const bool is_retained = torch::autograd::get_current_graph_task_keep_graph();
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [self = shared_from_this(), is_retained] {
-          auto readings = [&] {
-            const Lock lock;
-            self->meter->end_backward(is_retained);
-            return self->meter->readings;
-          }();
-          const py::gil_scoped_acquire gil;
-          (*self->report)(std::move(readings));
-        });
+  void begin_backward() {
+    meter->begin_backward();
+    torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
+      auto readings = [&] {
+        const Lock lock;
+        self->meter->end_step(0);
+        return self->meter->readings;
+      }();
+      const py::gil_scoped_acquire gil;
+      (*self->report)(std::move(readings));
+    });
   }
 
   void follow_schedule(int task, int64_t step) {

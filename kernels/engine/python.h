@@ -39,6 +39,9 @@ class Lock {
   ~Lock() { mutex_.unlock(); }
   Lock(const Lock&) = delete;
 
+  // After a fork, the thread that held it may be gone.
+  static void reset() { new (&mutex_) std::recursive_mutex; }
+
  private:
   static inline std::recursive_mutex mutex_;
 };

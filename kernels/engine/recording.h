@@ -84,6 +84,13 @@ class Recording {
         tape_.hand_over_now(saved.get());
         continue;
       }
+      if (rule_.name == "class_losses" && tensor.is_same(inputs_[0])) {
+        // Stock PyTorch does not save the logits, so the user may write to them before backward.
+        saved->tensor = Tensor();
+        saved->check = {};
+        tape_.save(saved, *tape_.pin(tensor, Use::kNormOperand, SIZE_MAX), origin_.step);
+        continue;
+      }
       if (tape_.recorder && is_new(tensor)) add(tensor, nullptr);
       resolve_save(tape_, saved, tensor, origin_.step, rule_.compares);
     }

@@ -53,9 +53,22 @@ inline void weigh_sources(Tape& tape) {
   tape.sources.clear();
 }
 
+// A loop may run inside one `recompute` and collect outputs, which must not keep their inputs
+// alive.
+inline void drop_spent_recipes(Tape& tape) {
+  for (const ValuePtr& value : tape.shared) {
+    if (value->stage || value->saves || !value->is_shared()) continue;
+    if (value->recipe) value->held = value->at_home();
+    value->recipe = nullptr;
+    value->stand_in = nullptr;
+    value->links = 0;
+  }
+}
+
 // Frees what no other code holds any more. Every op begins with this, before it allocates.
 inline void sweep(Tape& tape) {
   join_nodes(tape);
+  if (!tape.recorder && std::exchange(tape.playback->has_run, false)) drop_spent_recipes(tape);
   // A later value may be the last to need an earlier one.
   for (size_t next = tape.shared.size(); next-- > 0;) {
     if (tape.shared[next]->is_shared()) continue;
@@ -63,6 +76,9 @@ inline void sweep(Tape& tape) {
     tape.shared.erase(tape.shared.begin() + next);
     value->stage = nullptr;
     value->leave_home();
+    if (tape.has_traced(*value)) {
+      tape.recorder->trace->lifetimes.emplace_back(value->index, tape.playback->values.size() - 1);
+    }
     if (!value->recipe && !value->saves && !value->is_cached && value.use_count() > 1) {
       tape.note_source(value);
     }

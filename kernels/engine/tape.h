@@ -110,10 +110,11 @@ struct Tape : std::enable_shared_from_this<Tape> {
   void note_operand(const Tensor& tensor) {
     if (!recorder || !tensor.defined() || !tensor.requires_grad()) return;
     if (!std::exchange(recorder->is_placed, true) && tensor.device() != recorder->device) {
-      playback->meter.emplace(recorder->device = tensor.device());
+      playback->meter->end_forward();
+      playback->meter.emplace(std::make_shared<Counter>(recorder->device = tensor.device()));
       playback->meter->readings.forward.resize(playback->values.size());
     }
-    playback->meter->add_weight(tensor, step());
+    playback->meter->counter->add_weight(tensor);
   }
 
   void note_save(const std::shared_ptr<Saved>& saved, int64_t step) {
@@ -161,6 +162,7 @@ struct Tape : std::enable_shared_from_this<Tape> {
     playback->meter->add_value(workspace);
     const Schedule* followed = recorder->schedule();
     recorder->add(std::move(origin), describe);
+    if (!recorder->is_settled()) playback->meter->counter->be_thorough();
     const Schedule* schedule = recorder->schedule();
     if (followed && schedule != followed) change_schedule(schedule);
     const bool is_kept = schedule && schedule->kept[value->index];

@@ -34,8 +34,12 @@ class Unseen {
  private:
   static constexpr c10::DispatchKeySet kAbovePython =
       c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-      c10::DispatchKeySet{kKey, DispatchKey::Tracer, DispatchKey::FuncTorchDynamicLayerFrontMode,
-                          DispatchKey::FuncTorchDynamicLayerBackMode};
+      c10::DispatchKeySet{kKey,
+                          DispatchKey::Tracer,
+                          DispatchKey::FuncTorchDynamicLayerFrontMode,
+                          DispatchKey::FuncTorchDynamicLayerBackMode,
+                          DispatchKey::VmapMode,
+                          DispatchKey::FuncTorchVmapMode};
   const c10::impl::ExcludeDispatchKeyGuard keys_{kAbovePython};
   const at::NoGradGuard no_grad_;
   const at::impl::TorchFunctionDisabledState functions_ =

@@ -29,6 +29,7 @@ struct Trace {
   std::vector<int64_t> overwritten, escaped, outputs;
   std::vector<int64_t> fixed;  // these have given up their recipes: see `weigh_sources`
   int64_t untracked = 0;
+  std::vector<std::pair<int64_t, int64_t>> lifetimes;
 
   bool operator==(const Trace& other) const {
     const auto fields = [](const Trace& trace) {
@@ -45,7 +46,8 @@ struct Guide {
 
   std::shared_ptr<const Trace> trace;
   std::shared_ptr<const Schedule> schedule;  // null if what it keeps does not fit any more
-  double growth;  // how many times larger a value may be before keeping them stops fitting
+  double growth;    // how many times larger a value may be before keeping them stops fitting
+  bool is_settled;  // its steps have been measured
   Fit fit = kSame;
   size_t compared = 0;
 
@@ -76,6 +78,10 @@ struct Recorder {
   bool is_placed = false;     // `device` is a guess until a tensor needs a gradient
   int64_t ops = 0, opaque_ops = 0;
   std::shared_ptr<Trace> trace = std::make_shared<Trace>();
+
+  bool is_settled() const {
+    return !guides.empty() && guides[0].is_settled && guides[0].fit == Guide::kSame;
+  }
 
   // The schedule that says which values to keep, if any does.
   const Schedule* schedule() const {

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import DataLoader
 
 import abnkit
 from abnkit.jit.errors import BuildError
@@ -229,3 +231,27 @@ def test_compiled_code_may_still_ask_for_a_storage():
         lambda x: x * x.untyped_storage().size(), backend="eager", fullgraph=True
     )
     assert function(torch.ones(2)).tolist() == [8, 8]
+
+
+def test_outputs_that_a_loop_collects_do_not_keep_their_inputs():
+    layer, inputs, outs = abnkit.ABN(4, activation="relu").double(), [], []
+    with abnkit.recompute():
+        for _ in range(3):
+            x = images().requires_grad_() * 2
+            inputs.append(StorageWeakRef(x.untyped_storage()))
+            (out := layer(x)).square().sum().backward()
+            outs.append(out.detach())
+        assert inputs[0].expired()
+
+
+class Recorded(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield engine.current_tape() is not None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_data_loaders_workers_are_not_recorded():
+    with abnkit.recompute(budget="min"):
+        assert list(Recorded()) == [True]
+        loader = DataLoader(Recorded(), None, num_workers=1, multiprocessing_context="fork")
+        assert list(loader) == [False]

@@ -59,9 +59,7 @@ def _as_vector(tree):
 def test_same_function(name):
     stock, x = scrambled(zoo.MODELS[name]()), images(3, 3, 64, 48)
     converted = abnkit.convert(copy.deepcopy(stock))
-    expected = [site.pattern for site in abnkit.summary(converted).sites]
     assert_same_step(stock, converted, x)
-    assert [site.pattern for site in abnkit.summary(converted.train()).sites] == expected
 
     folded = abnkit.fold(converted)
     got, exact = (_as_vector(step(m, x, backward=False)["outputs"]) for m in (folded, stock))

@@ -390,7 +390,7 @@ def test_function_transforms():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_copies_keep_the_budget_and_the_exclusions(duplicate):
     stock, planned = twins(mixed(), exclude="0")
-    assert_steps_agree(stock, planned, shapes=[()])
+    assert_steps_agree(stock, planned)
     assert_steps_agree(stock, twin := duplicate(planned))
     assert abnkit.summary(twin).plan == abnkit.summary(planned).plan
 

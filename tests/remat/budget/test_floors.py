@@ -110,6 +110,18 @@ def with_another_loss(model, x):
     loss.backward()
 
 
+def masking_the_logits(model, x):
+    loss, logits = model(x)
+    logits[:, 0] = -1e9
+    loss.backward()
+
+
+def scaling_their_data(model, x):
+    loss, logits = model(x)
+    logits.detach().numpy()[:] *= 2
+    loss.backward()
+
+
 def penalised(model, x):
     (slope,) = torch.autograd.grad(model(x)[0], x, create_graph=True)
     slope.square().sum().backward()
@@ -141,7 +153,16 @@ def test_cross_entropy_is_exact(classes, positions, shape, is_weighted, smoothin
 
 
 @pytest.mark.parametrize(
-    "run", [holding_the_logits, retained, with_another_loss, penalised, batched]
+    "run",
+    [
+        holding_the_logits,
+        retained,
+        with_another_loss,
+        masking_the_logits,
+        scaling_their_data,
+        penalised,
+        batched,
+    ],
 )
 def test_logits_that_are_still_needed_stay_whole(run):
     stock, planned = twins(Classifier(*TOKENS[:2]))

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -214,7 +215,7 @@ def test_a_tighter_budget_never_takes_more():
         planned = abnkit.convert(copy.deepcopy(model), budget=budget)
         peaks.append([peak_bytes(planned, x, step) for _ in range(3)][-1])
     assert peaks[0] < 0.6 * peaks[-1]
-    assert all(tight <= 1.03 * loose for tight, loose in zip(peaks, peaks[1:], strict=False))
+    assert all(tight <= 1.03 * loose for tight, loose in pairwise(peaks))
 
 
 def test_a_long_chain_of_small_tensors_is_replayed_too():

@@ -13,7 +13,7 @@ from torch import nn
 import abnkit
 from abnkit.lab.models import build_model
 from abnkit.lab.models.unet import UNet
-from abnkit.remat import planner
+from abnkit.remat import passes, planner
 from abnkit.remat.sizes import parse_size
 from tests.remat.budget.models import batch, peak_bytes, replays, residual, twins
 from tests.remat.networks import Census
@@ -130,7 +130,7 @@ def test_auto_replays_only_when_memory_is_short(monkeypatch, best):
     convolutions, rebuilds = ops_in_backward(model, x)
     assert convolutions == 0 and rebuilds <= plain[1]
 
-    monkeypatch.setattr(planner, "free_bytes", lambda device: 8 * 2**20)
+    monkeypatch.setattr(passes, "free_bytes", lambda device: 8 * 2**20)
     assert peak_bytes(model, x, step) < 8 * 2**20
     assert ops_in_backward(model, x)[0]
 
