@@ -20,7 +20,8 @@ from abnkit.lab.compare.comparing import settings_of
 from abnkit.lab.compare.costs import memory_limit
 from abnkit.lab.workload.budgets import BUDGETED, DEFAULT_BUDGET, budget_for, method_label
 from abnkit.lab.workload.methods import METHODS
-from abnkit.lab.workload.steps import DTYPES, precision_named, profile_step
+from abnkit.lab.workload.steps import DTYPES, precision_named
+from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import OPTIMIZERS, Precision
 from abnkit.precision import Policy
 from abnkit.reports import format_bytes

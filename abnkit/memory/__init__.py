@@ -1,7 +1,6 @@
-"""Instruments that measure the memory of any PyTorch model."""
+"""Measures the memory of any PyTorch model."""
 
-from abnkit.memory.frontier import Frontier
-from abnkit.memory.planning import plan_memory
+from abnkit.memory.planning import Frontier, plan_memory
 from abnkit.memory.profiling import profile_memory
 from abnkit.memory.report import MemoryReport
 

@@ -1,4 +1,4 @@
-"""The instruments' uses of PyTorch's private interface. tests/memory/test_private.py pins each."""
+"""Wraps the private parts of PyTorch that this package uses. Each has a test of its own."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.library import _scoped_library as scoped_library
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from abnkit._torch_private import is_compiled
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["TorchDispatchMode", "scoped_library", "tree_map"]
 
-# Where FSDP2 makes and fills its buffers of parameters and gradients.
+fused_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+# FSDP2 allocates and fills its buffers of parameters and gradients in these modules.
 FSDP_BUFFER_MODULES = {
     f"torch.distributed.fsdp._fully_shard._fsdp_{name}" for name in ("collectives", "param")
 }
@@ -22,7 +25,7 @@ FSDP_BUFFER_MODULES = {
 
 @dataclass(frozen=True)
 class BudgetedInductor:
-    """A backend for `torch.compile`, so that the budget applies to one model and keys its cache."""
+    """A `torch.compile` backend that sets `activation_memory_budget` for one model only."""
 
     budget: float
 
@@ -35,7 +38,7 @@ class BudgetedInductor:
 
 
 def allow_recompiles() -> None:
-    """Each block, budget and dtype compiles the same code again. After 8, it would run eagerly."""
+    """Raises the compiler's limit of 8, since each block, budget and dtype is a recompilation."""
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, config.accumulated_recompile_limit)
@@ -49,17 +52,27 @@ def has_compiled_parts(model: nn.Module) -> bool:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """Of a DTensor. Unlike `to_local`, it runs no op."""
+    """Returns this rank's part of a DTensor. Unlike `to_local`, it runs no op."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def was_modified(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
+def is_repeatable(op: Any) -> bool:
+    """Returns whether an op changes no argument and gives the same values each time."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return not (is_random or op._schema.is_mutable or "empty" in op.name())
+
+
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts that hold a module's parameters, buffers and plain attributes."""
+    """Returns the dicts that hold a module's parameters, buffers and plain attributes."""
     return module._parameters, module._buffers, vars(module)
 
 
 def newest_node_number() -> int:
-    """Of the autograd node last made on this thread, which is made before its op saves or runs."""
+    """Returns the number of this thread's latest autograd node, which exists before its op runs."""
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
@@ -73,7 +86,7 @@ def running_node() -> Node | None:
 
 
 def call_kernel(op: Any, device: torch.device, args: Any, kwargs: Any) -> Any:
-    """Runs an op's own kernel past any dispatch mode, which then sees the ops that it calls."""
+    """Calls an op's kernel directly, so that a dispatch mode sees the ops that it calls."""
     key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
     return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
@@ -87,11 +100,11 @@ class AllocatorEvent(NamedTuple):
     address: int
     size: int  # negative when freed
     device: torch.device
-    ops: tuple[str, ...]  # the profiler's ranges around it, outermost first
+    ops: tuple[str, ...]  # the ops and named ranges that were running, outermost first
 
 
 def allocator_events(profile: torch.autograd.profiler.profile) -> list[AllocatorEvent]:
-    """In order. The public events merge those of an op and have no addresses."""
+    """Lists each allocation and release in order. The public events have no addresses."""
 
     def walk(events: Iterable[Any], ops: tuple[str, ...]) -> Iterator[AllocatorEvent]:
         for event in events:

@@ -1,4 +1,4 @@
-"""The allocator's own count of a step, which owes nothing to the ledger and includes workspaces."""
+"""Reads a step's memory from the allocator's events, which include the libraries' workspaces."""
 
 import os
 from collections.abc import Iterator
@@ -13,13 +13,14 @@ from abnkit.memory.timeline import Block, Moment, Place, build_timeline
 from abnkit.memory.trees import storage_bytes, storages_in
 
 _FORWARD = "abnkit: forward"
+_FSDP_RANGES = ("FSDP::all_gather", "FSDP::post_backward_reduce")
 
 
 def allocator_timeline(step: Step) -> list[Moment] | None:
-    """Forward and backward. None on the meta device, or while another profiler is running."""
+    """Profiles forward and backward. It returns None on meta, or while another profiler runs."""
     if step.device.type == "meta" or private.profiler_is_running():
         return None
-    with replace(step, optimizer=None).rehearsal() as step:
+    with replace(step, optimizer=None).on_copies() as step:
         with quiet_kineto(), profile(profile_memory=True) as profiler:
             with record_function(_FORWARD):
                 loss = step.forward()
@@ -30,19 +31,15 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
     places = [Place("forward", "", "input")]
     blocks = [Block(storage_bytes((step.inputs, step.kwargs)), 0)]
     live: dict[int, Block] = {}
-    device = step.device
     for event in private.allocator_events(profiler):
-        if event.device.type != device.type:
+        if event.device.type != step.device.type:
             continue
         if event.size > 0:
             phase = "forward" if _FORWARD in event.ops else "backward"
             ops = [op.removeprefix("aten::") for op in event.ops if op.startswith("aten::")]
             places.append(Place(phase, "", ops[0] if ops else "compiled"))
             blocks.append(Block(event.size, len(places) - 1))
-            if any(
-                op.startswith(("FSDP::all_gather", "FSDP::post_backward_reduce"))
-                for op in event.ops
-            ):
+            if any(op.startswith(_FSDP_RANGES) for op in event.ops):
                 blocks[-1].role = "update"
             live[event.address] = blocks[-1]
         elif event.address in live:
@@ -54,7 +51,7 @@ def allocator_timeline(step: Step) -> list[Moment] | None:
 
 @contextmanager
 def quiet_kineto() -> Iterator[None]:
-    """The profiler's library logs each start and stop to stderr unless told otherwise."""
+    """Stops the profiler's library from logging each start and stop to stderr."""
     unset = "KINETO_LOG_LEVEL" not in os.environ
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     try:

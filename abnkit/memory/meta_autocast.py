@@ -1,4 +1,4 @@
-"""Autocast for the meta device, which PyTorch's leaves alone. It follows the lists for CUDA."""
+"""Imitates CUDA's autocast on the meta device, where `torch.autocast` does nothing."""
 
 from collections.abc import Callable
 from typing import Any

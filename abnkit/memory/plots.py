@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,13 +15,6 @@ _INK = "#332288"
 _SPANS = {"forward": (0.0, 1.0), "backward": (1.0, 2.0), "optimizer": (2.0, 2.25)}
 
 
-class Profiled(Protocol):
-    """The part of a `MemoryReport` that a timeline is drawn from."""
-
-    @property
-    def timeline(self) -> Sequence[Moment]: ...
-
-
 def memory_figure(
     title: str,
     timeline: Sequence[Moment],
@@ -29,7 +22,7 @@ def memory_figure(
     layers: Mapping[str, int],
     ops: Mapping[str, int],
 ) -> Figure:
-    """`resident_bytes` are those of the parameters and the optimizer's state."""
+    """Draws one report. `resident_bytes` counts the parameters and the optimizer's state."""
     figure = new_figure(9, 6.4)
     grid = figure.add_gridspec(2, 1, height_ratios=(1.15, 1))
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
@@ -40,8 +33,8 @@ def memory_figure(
     return figure
 
 
-def timelines_figure(reports: Mapping[str, Profiled]) -> Figure:
-    """Draws the activation memory of several methods, with their passes lined up."""
+def timelines_figure(reports: Mapping[str, Any]) -> Figure:
+    """Draws the activation memory of several `MemoryReport`s, with their passes lined up."""
     figure = new_figure(8, 3.8)
     axes = figure.add_subplot()
     unit, scale = byte_unit(max(m.activation_bytes for r in reports.values() for m in r.timeline))

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from abnkit._module_stack import tracking_modules
 from abnkit.memory._private import has_compiled_parts
 from abnkit.memory.allocator import allocator_timeline
-from abnkit.memory.batches import batch_size
-from abnkit.memory.holders import Holders, Holding
-from abnkit.memory.ledger import Ledger
+from abnkit.memory.owners import BlockOwners, HeldBlock
 from abnkit.memory.report import LayerMemory, MemoryReport, OpMemory
 from abnkit.memory.step import OPTIMIZERS, OptimizerChoice, Precision, Step, mean_of_outputs
 from abnkit.memory.timeline import Moment, build_timeline
+from abnkit.memory.tracker import StorageTracker
 from abnkit.memory.trees import storage_bytes, tensors_in
 from abnkit.nn import DataParallel
-from abnkit.precision import Policy
+from abnkit.precision import Policy, Stepper
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -36,7 +36,7 @@ def profile_memory(
     """Runs a training step on copies of the model's tensors, and reports where its memory goes.
 
     The model, its statistics and gradients, the inputs, the optimizer and the random generators
-    are left as they were. On the meta device nothing is computed or allocated.
+    are left as they were. The meta device allocates no activations, so any size can be tried there.
 
     Args:
         inputs, kwargs: for `model(*inputs, **kwargs)`.
@@ -50,40 +50,32 @@ def profile_memory(
         optimizer = optimizer.strip().lower()
     check_step("profile_memory", model, loss, precision)
     _check_optimizer(optimizer)
-    # The wrapper would wait for other ranks, or run its replicas on threads that are not watched.
-    while isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
-        model = model.module
-    step = Step(model, inputs, kwargs or {}, loss or mean_of_outputs, precision, optimizer)
-
-    compiled = has_compiled_parts(model)
-    # Tracking would make the compiler start again, on other code than the user's.
-    with nullcontext() if compiled else tracking_modules():
-        count = _count(step, see_ops=not compiled)
-    allocated = allocator_timeline(step)
-    timeline = count.timeline
-    if compiled:
-        if allocated is None:
-            raise ValueError(
-                "profile_memory: only the allocator sees a compiled model's memory, so it needs a "
-                "real device, with no other profiler running"
-            )
-        timeline = allocated + [moment for moment in timeline if moment.phase == "optimizer"]
-
-    return MemoryReport(
-        model=type(model).__name__,
-        device=str(step.device),
-        precision=None if precision is None else str(precision).removeprefix("torch."),
-        batch=batch_size(model, (*inputs, *step.kwargs.values())),
-        saved_bytes=sum(holding.size for holding in count.holdings),
-        peak_bytes=_peak(timeline),
-        allocator_peak_bytes=None if allocated is None else _peak(allocated),
-        parameter_bytes=count.parameter_bytes,
-        gradient_bytes=count.gradient_bytes,
-        optimizer_bytes=count.optimizer_bytes,
-        layers=_by_layer(model, count.holdings),
-        ops=_by_op(count.holdings),
-        timeline=tuple(timeline),
+    return profile_step(
+        Step(model, inputs, kwargs or {}, loss or mean_of_outputs, precision, optimizer)
     )
+
+
+def profile_step(step: Step) -> MemoryReport:
+    # The wrapper would wait for other ranks, or run its replicas on threads that are not watched.
+    while isinstance(step.model, DistributedDataParallel | nn.DataParallel | DataParallel):
+        step = replace(step, model=step.model.module)
+    compiled = has_compiled_parts(step.model)
+    # The hooks that track modules would make torch.compile compile different code.
+    with nullcontext() if compiled else tracking_modules():
+        report = _tracked_report(step, see_ops=not compiled)
+    allocated = allocator_timeline(step)
+    if allocated is not None:
+        report = replace(report, allocator_peak_bytes=_peak(allocated))
+    if not compiled:
+        return report
+    if allocated is None:
+        raise ValueError(
+            "profile_memory: only the allocator sees a compiled model's memory, so it needs a "
+            "real device, with no other profiler running"
+        )
+    updates = [moment for moment in report.timeline if moment.phase == "optimizer"]
+    timeline = allocated + updates
+    return replace(report, peak_bytes=_peak(timeline), timeline=tuple(timeline))
 
 
 def check_step(caller: str, model: object, loss: object, precision: object) -> None:
@@ -111,63 +103,74 @@ def _check_optimizer(optimizer: object) -> None:
         )
 
 
-class _Count(NamedTuple):
-    holdings: list[Holding]
-    timeline: list[Moment]
-    parameter_bytes: int
-    gradient_bytes: int
-    optimizer_bytes: int
-
-
-def _count(step: Step, see_ops: bool) -> _Count:
-    """Without `see_ops` it sees only what is saved: a dispatch mode turns compiled code off."""
-    with step.rehearsal() as step, closing(Ledger(step.model, step.device)) as ledger:
+def _tracked_report(step: Step, see_ops: bool) -> MemoryReport:
+    """Without `see_ops` it sees only saved tensors, since a dispatch mode turns compiling off."""
+    with step.on_copies() as step, closing(StorageTracker(step.model, step.device)) as tracker:
         parameters = list(step.model.parameters())
-        stepper = step.stepper()
-        inputs = ledger.adopt(tensors_in((step.inputs, step.kwargs)), "input")
-        holders = Holders(ledger)
-        with ledger if see_ops else nullcontext():
-            with holders.recording():
+        stepper = _stepper(step)
+        inputs = tracker.blocks_of(tensors_in((step.inputs, step.kwargs)), "input")
+        owners = BlockOwners(tracker)
+        with tracker if see_ops else nullcontext():
+            with owners.recording():
                 loss = step.forward()
-            holdings = holders.holdings(loss, inputs)
-            ledger.phase = "backward"
+            held = owners.held(loss, inputs)
+            tracker.phase = "backward"
             step.backward(loss)
-        gradients = ledger.adopt([p.grad for p in parameters], "gradient", "gradient")
+        gradients = tracker.blocks_of([p.grad for p in parameters], "gradient", "gradient")
 
         state = []
         if stepper is not None:
-            ledger.phase = "optimizer"
-            step.hand_over_gradients()
-            with ledger:
+            tracker.phase = "optimizer"
+            for shard, copy in zip(step.model.parameters(), step.shard_copies, strict=False):
+                copy.grad = shard.grad
+            with tracker:
                 stepper.step()
             masters = [group["params"] for group in stepper.optimizer.param_groups]
-            masters = [] if step.copies else masters
-            state = ledger.adopt(tensors_in((stepper.optimizer.state, masters)), "state")
-        # The first step makes the state, but in training it is there all the time.
+            masters = [] if step.shard_copies else masters
+            state = tracker.blocks_of(tensors_in((stepper.optimizer.state, masters)), "state")
+        # The first step allocates the optimizer's state, but in training it is always there.
         resident = set(map(id, state))
-        return _Count(
-            holdings,
-            build_timeline(ledger.places, (b for b in ledger.blocks if id(b) not in resident)),
-            storage_bytes((parameters, list(step.model.buffers()))),
-            sum(block.size for block in gradients),
-            sum(block.size for block in state),
+        blocks = (block for block in tracker.blocks if id(block) not in resident)
+        timeline = build_timeline(tracker.places, blocks)
+        return MemoryReport(
+            model=type(step.model).__name__,
+            device=str(step.device),
+            precision=str(step.precision).removeprefix("torch.") if step.precision else None,
+            batch=step.batch,
+            saved_bytes=sum(block.size for block in held),
+            peak_bytes=_peak(timeline),
+            allocator_peak_bytes=None,
+            parameter_bytes=storage_bytes((parameters, list(step.model.buffers()))),
+            gradient_bytes=sum(block.size for block in gradients),
+            optimizer_bytes=sum(block.size for block in state),
+            layers=_by_layer(step.model, held),
+            ops=_by_op(held),
+            timeline=tuple(timeline),
         )
+
+
+def _stepper(step: Step) -> Stepper | None:
+    """Returns a stepper with no loss scaling, since a skipped step would allocate no state."""
+    if not isinstance(step.optimizer, torch.optim.Optimizer):
+        return None
+    masters = step.policy is not None and step.policy.level == "O2"
+    return Stepper(step.optimizer, loss_scale=None, master_weights=masters, cudnn=True)
 
 
 def _peak(timeline: list[Moment]) -> int:
     return max(moment.activation_bytes for moment in timeline)
 
 
-def _by_layer(model: nn.Module, holdings: list[Holding]) -> tuple[LayerMemory, ...]:
+def _by_layer(model: nn.Module, held: list[HeldBlock]) -> tuple[LayerMemory, ...]:
     sizes: Counter[str] = Counter()
-    for holding in holdings:
-        sizes[holding.layer] += holding.size
+    for block in held:
+        sizes[block.layer] += block.size
     kinds = {name: type(module).__name__ for name, module in model.named_modules()}
     return tuple(LayerMemory(name, kinds[name], size) for name, size in sizes.items() if size)
 
 
-def _by_op(holdings: list[Holding]) -> tuple[OpMemory, ...]:
+def _by_op(held: list[HeldBlock]) -> tuple[OpMemory, ...]:
     sizes: Counter[str] = Counter()
-    for holding in holdings:
-        sizes[holding.op] += holding.size
+    for block in held:
+        sizes[block.op] += block.size
     return tuple(OpMemory(name, size) for name, size in sizes.most_common() if size)

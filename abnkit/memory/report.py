@@ -31,11 +31,11 @@ class MemoryReport(Report):
     """The memory of one training step. Each storage counts once, for the first op to save it.
 
     Attributes:
-        saved_bytes: held for backward at the end of forward, parameters and buffers aside.
+        saved_bytes: what is held for backward after forward, without parameters and buffers.
         peak_bytes: the most activation memory at any time: inputs, activations, their gradients.
-        allocator_peak_bytes: the same by the allocator's count, with the libraries' workspaces.
+        allocator_peak_bytes: that peak as the allocator counts it, with the libraries' workspaces.
         parameter_bytes: parameters and buffers.
-        layers: those that hold something, in the order of forward.
+        layers: the modules that hold something for backward, in the order of forward.
         ops: the same bytes by op, largest first.
         timeline: the memory in use after each allocation.
     """
@@ -99,16 +99,13 @@ class MemoryReport(Report):
         ops = ", ".join(f"{op.name} {self._share(op.saved_bytes)}" for op in self.ops[:5])
         top = max(self.timeline, key=lambda moment: moment.activation_bytes)
         where = f"{top.phase}{f' of {top.layer}' if top.layer else ''} ({top.op})"
-        allocated = self.allocator_peak_bytes
+        peak = f"Peak of activations: {format_bytes(self.peak_bytes)}, in {where}."
+        if self.allocator_peak_bytes:
+            peak += f" With the libraries' workspaces: {format_bytes(self.allocator_peak_bytes)}."
         return [
             f"Held for backward: {format_bytes(self.saved_bytes)}{f' ({ops})' if ops else ''}.",
-            f"Peak of activations: {format_bytes(self.peak_bytes)}, in {where}."
-            + (
-                f" By the allocator, with workspaces: {format_bytes(allocated)}."
-                if allocated
-                else ""
-            ),
-            f"Peak in all: {format_bytes(self.total_peak_bytes)}. Parameters take "
+            peak,
+            f"Total peak: {format_bytes(self.total_peak_bytes)}. Parameters take "
             f"{format_bytes(self.parameter_bytes)}, their gradients "
             f"{format_bytes(self.gradient_bytes)}, optimizer state "
             f"{format_bytes(self.optimizer_bytes)}.",

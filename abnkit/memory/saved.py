@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 
 def bytes_held(model: nn.Module, run: Callable[[], object]) -> int:
-    """The size of the storages saved while `run` runs, each once, the model's own tensors aside."""
+    """Returns the bytes that `run` saves for backward, without parameters and buffers."""
     own = {id(tensor.untyped_storage()) for tensor in (*model.parameters(), *model.buffers())}
-    # By identity rather than address, which also works on the meta device.
+    # The keys are ids, because a storage on the meta device has no address.
     storages: dict[int, torch.UntypedStorage] = {}
 
     def note(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Measuring under FSDP2, which holds on to its parameters, so that no copy can stand in."""
+"""Helps to measure a model under FSDP2, whose parameters cannot be swapped for copies."""
 
 import sys
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ def sharded_modules(model: nn.Module) -> list[Any]:
 
 
 @contextmanager
-def shards_lent(model: nn.Module) -> Iterator[list[nn.Parameter]]:
-    """Yields the sharded parameters, whose gradients are set aside meanwhile."""
+def without_shard_gradients(model: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """Yields the sharded parameters with no gradients, and restores those afterwards."""
     if not (modules := sharded_modules(model)):
         yield []
         return
@@ -41,7 +41,7 @@ def shards_lent(model: nn.Module) -> Iterator[list[nn.Parameter]]:
 
 
 def fsdp_is_calling() -> bool:
-    """Whether FSDP is gathering parameters or reducing their gradients."""
+    """Returns whether FSDP is gathering parameters or reducing their gradients."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") not in FSDP_BUFFER_MODULES:
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Blocks of memory with their lifetimes, and the timeline that they add up to."""
+"""Adds up blocks of memory, each with its lifetime, into a timeline."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Block:
-    """Times are indices into the list of the places where something was allocated."""
+    """One allocation. `first` and `last` count the allocations that the step made before."""
 
     size: int
     first: int

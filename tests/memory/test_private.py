@@ -90,6 +90,14 @@ def test_allocator_events():
     ]
 
 
-def test_trees():
-    tree = {"a": [1, (2,)]}
-    assert private.tree_leaves(private.tree_map(str, tree)) == ["1", "2"]
+def test_tree_map():
+    assert private.tree_map(str, {"a": [1, (2,)]}) == {"a": ["1", ("2",)]}
+
+
+def test_what_can_be_computed_again():
+    aten, x = torch.ops.aten, torch.ones(2)
+    ops = [aten.add.Tensor, aten.add_.Tensor, aten.rand.default, aten.empty_like.default]
+    assert list(map(private.is_repeatable, ops)) == [True, False, False, False]
+    assert not private.was_modified(x)
+    x[0] = 2
+    assert private.was_modified(x)

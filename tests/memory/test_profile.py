@@ -133,7 +133,7 @@ def public_count(model, x):
 def test_agrees_with_the_allocator(method, on_native_kernels):
     model, x = network(method), torch.randn(8, 3, 32, 32)
     report = profile_memory(model, x)
-    # The checkpoints' copies of the random generator are all that the ledger does not see.
+    # The checkpoints' copies of the random generator are all that the tracker does not see.
     assert report.saved_bytes == pytest.approx(public_count(model, x), rel=0.01)
     if method != "planned":  # which keeps more than it hands to saved-tensor hooks
         norms = [m for m in model.modules() if isinstance(m, nn.BatchNorm2d)]

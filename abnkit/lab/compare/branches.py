@@ -1,4 +1,7 @@
-"""Records the branch that each value takes in a ReLU or max pool, for a float64 copy to follow."""
+"""Records the branch that each value takes in a ReLU or max pool, for a float64 copy to follow.
+
+A kink is an input at which an activation's slope jumps, such as 0 for ReLU.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from abnkit.functional.gradients import Saved
-from abnkit.memory.trees import tensors_in
-from abnkit.ops.activations import ACTIVATIONS
-from abnkit.ops.formulas import pre_activation
+from abnkit.memory._private import TorchDispatchMode
+from abnkit.ops.activations import CODES
+from abnkit.ops.formulas import wide_dtype
 
 Kinks = tuple[float, ...]
 # An activation has its kinks and a mask for each. A max pool has no kinks, and its indices.
@@ -43,11 +45,11 @@ def _kinks_of(name: str, args: Any, kwargs: Any) -> Kinks:
         bounds = {"min_val": -1.0, "max_val": 1.0} | kwargs
         bounds |= zip(("min_val", "max_val"), args[1:], strict=False)
         return float(bounds["min_val"]), float(bounds["max_val"])
-    return _KINKS.get(name, ())
+    return _KINKS[name]
 
 
 def _above(x: Tensor, kinks: Kinks) -> Tensor:
-    """A value that is exactly on a kink counts as outside, as in autograd."""
+    """Returns a mask for each kink. A value on a kink counts as outside, as in autograd."""
     return torch.stack([x > kinks[0], *(x >= kink for kink in kinks[1:])])
 
 
@@ -61,59 +63,67 @@ class _AtBranches(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            for tensor in tensors_in((args, kwargs)):
-                self.see(tensor)
         name = _NAMES.get(func, "")
-        kinks = _kinks_of(name, args, kwargs)
-        if (kinks or name in _POOLS) and args and torch.is_grad_enabled() and args[0].requires_grad:
-            if kinks:
-                self.at_kinks(args[0], kinks)
-            elif (pooled := self.at_pool(func, args, kwargs)) is not None:
-                return pooled
-        return func(*args, **kwargs)
+        if not (name and args and torch.is_grad_enabled() and args[0].requires_grad):
+            return func(*args, **kwargs)
+        if name in _POOLS:
+            return self.pool(func, args, kwargs)
+        return self.activate(func, args, kwargs, _kinks_of(name, args, kwargs))
 
-    def see(self, tensor: Tensor) -> None:
-        pass
-
-    def at_kinks(self, x: Tensor, kinks: Kinks) -> None:
+    def activate(self, func: Callable[..., Any], args: Any, kwargs: Any, kinks: Kinks) -> Any:
         raise NotImplementedError
 
-    def at_pool(self, pool: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
+    def pool(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
 
 class Recording(_AtBranches):
+    """Records branches. It never reads a norm's output early, which would prevent fusion."""
+
     def __init__(self) -> None:
         super().__init__()
         self.branches: Branches = []
-        self._fused: set[object] = set()
 
-    def see(self, tensor: Tensor) -> None:
-        """abnkit's layers show only their output, whose autograd node names the activation."""
-        node: Any = tensor.grad_fn
-        if not hasattr(getattr(node, "options", None), "activation") or node in self._fused:
-            return
-        self._fused.add(node)
-        name, out = ACTIVATIONS[node.options.activation].name, tensor.detach()
-        kinks = _KINKS.get(name, ())
-        if len(kinks) == 1:
-            self.at_kinks(out, kinks)
-        elif kinks and (saved := Saved(*node.saved_tensors[: len(Saved._fields)])).is_packed:
-            self.branches.append((kinks, torch.stack([out != 0, out >= kinks[1]])))
-        elif kinks:  # in 16 bits the output can round up to a kink that backward sees it below
-            with torch.no_grad():
-                self.at_kinks(pre_activation(*saved[:2], *saved.table), kinks)
+    def activate(self, func: Callable[..., Any], args: Any, kwargs: Any, kinks: Kinks) -> Any:
+        if torch.compiler.is_compiling():
+            self.branches.append((kinks, _above(args[0].detach(), kinks)))
+            return func(*args, **kwargs)
+        if len(kinks) > 1:
+            with _TwoKinks(kinks, self.branches):
+                return func(*args, **kwargs)
+        out = func(*args, **kwargs)
+        # The output has the input's sign, except after a PReLU, whose slope may be negative.
+        signs = args[0] if _NAMES[func] == "prelu" else out
+        self.branches.append((kinks, _above(signs.detach(), kinks)))
+        return out
 
-    def at_kinks(self, x: Tensor, kinks: Kinks) -> None:
-        self.branches.append((kinks, _above(x.detach(), kinks)))
+    def pool(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.branches.append(((), _winners(func, args, kwargs)))
+        return func(*args, **kwargs)
 
-    def at_pool(self, pool: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.branches.append(((), _winners(pool, args, kwargs)))
+
+class _TwoKinks(TorchDispatchMode):
+    """Records the branches of one activation, such as ReLU6, from the op that computes it."""
+
+    def __init__(self, kinks: Kinks, branches: Branches) -> None:
+        super().__init__()
+        self._kinks, self._branches = kinks, branches
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if name.startswith("hard"):  # hardtanh, hardswish or hardsigmoid
+            self._branches.append((self._kinks, _above(args[0], self._kinks)))
+        elif name.endswith("write") and args[-4] != CODES["identity"]:
+            # A fused kernel never rounds the norm's output to 16 bits, so this must not either.
+            wide = [x if x is None else x.to(wide_dtype(x.dtype)) for x in args[:-4]]
+            rebuild = getattr(getattr(torch.ops, op.namespace), name.replace("write", "rebuild"))
+            values = rebuild(*wide, CODES["identity"], 1.0)
+            self._branches.append((self._kinks, _above(values, self._kinks)))
+        return op(*args, **(kwargs or {}))
 
 
 class Following(_AtBranches):
-    """Moves each value that is on the other side of a kink just across it."""
+    """Makes a model take recorded branches, by moving each value that differs across its kink."""
 
     def __init__(self, branches: Branches) -> None:
         super().__init__()
@@ -121,22 +131,22 @@ class Following(_AtBranches):
         for kinks, taken in branches:
             self._waiting[kinks, taken.shape].append(taken)
 
-    def at_kinks(self, x: Tensor, kinks: Kinks) -> None:
-        values = x.data  # so that autograd sees no change
+    def activate(self, func: Callable[..., Any], args: Any, kwargs: Any, kinks: Kinks) -> Any:
+        values = args[0].data  # so that autograd sees no change
         own = _above(values, kinks)
         if (taken := self._match(kinks, own)) is not None:
             for kink, is_above, was_above in zip(kinks, own, taken, strict=True):
                 where = (is_above != was_above).nonzero(as_tuple=True)
                 if len(differing := values[where]):
-                    across = kink + _NUDGE * (2 * was_above[where].to(x.dtype) - 1)
+                    across = kink + _NUDGE * (2 * was_above[where].to(values.dtype) - 1)
                     values[where] = across.where((differing - kink).abs() < _FARTHEST, differing)
+        return func(*args, **kwargs)
 
-    def at_pool(self, pool: Callable[..., Any], args: Any, kwargs: Any) -> Tensor | None:
-        if (winners := self._match((), _winners(pool, args, kwargs))) is None:
-            return None
-        start = -int(_NAMES[pool][-2])
-        pooled: Tensor = args[0].flatten(start).gather(-1, winners.flatten(start))
-        return pooled.view_as(winners)
+    def pool(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (winners := self._match((), _winners(func, args, kwargs))) is None:
+            return func(*args, **kwargs)
+        start = -int(_NAMES[func][-2])
+        return args[0].flatten(start).gather(-1, winners.flatten(start)).view_as(winners)
 
     def _match(self, kinks: Kinks, own: Tensor) -> Tensor | None:
         """Takes the most similar mask, because parallel paths may have run in another order."""

@@ -25,7 +25,8 @@ from abnkit.lab.workload.budgets import (
     read_budget,
 )
 from abnkit.lab.workload.methods import METHODS
-from abnkit.lab.workload.steps import DTYPES, precision_named, profile_step, trainer
+from abnkit.lab.workload.steps import DTYPES, precision_named, trainer
+from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import Step
 
 DEFAULT_METHODS = tuple(method for method in METHODS if method not in ("compile", "inplace_abn"))

@@ -18,11 +18,11 @@ from abnkit.lab.workload.steps import (
     DTYPES,
     Dtype,
     precision_named,
-    profile_step,
     trainer,
     with_fresh_inputs,
 )
 from abnkit.memory import MemoryReport
+from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import Step
 from abnkit.remat.sizes import parse_size
 from abnkit.reports import Row

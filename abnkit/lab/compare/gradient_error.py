@@ -46,7 +46,7 @@ class GradientCheck:
 
 
 def _gradients(step: Step, mode: TorchFunctionMode, scale: float = 1.0) -> dict[str, Tensor]:
-    with replace(step, optimizer=None).rehearsal() as step:
+    with replace(step, optimizer=None).on_copies() as step:
         for module in filter(_is_random, step.model.modules()):
             module.eval()
         with mode, warnings.catch_warnings():

@@ -18,8 +18,7 @@ from abnkit.lab.studies.policy_report import PolicyMeasurement, policy_report
 from abnkit.lab.studies.report import StudyReport
 from abnkit.lab.workload import Workload
 from abnkit.lab.workload.parameters import takes_workload
-from abnkit.lab.workload.steps import profile_step
-from abnkit.memory.batches import batch_size
+from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import OPTIMIZERS, Step
 from abnkit.memory.trees import tensors_in
 from abnkit.precision import Policy, trace_precision
@@ -140,7 +139,7 @@ def _measure(
         if run.losses:
             model = copy.deepcopy(step.model)
             memory = profile_step(replace(step, model=model, precision=policy, optimizer=None))
-        frames = batch_size(step.model, (*step.inputs, *step.kwargs.values())) or 1
+        frames = step.batch or 1
         rates = [frames / times[method] for times in (training, inference)]
         outcomes.append(
             PolicyMeasurement(

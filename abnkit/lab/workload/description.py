@@ -36,8 +36,8 @@ from abnkit.lab.workload.blocks import named_blocks
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET
 from abnkit.lab.workload.losses import label_loss, random_target_loss
 from abnkit.lab.workload.methods import apply_method, wrapped_by
-from abnkit.memory.batches import batch_size
 from abnkit.memory.step import Precision, Step
+from abnkit.memory.trees import batch_size
 
 STEREO = "stereo"
 DEFAULT_BATCH, DEFAULT_RESOLUTION = 8, 224
@@ -84,7 +84,7 @@ class Workload:
     def samples(self) -> int:
         if not self.synthetic and self.inputs is None:
             return self.batch or DEFAULT_BATCH
-        return batch_size(self.stock.model, (*self.stock.inputs, *self.stock.kwargs.values())) or 1
+        return self.stock.batch or 1
 
     @property
     def resolution(self) -> int:
@@ -168,7 +168,9 @@ class Workload:
             step = Step(model, batch if isinstance(batch, tuple) else (batch,), {})
         if self.inputs is not None:
             self._check_inputs(step)
-        step = step.map_inputs(lambda x: self._formatted(x.to(self.device)))
+        # The profiler moves real inputs to the meta device itself, and can then read their masks.
+        moves = self.device != "meta"
+        step = step.map_inputs(lambda x: self._formatted(x.to(self.device) if moves else x))
         if self.input_gradient:
             step = step.map_inputs(lambda x: x.detach().requires_grad_(x.is_floating_point()))
         named_blocks(model, self.blocks)  # so that a misspelt name is not blamed on a method
@@ -223,7 +225,7 @@ class Workload:
                 arguments=model_keywords(self.model_args),
                 activation=self.activation,
             )
-        return model.to(self.device)
+        return _moved(model, self.device)
 
     def _build_batch(self, model: nn.Module) -> Any:
         if self.inputs is not None:
@@ -271,7 +273,7 @@ class Workload:
             raise InputError(f"{self.model} has no parameters to train")
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with self.explaining_failures(step.shape), torch.no_grad():
-                step.output()
+                step.map_inputs(lambda x: x.to(self.device)).output()
 
     @cached_property
     def _labelled(self) -> tuple[Tensor, Tensor, int]:
@@ -296,6 +298,18 @@ class Workload:
         if self.channels_last and tensor.dim() in _FORMATS:
             return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
         return tensor
+
+
+def _moved(model: nn.Module, device: str) -> nn.Module:
+    """Moves a model, and ties again the shared weights that a move to the meta device separates."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    model.to(device)
+    moved: dict[int, nn.Parameter] = {}
+    for name, original in named:
+        owner, _, attribute = name.rpartition(".")
+        parameter = moved.setdefault(id(original), model.get_parameter(name))
+        setattr(model.get_submodule(owner), attribute, parameter)
+    return model
 
 
 def takes_batch(inputs: str | None) -> bool:

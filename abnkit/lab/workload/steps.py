@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 import torch
 
-from abnkit.memory import MemoryReport, profile_memory
 from abnkit.memory.step import OPTIMIZERS, Precision, Step
 from abnkit.precision import Policy
 
@@ -16,16 +15,6 @@ DTYPES = get_args(Dtype)
 def precision_named(dtype: str) -> Precision:
     """A 16-bit dtype means autocast."""
     return None if dtype == "float32" else Policy("O1", getattr(torch, dtype))
-
-
-def profile_step(step: Step) -> MemoryReport:
-    return profile_memory(
-        *(step.model, *step.inputs),
-        kwargs=step.kwargs,
-        loss=step.loss,
-        precision=step.precision,
-        optimizer=step.optimizer,
-    )
 
 
 def with_fresh_inputs(step: Step) -> Step:

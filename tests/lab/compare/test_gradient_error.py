@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch import nn
 
 from abnkit.lab.compare import gradient_error
-from abnkit.lab.compare.branches import Following
+from abnkit.lab.compare.branches import Following, Recording
 from abnkit.lab.compare.gradient_error import GradientCheck
 from abnkit.lab.workload.methods import apply_method
 from abnkit.memory.step import Step
@@ -36,6 +37,23 @@ def test_kinks_and_pools_do_not_hide_the_rounding_error(activation, method, monk
     error = GradientCheck(stock).error(step)
     monkeypatch.setattr(gradient_error, "Following", lambda _: Following([]))
     assert 1e-4 < error < 2e-3 < GradientCheck(stock).error(step)
+
+
+@pytest.mark.parametrize("method", ["inplace", "recompute", "recompute8"])
+@pytest.mark.parametrize("activation", [nn.LeakyReLU, nn.PReLU, nn.ReLU6, nn.Hardswish])
+def test_recording_the_branches_changes_no_gradient(activation, method):
+    """In bfloat16, a site that was no longer fused or inverted would round differently."""
+
+    def gradient(mode):
+        with step_of(activation, method, torch.bfloat16).on_copies() as step:
+            with mode:
+                loss = step.forward()
+            step.backward(loss)
+            return step.model[0][0].weight.grad
+
+    recording = Recording()
+    assert torch.equal(gradient(recording), gradient(nullcontext()))
+    assert len(recording.branches) == 3
 
 
 @pytest.mark.parametrize("method", ["stock", "recompute"])

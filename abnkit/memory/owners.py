@@ -1,12 +1,11 @@
-"""Says which layer and op hold each block for backward."""
+"""Finds the layer and the op that hold each block of memory for backward."""
 
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,24 +13,23 @@ from torch.autograd.graph import Node
 
 from abnkit._torch_private import saved_tensor_hooks
 from abnkit.memory import _private as private
-from abnkit.memory.ledger import Ledger
 from abnkit.memory.timeline import Block
+from abnkit.memory.tracker import StorageTracker
 from abnkit.remat.scope import same_recompute
 
 
-@dataclass(frozen=True)
-class Holding:
+class HeldBlock(NamedTuple):
     layer: str
     op: str
     size: int
 
 
-class Holders:
-    """A block belongs to the first op that saved it."""
+class BlockOwners:
+    """Assigns each block to the first op that saves it."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        # By the block's id: the layer, and the autograd node's number or None for a checkpoint.
+    def __init__(self, tracker: StorageTracker) -> None:
+        self._tracker = tracker
+        # Maps a block's id to its layer and its autograd node's number, or None for a checkpoint.
         self._savers: dict[int, tuple[str, int | None]] = {}
 
     @contextmanager
@@ -42,8 +40,8 @@ class Holders:
 
         def note(tensor: Tensor) -> Any:
             by_checkpoint = _is_checkpoint(sys._getframe(1))
-            saver = self._ledger.layer(), None if by_checkpoint else private.newest_node_number()
-            for block in self._ledger.adopt([tensor], "save"):
+            saver = self._tracker.layer(), None if by_checkpoint else private.newest_node_number()
+            for block in self._tracker.blocks_of([tensor], "save"):
                 self._savers.setdefault(id(block), saver)
             return pack(tensor)
 
@@ -51,14 +49,14 @@ class Holders:
         with torch.autograd.graph.saved_tensors_hooks(note, unpack), recompute():
             yield
 
-    def holdings(self, loss: Tensor, inputs: list[Block]) -> list[Holding]:
-        """After forward. Whatever is still alive is held, whether or not a hook saw it saved."""
-        ledger = self._ledger
+    def held(self, loss: Tensor, inputs: list[Block]) -> list[HeldBlock]:
+        """Lists the blocks that are alive after forward, whether or not a hook saw them saved."""
+        tracker = self._tracker
         nodes = {private.node_number(node): node for node in _graph(loss)}
-        alive_anyway = {id(block) for block in (*inputs, *ledger.adopt([loss], "loss"))}
-        holdings = []
-        for block in ledger.live.values():
-            _, layer, op = ledger.places[block.first]
+        alive_anyway = {id(block) for block in (*inputs, *tracker.blocks_of([loss], "loss"))}
+        held = []
+        for block in tracker.live.values():
+            _, layer, op = tracker.places[block.first]
             if block.role == "update":
                 continue
             if id(block) in self._savers:
@@ -66,11 +64,11 @@ class Holders:
                 if number is None:
                     op = "checkpoint"
                 elif (node := nodes.get(number)) is not None:
-                    layer, op = ledger.layer_of(node, layer), _op_name(node)
+                    layer, op = tracker.layer_of(node, layer), _op_name(node)
             elif id(block) in alive_anyway:
                 continue
-            holdings.append(Holding(layer, op, block.size))
-        return holdings
+            held.append(HeldBlock(layer, op, block.size))
+        return held
 
 
 def _is_checkpoint(caller: FrameType) -> bool:
@@ -91,6 +89,6 @@ def _graph(loss: Tensor) -> set[Node]:
 
 
 def _op_name(node: Node) -> str:
-    """`NativeBatchNormBackward0` is `native_batch_norm`, as the dispatcher has it."""
+    """Turns a name such as `NativeBatchNormBackward0` into `native_batch_norm`."""
     name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()

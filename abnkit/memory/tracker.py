@@ -16,11 +16,11 @@ from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
 
 _aten = torch.ops.aten
-_ABSORBED = 5  # `kAbsorbed` in kernels/engine/norm_node.h
+_ABSORBED = 5  # a fused node's edge to the norm: `kAbsorbed` in kernels/engine/norm_node.h
 
 
-class Ledger(private.TorchDispatchMode):
-    """While entered it records the results of every op. It keeps no storage alive."""
+class StorageTracker(private.TorchDispatchMode):
+    """A dispatch mode that records the results of every op. It keeps no storage alive."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Ledger(private.TorchDispatchMode):
         self._watches: list[weakref.ref[torch.UntypedStorage]] = []
         self._node_layers: dict[int, str] = {}
         self._native_op: str | None = None
-        self._addend: Block | None = None
+        self._addend: Block | None = None  # the gradient that the latest op added another to
         self._is_sharded = bool(sharded_modules(model))
         self._gathered: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # FSDP's live buffers
 
@@ -60,7 +60,7 @@ class Ledger(private.TorchDispatchMode):
         return self.layer_of(node, self._node_layers.get(private.node_number(node), ""))
 
     def layer_of(self, node: Node, caller: str) -> str:
-        """Names the norm for an activation that it took in, which ran in another module."""
+        """Returns a node's layer. An activation that was fused into a norm belongs to the norm."""
         while node.name().startswith("Activated") and len(node.next_functions) > _ABSORBED:
             caller = self._node_layers.get(private.node_number(node), caller)
             if (below := node.next_functions[_ABSORBED][0]) is None:
@@ -68,10 +68,10 @@ class Ledger(private.TorchDispatchMode):
             node = below
         return caller
 
-    def adopt(
+    def blocks_of(
         self, tensors: Iterable[Tensor | None], op: str, role: Role | None = None
     ) -> list[Block]:
-        """The blocks of these tensors, new ones for those that no recorded op made."""
+        """Returns the tensors' blocks, and adds a block for any that no recorded op made."""
         storages = self._counted(list(tensors))
         self._add([s for key, s in storages.items() if key not in self.live], op, "activation")
         blocks = [self.live[key] for key in storages]
@@ -83,11 +83,11 @@ class Ledger(private.TorchDispatchMode):
         self._watches.clear()
 
     def _look_inside(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """abnkit's kernels allocate through the dispatcher, so their temporaries can be seen."""
+        """Runs one of abnkit's kernels so that the temporaries inside it are recorded too."""
         self._native_op = f"abnkit.{op.overloadpacket.__name__}"
         try:
             with self:
-                return private.call_kernel(op, next(tensors_in(args)).device, args, kwargs)
+                return private.call_kernel(op, tensors_in(args)[0].device, args, kwargs)
         finally:
             self._native_op = None
 
@@ -102,7 +102,7 @@ class Ledger(private.TorchDispatchMode):
         if self._is_sharded and fsdp_is_calling():
             self._record_buffers(op, (arguments, result))
             return
-        # lift_fresh is how torch.tensor hands over what it has just made.
+        # torch.tensor passes its new tensor through lift_fresh, so that argument is new too.
         given = {} if op is _aten.lift_fresh.default else storages_in(arguments)
         for tensor in tensors_in(result):
             for key, storage in self._counted(tensor).items():
@@ -116,20 +116,21 @@ class Ledger(private.TorchDispatchMode):
             self._addend = addend if addend and addend.size == self.blocks[-1].size else None
 
     def _record_buffers(self, op: Any, tensors: Any) -> None:
-        """FSDP frees and refills its buffers by resizing their storages, which is no op."""
+        """Records FSDP's buffers. It frees them by resizing their storages, which no op shows."""
         for key, storage in self._counted(tensors).items():
             if key not in self.live and storage.nbytes():
                 self._add([storage], op.overloadpacket.__name__, "update")
                 self._gathered[key] = weakref.ref(storage)
             elif key in self.live and self.live[key].role != "update":
-                self.live[key].role = "gradient"  # a whole one, about to be reduced
+                self.live[key].role = "gradient"  # an unsharded one, about to be reduced
 
     def _role(self, tensor: Tensor, given: Iterable[int]) -> Role:
         if self.phase == "optimizer":
             return "update"
         if tensor.shape not in self._weight_shapes:
             return "activation"
-        # An activation can have a linear layer's shape by chance, so a matrix has to prove it.
+        # An activation may have a linear layer's shape by chance, so a matrix counts as weights
+        # only if no activation went into it.
         sources = [self.live[key].role for key in given if key in self.live]
         from_weights = bool(given) and "activation" not in sources
         return "weights" if from_weights or tensor.dim() != 2 else "activation"
@@ -150,5 +151,6 @@ class Ledger(private.TorchDispatchMode):
         self._gathered.pop(key, None)
         if (block := self.live.pop(key, None)) is None:
             return
-        # Autograd adds up gradients in place, except under a dispatch mode such as this one.
+        # Without a dispatch mode, autograd adds gradients in place. So the addend and the sum
+        # must not count as alive together.
         block.last = len(self.places) - (2 if block is self._addend else 1)
