@@ -5,15 +5,9 @@ from functools import partial
 
 from abnkit.cli.arguments import add_flag, listed_names, natural
 from abnkit.cli.output import machine, print_written, shown_progress
-from abnkit.cli.workload import (
-    add_memory_argument,
-    add_workload_arguments,
-    workload_from,
-)
-from abnkit.lab.common import naive_statistics, results
+from abnkit.cli.workload import add_memory_argument, add_workload_arguments, workload_from
+from abnkit.lab.common import results
 from abnkit.lab.common.parameters import one_of
-from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
-from abnkit.lab.compare.report import Comparison
 from abnkit.lab.workload.budgets import DEFAULT_BUDGETS
 from abnkit.lab.workload.methods import METHODS
 from abnkit.lab.workload.steps import DTYPES
@@ -51,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare  # which imports Matplotlib
+    from abnkit.lab.studies.accuracy import FULL_CHANNEL
+
     workload = workload_from(options, default_activation="leaky_relu")
     named = [one_of("method", name, METHODS) for name in listed_names(options.methods or ())]
     budgets, plans = options.budget, "planned" in named
@@ -66,19 +63,12 @@ def run(options: argparse.Namespace) -> int:
             memory=options.memory,
             progress=progress,
         )
-    _print(comparison)
+    title, _, table = str(comparison).partition("\n")
+    where = "meta device" if workload.device == "meta" else machine(comparison.environment)
+    print(title, where, table, "", sep="\n")
+    if comparison.overflow:
+        digits = ("mean", "variance")
+        rows = [row | {name: f"{row[name]:.6f}" for name in digits} for row in comparison.overflow]
+        print(f"Statistics of {FULL_CHANNEL:,} fp16 values", text_table(rows), "", sep="\n")
     print_written(comparison.save(options.out))
     return int(any(row.failure for row in comparison.methods))
-
-
-def _print(comparison: Comparison) -> None:
-    title, _, table = str(comparison).partition("\n")
-    on_meta = comparison.settings["device"] == "meta"
-    print(title, "meta device" if on_meta else machine(comparison.environment), table, "", sep="\n")
-    if comparison.overflow:
-        rows = [
-            {"method": row.method, "mean": f"{row.mean:.6f}", "variance": f"{row.variance:.6f}"}
-            for row in comparison.overflow
-        ]
-        title = f"Statistics of {naive_statistics.COUNT:,} fp16 values"
-        print(title, text_table(rows), "", sep="\n")

@@ -8,17 +8,17 @@ import torch
 
 from abnkit.cli.arguments import add_flag
 from abnkit.cli.output import print_written, shown_progress
-from abnkit.cli.workload import (
-    add_memory_argument,
-    add_workload_arguments,
-    workload_from,
-)
+from abnkit.cli.workload import add_memory_argument, add_workload_arguments, workload_from
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError, is_out_of_memory
 from abnkit.lab.common.parameters import one_of
-from abnkit.lab.compare.comparing import settings_of
-from abnkit.lab.compare.costs import memory_limit
-from abnkit.lab.workload.budgets import BUDGETED, DEFAULT_BUDGET, budget_for, method_label
+from abnkit.lab.workload.budgets import (
+    BUDGETED,
+    DEFAULT_BUDGET,
+    budget_for,
+    memory_limit,
+    method_label,
+)
 from abnkit.lab.workload.methods import METHODS
 from abnkit.lab.workload.steps import DTYPES, precision_named
 from abnkit.memory.profiling import profile_step
@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> int:
     print("Held for backward, by op", text_table(rows), "", sep="\n")
     settings = {"method": method, "optimizer": optimizer, "memory_bytes": limit, "budget": used}
     content = {
-        "settings": settings_of(workload) | settings,
+        "settings": workload.settings() | settings,
         "environment": results.environment(torch.device(workload.device)),
         "largest_batch": largest,
         "wrapped": wrapped,

@@ -86,9 +86,12 @@ def formula_error(label: str) -> str | None:
 
 
 def wrapped(label: str, inches: float, font_size: float) -> str:
-    """Breaks a label into lines of about that length, unless that could split a formula."""
-    has_formula = re.search(r"(?<!\\)\$", label)
-    return label if has_formula else textwrap.fill(label, max(12, int(120 * inches / font_size)))
+    """Breaks each line of a label at about that length, unless that could split a formula."""
+    width = max(12, int(120 * inches / font_size))
+    return "\n".join(
+        line if re.search(r"(?<!\\)\$", line) else textwrap.fill(line, width)
+        for line in label.split("\n")
+    )
 
 
 def number_labels(values: Sequence[float]) -> list[str]:

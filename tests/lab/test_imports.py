@@ -1,10 +1,12 @@
 from tests import processes
 
 
-def test_the_benchmarks_import_no_image_or_plotting_library():
+def test_the_command_and_the_benchmarks_import_no_study_and_no_optional_library():
     code = (
-        "import sys, abnkit.cli.arguments, abnkit.cli.output\n"
+        "import contextlib, sys, abnkit.cli\n"
+        "with contextlib.suppress(SystemExit): abnkit.cli.main(['--version'])\n"
         "from abnkit.lab.bench import parts, self_check\n"
-        "print([*{'PIL', 'matplotlib', 'sklearn', 'pydantic'} & {*sys.modules}])"
+        "heavy = {'PIL', 'matplotlib', 'sklearn', 'pydantic'}\n"
+        "print([name for name in sys.modules if '.studies.' in name or name in heavy])"
     )
-    assert processes.run(code)[0] == "[]"
+    assert processes.run(code)[0].endswith("\n[]")

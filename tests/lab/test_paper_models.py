@@ -1,6 +1,7 @@
 """The networks of the In-Place ABN paper, and its authors' layer as a method."""
 
 import copy
+import functools
 import pickle
 import sys
 from types import SimpleNamespace
@@ -12,10 +13,14 @@ from torch import nn
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.models import build_model
+from abnkit.lab.models.building import MODELS
+from abnkit.lab.models.deeplab import DeepLab
 from abnkit.lab.models.preactivation import WiderBlock, densenet
+from abnkit.lab.models.resnets import BasicBlock, Bottleneck, ResNet
 from abnkit.lab.workload.methods import apply_method, wrapped_by
 
 
+@functools.cache
 def on_meta(name, **options):
     with torch.device("meta"):
         return build_model(name, **options)
@@ -47,19 +52,29 @@ def test_the_depth_is_that_of_the_name(name, depth):
     model = on_meta(name)
     layers = [n for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
     assert sum("downsample" not in n and "projection" not in n for n in layers) == depth
-    assert model(torch.empty(2, 3, 64, 64, device="meta")).shape == (2, 1000)
+
+
+@pytest.mark.parametrize("name", ["resnext101", "wider_resnet38", "densenet264"])
+def test_it_scores_each_class(name):
+    """It builds one block in each stage, which is much quicker."""
+    with torch.device("meta"):
+        model = MODELS[name].func(*MODELS[name].args[:-1], [1] * len(MODELS[name].args[-1]))
+        assert model(torch.empty(2, 3, 64, 64)).shape == (2, 1000)
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnext101", "wider_resnet38", "densenet264"])
 def test_deeplab_scores_each_pixel_from_features_at_an_eighth(backbone):
     model, x = on_meta(f"deeplab_{backbone}", classes=5), torch.empty(2, 3, 64, 96, device="meta")
-    assert model.backbone(x).shape[2:] == (8, 12) and model(x).shape == (2, 5, 64, 96)
+    sides = []
+    with model.head.register_forward_pre_hook(lambda _, args: sides.append(args[0].shape[2:])):
+        assert model.eval()(x).shape == (2, 5, 64, 96) and sides == [(8, 12)]
     assert b"abnkit.lab" not in pickle.dumps(model)
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
-def test_a_dilated_backbone_computes_the_strided_ones_features_and_those_between(backbone):
-    strided, dilated = build_model(backbone), build_model(f"deeplab_{backbone}").backbone
+@pytest.mark.parametrize("block", [BasicBlock, Bottleneck])
+def test_a_dilated_backbone_computes_the_strided_ones_features_and_those_between(block):
+    build = functools.partial(ResNet, block, (2, 2, 2, 2), width=4)
+    strided, dilated = build(), DeepLab(build).backbone
     dilated.load_state_dict({k: v for k, v in strided.state_dict().items() if k[:2] != "fc"})
     strided, x = nn.Sequential(*list(strided.children())[:-2]), torch.randn(1, 3, 64, 64).double()
     exact = strided.double().eval()(x)

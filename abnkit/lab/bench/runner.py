@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abnkit.lab.bench.report import Benchmark
+from abnkit.lab.bench.report import Benchmark, benchmark_report
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress
 from abnkit.reports import Row
 
@@ -48,7 +48,7 @@ class Case(NamedTuple):
 class BenchPart(NamedTuple):
     title: str
     cases: Callable[[BenchSettings], Iterable[Case]]
-    turns: int = 1  # in each round; a very short step needs more for a steady median
+    turns: int = 1  # the timings in each round; a very short step needs more for a steady median
 
 
 class MissingPackageError(Exception):
@@ -67,7 +67,7 @@ def run_benchmark(
             left_out.append(f"{case.name}, which needs {error}")
         except torch.OutOfMemoryError:
             left_out.append(f"{case.name}, which does not fit; try a smaller --batch")
-    return Benchmark(part.title, rows, left_out)
+    return benchmark_report(part.title, rows, left_out)
 
 
 def _measure(contenders: list[Contender], rounds: int) -> list[Row]:

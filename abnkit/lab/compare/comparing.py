@@ -2,32 +2,34 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from abnkit.lab.common import naive_statistics, results
+from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError, first_line, is_out_of_memory
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.common.parameters import one_of
-from abnkit.lab.compare.costs import memory_columns, memory_limit
+from abnkit.lab.compare.costs import memory_columns
 from abnkit.lab.compare.gradient_error import GradientCheck
-from abnkit.lab.compare.measurement import Measurement
-from abnkit.lab.compare.report import Comparison
+from abnkit.lab.compare.report import Comparison, Measurement
+from abnkit.lab.studies.accuracy import FULL_CHANNEL
 from abnkit.lab.workload import Workload
 from abnkit.lab.workload.budgets import (
     BUDGETED,
     DEFAULT_BUDGET,
     DEFAULT_BUDGETS,
     budget_for,
+    memory_limit,
     read_budget,
 )
 from abnkit.lab.workload.methods import METHODS
 from abnkit.lab.workload.steps import DTYPES, precision_named, trainer
 from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import Step
+from abnkit.nn import InPlaceABN
+from abnkit.reports import Row
 
 DEFAULT_METHODS = tuple(method for method in METHODS if method not in ("compile", "inplace_abn"))
 
@@ -69,10 +71,10 @@ def compare(
         rows += (trial.row for trial in trials)
     return Comparison(
         description,
-        settings_of(workload) | {"steps": steps, "memory_bytes": limit},
+        workload.settings() | {"steps": steps, "memory_bytes": limit},
         results.environment(device) | ({"device": "meta"} if device.type == "meta" else {}),
         rows,
-        [] if device.type == "meta" else naive_statistics.sum_over_size(device),
+        [] if device.type == "meta" else _float16_statistics(device),
     )
 
 
@@ -95,14 +97,19 @@ def _with_budgets(
     return list(dict.fromkeys(cases))
 
 
-def settings_of(workload: Workload) -> dict[str, Any]:
-    settings = {k: str(v) if isinstance(v, Path) else v for k, v in asdict(workload).items()}
-    optional = "synthetic input_scale input_gradient inputs loss model_args blocks"
-    for name in optional.split():
-        if settings[name] == getattr(Workload, name):
-            del settings[name]
-    used = {"batch": workload.samples, "size": workload.resolution}
-    return settings | used | {"photographs": workload.photographs}
+def _float16_statistics(device: torch.device) -> list[Row]:
+    """Takes the statistics of half a million float16 values with mean 3, naively and by abnkit."""
+    values = torch.randn(1, 1, FULL_CHANNEL, generator=torch.Generator().manual_seed(0))
+    x = (values + 3).to(device, torch.float16)
+    layer: Any = InPlaceABN(1, momentum=1.0, device=device).half()
+    layer(x)
+    mean = x.sum() / FULL_CHANNEL
+    found = {
+        "sum / size in fp16": (mean, (x - mean).square().sum() / (FULL_CHANNEL - 1)),
+        "abnkit in fp16": (layer.running_mean, layer.running_var),
+        "float64": (x.double().mean(), x.double().var()),
+    }
+    return [{"method": k, "mean": float(m), "variance": float(v)} for k, (m, v) in found.items()]
 
 
 @dataclass
@@ -112,7 +119,7 @@ class _Trial:
 
     @contextmanager
     def attempt(self, doing: str) -> Iterator[None]:
-        """Records an error in the method's row. Only a model that cannot run at all raises."""
+        """Records an error in the method's row. It raises only if the model cannot run at all."""
         try:
             yield
         except Exception as error:
@@ -130,8 +137,8 @@ def _run_trials(
     check = GradientCheck(workload.step("stock"))
     for index, trial in enumerate(trials):
         row, first = trial.row, not index
-        waiting = " (compiling takes minutes)" * (row.method == "compile")
-        progress(f"{row.label}: memory{waiting}", share * index / len(trials))
+        hint = " (compiling takes minutes)" * (row.method == "compile")
+        progress(f"{row.label}: memory{hint}", share * index / len(trials))
         with (
             trial.attempt("not measured"),
             workload.explaining_failures() if first else nullcontext(),
@@ -141,7 +148,10 @@ def _run_trials(
             row = replace(row, wrapped=workload.wrapped_by(row.method))
             trial.row, trial.step = replace(row, **memory_columns(profile_step(step), limit)), step
         if computes and trial.step is not None:
-            progress(f"{row.label}: gradients against float64", share * (index + 0.4) / len(trials))
+            progress(
+                f"{row.label}: checking gradients against float64",
+                share * (index + 0.4) / len(trials),
+            )
             with trial.attempt("gradients not checked"):
                 trial.row = replace(trial.row, gradient_error=check.error(trial.step))
     del check

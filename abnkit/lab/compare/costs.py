@@ -12,30 +12,13 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.common.parameters import Count, one_of
 from abnkit.lab.workload import Workload
-from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget
+from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget, memory_limit
 from abnkit.lab.workload.parameters import takes_workload
-from abnkit.lab.workload.steps import (
-    DTYPES,
-    Dtype,
-    precision_named,
-    trainer,
-    with_fresh_inputs,
-)
+from abnkit.lab.workload.steps import DTYPES, Dtype, precision_named, trainer, with_fresh_inputs
 from abnkit.memory import MemoryReport
 from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import Step
-from abnkit.remat.sizes import parse_size
 from abnkit.reports import Row
-
-
-def memory_limit(memory: int | str | None, device: str) -> int:
-    """Returns `memory` in bytes. The default is a GPU's own memory, and elsewhere 16 GiB."""
-    if memory is None and torch.device(device).type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    try:
-        return parse_size("16GiB" if memory is None else memory)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def memory_columns(report: MemoryReport, limit: int) -> Row:

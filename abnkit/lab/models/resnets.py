@@ -13,7 +13,8 @@ def conv(
     """Builds a convolution with no bias, padded so that only its stride changes the size."""
     padding = dilation * (size // 2)
     layer = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False)
-    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    if not layer.weight.is_meta:  # where it would do nothing, and take most of the time
+        nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 
 

@@ -1,7 +1,7 @@
 """Compares one layer's gradients with float64, for stock layers and for inverting the output."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from abnkit.lab.common.measure import relative_error
 from abnkit.ops.activations import ACTIVATIONS, CODES
 from abnkit.ops.formulas import per_channel
 from abnkit.ops.layout import dense
+from abnkit.reports import Row
 
 
 class Layer(NamedTuple):
@@ -30,13 +31,7 @@ class Layer(NamedTuple):
 class Gradients(NamedTuple):
     x: Tensor
     weight: Tensor
-    kept_share: float | None = None  # of the channels
-
-
-class Errors(NamedTuple):
-    weight: float
-    x: float
-    kept_share: float | None
+    kept_share: float | None = None  # the share of channels whose input was saved
 
 
 def by_stock_layers(layer: Layer, grad: Tensor) -> Gradients:
@@ -67,30 +62,29 @@ METHODS: dict[str, Callable[[Layer, Tensor], Gradients]] = {
 }
 
 
-def gradient_errors(layer: Layer, seed: int) -> dict[str, Errors]:
-    """Returns each method's relative L2 errors, for one random gradient of the output."""
+def gradient_errors(layer: Layer, seed: int) -> Iterator[Row]:
+    """Yields each method's relative L2 errors, for one random gradient of the output."""
     wide = layer._replace(
         x=layer.x.double(), weight=layer.weight.double(), bias=layer.bias.double()
     )
     grad = _gradient_away_from_the_kink(wide, seed).to(layer.x.dtype)
     exact = by_stock_layers(wide, grad.double())
     scale = _loss_scale(grad, exact.x)
-    errors = {}
     for method, differentiate in METHODS.items():
         found = differentiate(layer, grad * scale)
-        errors[method] = Errors(
-            relative_error([found.weight], [exact.weight * scale]),
-            relative_error([found.x], [exact.x * scale]),
-            found.kept_share,
-        )
-    return errors
+        yield {
+            "method": method,
+            "weight_error": relative_error([found.weight], [exact.weight * scale]),
+            "input_error": relative_error([found.x], [exact.x * scale]),
+            "kept_share": found.kept_share,
+        }
 
 
 def _gradient_away_from_the_kink(layer: Layer, seed: int) -> Tensor:
     """Returns a random gradient that is 0 where rounding could change the activation's slope."""
     y = F.batch_norm(layer.x, None, None, layer.weight, layer.bias, True, eps=layer.eps)
     margin = 1e-4 * per_channel(layer.weight.abs() + layer.bias.abs(), y)
-    # Not the seed of the input, or the gradient would be the input.
+    # With the input's own seed, the gradient would equal the input.
     grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(seed + 1))
     return grad.to(y.device) * (y.abs() > margin)
 

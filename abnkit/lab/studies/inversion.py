@@ -1,24 +1,26 @@
 """Measures the gradient error from inverting the output, by bias / weight or layer by layer."""
 
 import itertools
-from collections.abc import Callable, Iterator
+import statistics
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from abnkit.functional.call import absolute_scale
+from abnkit.lab.charts.plot import Chart, Plot
+from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress, seeded
 from abnkit.lab.common.parameters import DTYPES, Range, checked
 from abnkit.lab.data import photos
 from abnkit.lab.models.building import build_model
 from abnkit.lab.studies import accuracy
+from abnkit.lab.studies.accuracy import GRADIENT_TOLERANCES
 from abnkit.lab.studies.gradients import Layer, gradient_errors
-from abnkit.lab.studies.inversion_report import GradientAccuracy, layers_report, ratios_report
-from abnkit.lab.studies.report import StudyReport
 from abnkit.lab.workload.arguments import (
     Inputs,
     ModelArgs,
@@ -28,27 +30,29 @@ from abnkit.lab.workload.arguments import (
     model_keywords,
 )
 from abnkit.lab.workload.description import Workload, takes_batch
+from abnkit.lab.workload.steps import Dtype
 from abnkit.memory.step import Step
 from abnkit.nn import ABN
+from abnkit.reports import Row
+from abnkit.reports.report import grouped
 
 _RATIOS = (0.25, 1.0, 4.0, 7.0, 16.0, 23.0, 64.0, 250.0, 1000.0, 4000.0)
 _BATCH, _RESOLUTION = 4, 128
 _SHAPE = (4, 64, 16, 16)
 _SIGNS = {"both": (1.0, -1.0), "positive": (1.0, 1.0), "negative": (-1.0, -1.0)}
 _Norm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm | ABN
-
-# (name, float32 input, weight, bias, eps) -> each dtype's, slope's and method's outcome
-_Study = Callable[[str | None, Tensor, Tensor, Tensor, float], Iterator[GradientAccuracy]]
+_MOST_NAMED = 8
+_REMARKS = (
+    "Each figure is the larger relative error of two gradients, the weight's and the input's.",
+    "invert-all inverts every channel. inplace is InPlaceABN, which saves the input of the "
+    "channels that it cannot invert well.",
+)
 
 
 @checked
 def run(
     *,
-    dtypes: tuple[Literal["float16", "bfloat16", "float32"], ...] = (
-        "float16",
-        "bfloat16",
-        "float32",
-    ),
+    dtypes: tuple[Dtype, ...] = ("float16", "bfloat16", "float32"),
     activation: Literal["leaky_relu", "elu"] = "leaky_relu",
     slopes: Annotated[
         tuple[float, ...] | None,
@@ -56,16 +60,16 @@ def run(
         "leaky slopes or ELU alphas (default: 0.2 0.01 1e-5; for a model 0.01; for ELU 1)",
     ] = None,
     ratios: Annotated[tuple[float, ...], Range(1e-3, 10**9), "|bias| / weight"] = _RATIOS,
-    biases: Annotated[Literal["both", "positive", "negative"], "their signs"] = "both",
+    biases: Annotated[Literal["both", "positive", "negative"], "the signs of the biases"] = "both",
     model: Annotated[
-        str | None, "study its layers instead of ratios: a built-in, or package.module:factory"
+        str | None, "a built-in name or package.module:factory, whose layers are studied"
     ] = None,
     model_args: ModelArgs = (),
     weights: Weights = None,
-    classes: Annotated[int | None, Range(1), "the checkpoint's, if not the model's own"] = None,
-    images: Annotated[Path | None, "a folder of photographs; if none, three samples"] = None,
-    batch: Annotated[int | None, Range(2, 4096), "crops for the model"] = _BATCH,
-    resolution: Annotated[int, Range(1, 8192), "of the crops, in pixels"] = _RESOLUTION,
+    classes: Annotated[int | None, Range(1), "the number of classes in the checkpoint"] = None,
+    images: Annotated[Path | None, "a folder of photographs, in place of three samples"] = None,
+    batch: Annotated[int | None, Range(2, 4096), "the number of crops"] = _BATCH,
+    resolution: Annotated[int, Range(1, 8192), "the side of a crop, in pixels"] = _RESOLUTION,
     shape: Shape = (),
     inputs: Inputs = None,
     seed: int = 0,
@@ -79,15 +83,25 @@ def run(
         raise InputError("model_args, shape and inputs need a model, such as resnet50")
     if slopes is None:
         slopes = (1.0,) if activation == "elu" else (0.01,) if model else (0.2, 0.01, 1e-5)
-    study = partial(_outcomes, dtypes, activation, slopes, seed)
+
+    def measure(name: str | None, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Row]:
+        ratio, rows = float(f"{(bias / weight).abs().nan_to_num(0, torch.inf).max():.6g}"), []
+        for dtype, slope in itertools.product(dtypes, slopes):
+            case = {"layer": name, "ratio": ratio, "dtype": dtype, "slope": slope}
+            layer = Layer(x.to(DTYPES[dtype]), weight, bias, eps, activation, slope)
+            for errors in gradient_errors(layer, seed):
+                verdict = accuracy.classify(_worse_error(errors), GRADIENT_TOLERANCES[dtype])
+                rows.append(case | errors | {"verdict": verdict})
+        return rows
+
+    rows: list[Row] = []
     if model is None:
         x = accuracy.normal_values(_SHAPE, 0.0, 1.0, "float32", seed).to(device)
         bias = x.new_tensor(_SIGNS[biases]).repeat(_SHAPE[1] // 2)
-        outcomes: list[GradientAccuracy] = []
         for index, ratio in enumerate(ratios):
             progress(f"bias / weight {ratio:g}", index / len(ratios))
-            outcomes += study(None, x, bias.abs() / ratio, bias, accuracy.EPS)
-        return ratios_report(activation, outcomes)
+            rows += measure(None, x, bias.abs() / ratio, bias, accuracy.EPS)
+        return _ratios_report(activation, rows)
 
     where = torch.device(device)
     with seeded(seed, where):
@@ -116,47 +130,25 @@ def run(
             keywords = model_keywords(model_args)
             network = build_model(model, weights=weights, classes=classes, arguments=keywords)
             step = Step(network.to(where), (x,), {})
-        outcomes = _layer_by_layer(step, study, progress)
+        found = _norm_inputs(step)
+    for index, (name, (norm, x)) in enumerate(found.items()):
+        progress(name, index / len(found))
+        rows += measure(name, x, *_parameters(norm, x), norm.eps)
     description = f"{model} with {weights.name}" if weights else f"{model} as built"
-    return layers_report(activation, outcomes, description)
+    return _layers_report(activation, rows, description)
 
 
-def _outcomes(
-    dtypes: tuple[str, ...],
-    activation: str,
-    slopes: tuple[float, ...],
-    seed: int,
-    name: str | None,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    eps: float,
-) -> Iterator[GradientAccuracy]:
-    ratio = float(f"{(bias / weight).abs().nan_to_num(0, torch.inf).max():.6g}")
-    for dtype, slope in itertools.product(dtypes, slopes):
-        layer = Layer(x.to(DTYPES[dtype]), weight, bias, eps, activation, slope)
-        for method, errors in gradient_errors(layer, seed).items():
-            tolerance = accuracy.GRADIENT_TOLERANCES[dtype]
-            worst = max(errors.weight, errors.x, key=accuracy.severity)
-            yield GradientAccuracy(
-                name, ratio, dtype, slope, method, *errors, accuracy.classify(worst, tolerance)
-            )
+def _norm_inputs(step: Step) -> dict[str, tuple[_Norm, Tensor]]:
+    """Returns each norm by name, with its first input in a float32 pass in training mode."""
+    inputs: dict[str, tuple[_Norm, Tensor]] = {}
 
-
-def _layer_by_layer(step: Step, study: _Study, progress: Progress) -> list[GradientAccuracy]:
-    """Studies each norm alone, on its first input in a float32 pass in training mode."""
-    model = step.model.float()
-    norms = {name: module for name, module in model.named_modules() if isinstance(module, _Norm)}
-    inputs: dict[str, Tensor] = {}
-
-    def record(
-        name: str, _: nn.Module, given: tuple[Tensor, ...], named: dict[str, Tensor]
-    ) -> None:
+    def record(name: str, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if name not in inputs:
-            inputs[name] = [*given, *named.values()][0].clone()
+            inputs[name] = norm, [*args, *kwargs.values()][0].clone()
 
-    for name, norm in norms.items():
-        norm.register_forward_pre_hook(partial(record, name), with_kwargs=True)
+    for name, module in step.model.float().named_modules():
+        if isinstance(module, _Norm):
+            module.register_forward_pre_hook(partial(record, name), with_kwargs=True)
     try:
         with torch.no_grad():
             step.output()
@@ -166,11 +158,7 @@ def _layer_by_layer(step: Step, study: _Study, progress: Progress) -> list[Gradi
         ) from error
     if not inputs:
         raise InputError("the model ran no BatchNorm or ABN layer, so there is nothing to invert")
-    outcomes: list[GradientAccuracy] = []
-    for index, (name, given) in enumerate(inputs.items()):
-        progress(name, index / len(inputs))
-        outcomes += study(name, given, *_parameters(norms[name], given), norms[name].eps)
-    return outcomes
+    return inputs
 
 
 def _parameters(norm: _Norm, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -178,3 +166,53 @@ def _parameters(norm: _Norm, x: Tensor) -> tuple[Tensor, Tensor]:
     if isinstance(norm, ABN) and norm.scale == "abs" and norm.affine:
         weight = absolute_scale(weight, norm.eps)
     return weight, torch.zeros_like(weight) if norm.bias is None else norm.bias.detach()
+
+
+def _worse_error(row: Row) -> float:
+    return float(max(row["weight_error"], row["input_error"], key=accuracy.severity))
+
+
+def _ratios_report(activation: str, rows: list[Row]) -> StudyReport:
+    drawn = [row | {"error": _worse_error(row)} for row in rows]
+    table = [
+        accuracy.verdicts_by_method(group, "dtype", "slope", "ratio")[0]
+        | {"channels kept": f"{group[-1]['kept_share']:.0%}"}  # the last method is inplace
+        for curve in grouped(drawn, ["dtype", "slope"]).values()
+        for group in grouped(curve, ["ratio"]).values()
+    ]
+    plot = Plot("ratio", "error", log_x=True, x_label="|bias| / weight")
+    heading = f"Gradient error of BatchNorm and {activation} against |bias| / weight"
+    return StudyReport(heading, rows, [_chart(activation, drawn, plot)], table, _REMARKS)
+
+
+def _layers_report(activation: str, rows: list[Row], model: str) -> StudyReport:
+    layers = list(dict.fromkeys(row["layer"] for row in rows))
+    drawn = [r | {"error": _worse_error(r), "number": layers.index(r["layer"]) + 1} for r in rows]
+    table, remarks = [], list(_REMARKS)
+    for (dtype, slope, method), group in grouped(drawn, ["dtype", "slope", "method"]).items():
+        errors = [accuracy.severity(row["error"]) for row in group]
+        worst = group[errors.index(max(errors))]
+        kept = [row["kept_share"] for row in group if row["kept_share"] is not None]
+        wrong = [row["layer"] for row in group if row["verdict"] != "right"]
+        table.append(
+            {"dtype": dtype, "slope": slope, "method": method}
+            | {"layers right": f"{len(group) - len(wrong)} of {len(group)}"}
+            | {"median error": f"{statistics.median(errors):.1e}"}
+            | {"worst error": f"{worst['error']:.1e}", "worst layer": worst["layer"]}
+            | {"channels kept, mean": f"{statistics.mean(kept):.1%}" if kept else None}
+        )
+        if wrong:
+            named = ", ".join(wrong[:_MOST_NAMED]) + (", ..." if wrong[_MOST_NAMED:] else "")
+            remarks.append(f"{method}, {dtype}, slope {slope:g}, misses the tolerance at {named}")
+    plot = Plot("number", "error", lines=False, x_label="norm layer, in the order of the calls")
+    heading = f"Gradient error of each norm of {model}, under {activation}"
+    return StudyReport(heading, rows, [_chart(activation, drawn, plot)], table, remarks)
+
+
+def _chart(activation: str, rows: list[Row], plot: Plot) -> Chart:
+    name = "alpha" if activation == "elu" else "slope"
+    by_slope = [
+        row | {name: row["slope"]} for own in grouped(rows, ["slope"]).values() for row in own
+    ]
+    plot = replace(plot, panels=(name,), y_label="gradient error (relative L2)")
+    return accuracy.error_chart(by_slope, plot, GRADIENT_TOLERANCES)

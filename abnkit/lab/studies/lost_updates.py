@@ -1,53 +1,23 @@
-"""The share of an optimizer's updates that round away, for each dtype and learning rate."""
+"""Measures the share of updates that are lost to rounding, by dtype and learning rate."""
 
 import itertools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
+from abnkit.lab.charts.plot import Chart, Plot
+from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.parameters import Range, checked
-from abnkit.reports import Report, Row
+from abnkit.lab.workload.steps import Dtype
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-Dtype = Literal["float16", "bfloat16", "float32"]
-
-
-@dataclass(frozen=True)
-class LostUpdates(Report):
-    scale: float
-    cases: tuple[Row, ...]
-
-    def title(self) -> str:
-        return f"Updates of AdamW that round away, in weights of deviation {self.scale:g}"
-
-    def rows(self) -> list[Row]:
-        return list(self.cases)
-
-    def notes(self) -> list[str]:
-        return [
-            "lost is the share of updates that changed nothing, and never_moved that of weights.",
-            "progress is how far the weights went along float64's path, as a share of it.",
-        ]
-
-    def plot(self) -> "Figure":
-        from abnkit.reports.figures import look_of, new_figure
-
-        figure = new_figure()
-        axes = figure.subplots()
-        for index, dtype in enumerate(dict.fromkeys(row["dtype"] for row in self.cases)):
-            points = sorted((x["rate"], x["lost"]) for x in self.cases if x["dtype"] == dtype)
-            look = look_of(dtype, index)
-            axes.plot(
-                *zip(*points, strict=True), color=look.colour, marker=look.marker, label=dtype
-            )
-        axes.set(xlabel="learning rate", xscale="log", ylabel="share lost", title=self.title())
-        axes.legend(frameon=False)
-        return figure
+_RATES = (1e-6, 1e-5, 5e-5, 1e-4, 1e-3, 1e-2)
+_REMARKS = (
+    "lost is the share of updates that changed nothing. never_moved is the share of weights that "
+    "no update changed.",
+    "progress is how far the weights moved in the direction of float64's, as a share of its way.",
+)
 
 
 def _path(start: Tensor, gradients: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
@@ -65,21 +35,14 @@ def _path(start: Tensor, gradients: Tensor, rate: float, dtype: torch.dtype) -> 
 def run(
     *,
     dtypes: tuple[Dtype, ...] = ("float16", "bfloat16", "float32"),
-    rates: Annotated[tuple[float, ...], Range(1e-12, 1), "learning rates"] = (
-        1e-6,
-        1e-5,
-        5e-5,
-        1e-4,
-        1e-3,
-        1e-2,
-    ),
+    rates: Annotated[tuple[float, ...], Range(1e-12, 1), "learning rates"] = _RATES,
     scale: Annotated[float, Range(1e-4, 1e3), "the standard deviation of the weights"] = 0.02,
-    steps: Annotated[int, Range(1, 10_000), "of the optimizer"] = 100,
+    steps: Annotated[int, Range(1, 10_000), "optimizer steps"] = 100,
     seed: int = 0,
     device: str = "cpu",
     progress: Progress = no_progress,
-) -> LostUpdates:
-    """Each weight gets gradients with a steady part, and as much noise."""
+) -> StudyReport:
+    """Each weight's gradient is a constant plus noise of the same size."""
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(steps + 2, 4096, generator=generator, dtype=torch.float64).to(device)
     gradients, cases, rows = values[2:] + values[1], list(itertools.product(dtypes, rates)), []
@@ -98,4 +61,8 @@ def run(
                 "progress": float(moved @ wanted / (wanted @ wanted)),
             }
         )
-    return LostUpdates(scale, tuple(rows))
+    plot = Plot(
+        "rate", "lost", series=("dtype",), log_x=True, x_label="learning rate", y_label="share lost"
+    )
+    heading = f"Updates of AdamW that round away, in weights of deviation {scale:g}"
+    return StudyReport(heading, rows, [Chart(plot, rows)], remarks=_REMARKS)

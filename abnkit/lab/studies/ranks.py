@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.process_group import default_process_group
 from abnkit.lab.common.processes import run_in_new_python
+from abnkit.lab.common.torchrun import default_process_group
 
 Result = TypeVar("Result")
 
@@ -40,11 +40,19 @@ def run_on_ranks(work: Callable[[], Result], ranks: int) -> list[Result]:
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
 
 
+def same_on_all_ranks(work: Callable[[], Result], ranks: int) -> Result:
+    """Returns the result of `work`, after checking that every rank has the same one."""
+    results = run_on_ranks(work, ranks)
+    if len(set(map(repr, results))) > 1:  # as text, where NaN equals NaN
+        raise RuntimeError("the ranks ended with different weights or statistics")
+    return results[0]
+
+
 def _launch(folder: Path, ranks: int, stop_pipe: int) -> None:
     forks = sys.platform == "linux" and not torch.cuda.device_count()
     if forks:
-        torch.compiler.reset()  # imports dynamo, as every optimizer does
-        pickle.loads((folder / "work").read_bytes())  # and the work's own modules
+        torch.compiler.reset()  # imports dynamo once, which every rank's optimizer would do
+        pickle.loads((folder / "work").read_bytes())  # imports the work's own modules
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     processes = [context.Process(target=_serve, args=(folder, r, ranks)) for r in range(ranks)]
     try:

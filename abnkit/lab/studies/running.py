@@ -3,20 +3,20 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from abnkit.lab.charts.plot import Chart, Plot
+from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.common.measure import Progress, no_progress, relative_error
 from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.studies import accuracy
 from abnkit.lab.studies.accuracy import OUTPUT_TOLERANCES, HalfDtype
-from abnkit.lab.studies.charts import Chart, Panel
-from abnkit.lab.studies.report import StudyReport
 from abnkit.nn import ABN
+from abnkit.reports import Row
 
 _BATCH = 1024
 
@@ -51,32 +51,16 @@ _NORMS: dict[str, Callable[[float, torch.dtype], nn.BatchNorm1d | ABN]] = {
 }
 
 
-@dataclass(frozen=True)
-class RunningAccuracy:
-    dtype: str
-    deviation: float
-    method: str
-    running_mean: float
-    running_var: float
-    overflow_step: int | None  # the first with a statistic that is not finite
-    stalled_share: float  # of the finite updates, those that changed nothing
-    training: str  # the accuracy of the last step's output
-    eval: str  # the accuracy of a new batch, or "raises"
-    eval_error: float | None
-    message: str | None  # what eval raised
-
-
-@dataclass(frozen=True)
-class _Trained:
+class _Trained(NamedTuple):
     history: Tensor  # (2, steps): mean and variance
     last_output: Tensor
     eval_output: Tensor | None
-    message: str | None
+    message: str | None  # the error that eval mode raised
 
 
 @torch.no_grad()
 def _train(norm: nn.BatchNorm1d | ABN, batches: Tensor) -> _Trained:
-    """Trains on all the batches but the last, and evaluates on that."""
+    """Trains on all the batches but the last, and evaluates on the last."""
 
     def forward(x: Tensor) -> Tensor:
         return F.linear(norm(x), x.new_ones(1, 1))
@@ -94,37 +78,32 @@ def _train(norm: nn.BatchNorm1d | ABN, batches: Tensor) -> _Trained:
     return _Trained(torch.stack(history, 1).double(), output, eval_output, message)
 
 
-def _accuracy_of(
-    dtype: str, deviation: float, method: str, found: _Trained, exact: _Trained
-) -> RunningAccuracy:
-    tolerance, history = OUTPUT_TOLERANCES[dtype], found.history
-    finite = history.isfinite()
+def _accuracy_of(found: _Trained, exact: _Trained, tolerance: float) -> Row:
+    history, finite = found.history, found.history.isfinite()
     overflows = (~finite.all(0)).nonzero().flatten().tolist()
     stalled = float((history.diff() == 0)[finite[:, 1:]].double().mean())
-    eval_error = None
+    training_error, eval_error = relative_error([found.last_output], [exact.last_output]), None
     if found.eval_output is not None and exact.eval_output is not None:
         eval_error = relative_error([found.eval_output], [exact.eval_output])
-    running_mean, running_var = history[:, -1].tolist()
-    return RunningAccuracy(
-        *(dtype, deviation, method, running_mean, running_var),
-        overflow_step=overflows[0] + 1 if overflows else None,
-        stalled_share=0.0 if math.isnan(stalled) else stalled,
-        training=accuracy.classify(
-            relative_error([found.last_output], [exact.last_output]), tolerance
-        ),
-        eval="raises" if eval_error is None else accuracy.classify(eval_error, tolerance),
-        eval_error=eval_error,
-        message=found.message,
-    )
+    return {
+        "running_mean": float(history[0, -1]),
+        "running_var": float(history[1, -1]),
+        "overflow_step": overflows[0] + 1 if overflows else None,
+        "stalled_share": 0.0 if math.isnan(stalled) else stalled,  # updates that changed nothing
+        "training": accuracy.classify(training_error, tolerance),
+        "eval": "raises" if eval_error is None else accuracy.classify(eval_error, tolerance),
+        "eval_error": eval_error,
+        "message": found.message,
+    }
 
 
 @checked
 def run(
     *,
     dtypes: tuple[HalfDtype, ...] = ("float16", "bfloat16"),
-    mean: Annotated[float, "of the values"] = 10.0,
+    mean: Annotated[float, "the mean of the values"] = 10.0,
     deviations: Annotated[tuple[float, ...], Range(0), "standard deviations"] = (3.0, 300.0),
-    momentum: Annotated[float, Range(0, 1), "a batch's share in the statistics"] = 0.01,
+    momentum: Annotated[float, Range(0, 1), "the weight of each new batch"] = 0.01,
     steps: Annotated[int, Range(2, 100_000), f"training steps of {_BATCH:,} values"] = 600,
     seed: int = 0,
     device: str = "cpu",
@@ -132,7 +111,7 @@ def run(
 ) -> StudyReport:
     """Every norm sees the same batches of one channel in training, and then one more in eval."""
     cases = list(itertools.product(dtypes, deviations))
-    outcomes, grid = [], (list[Panel](), list[Panel]())
+    rows, curves = list[Row](), list[Row]()
     for index, (dtype, deviation) in enumerate(cases):
         progress(f"{dtype}, deviation {deviation:g}", index / len(cases))
         x = accuracy.normal_values((steps + 1, _BATCH, 1), mean, deviation, dtype, seed).to(device)
@@ -143,25 +122,26 @@ def run(
             for method, make in _NORMS.items()
         }
         for method, found in trained.items():
-            outcomes.append(_accuracy_of(dtype, deviation, method, found, trained["float64"]))
-        for row, statistic in enumerate(("running mean", "running variance")):
-            points = [
-                (method, step, value)
-                for method, found in trained.items()
-                for step, value in enumerate(found.history[row].tolist(), 1)
-            ]
-            title = f"{dtype}, deviation {deviation:g}"
-            grid[row].append(Panel(title, points, "training step", statistic))
-    raised = [f"{o.method} in {o.dtype} raises: {o.message}" for o in outcomes if o.message]
+            case = {"dtype": dtype, "deviation": deviation, "method": method}
+            rows.append(case | _accuracy_of(found, trained["float64"], OUTPUT_TOLERANCES[dtype]))
+            curves += (
+                case | {"step": step, "running_mean": running_mean, "running_variance": variance}
+                for step, (running_mean, variance) in enumerate(found.history.T.tolist(), 1)
+            )
+    plots = [
+        Plot("step", y, series=("method",), panels=("dtype", "deviation"), x_label="training step")
+        for y in ("running_mean", "running_variance")
+    ]
+    raised = ["{method} in {dtype} raises: {message}".format(**r) for r in rows if r["message"]]
     return StudyReport(
         f"Running statistics of values with mean {mean:g}, momentum {momentum:g}",
-        outcomes,
-        Chart(grid, share_y=False),
-        [{name: v for name, v in asdict(o).items() if name != "message"} for o in outcomes],
+        rows,
+        [Chart(plot, curves, min(len(cases), 4), share_y=False, hollow=True) for plot in plots],
+        [{name: value for name, value in row.items() if name != "message"} for row in rows],
         [
             "stock is nn.BatchNorm1d and abnkit is ABN, both cast to the dtype.",
             "buffers32 casts only the weights; norm32 leaves nn.BatchNorm1d in float32.",
-            "A linear layer in the dtype follows each. Errors are relative L2 against float64.",
+            "A linear layer in the dtype follows each norm. Errors are relative to float64.",
             *dict.fromkeys(raised),
         ],
     )

@@ -1,7 +1,8 @@
-"""Trains the voxel network, alone or as one rank of several, and says how it went."""
+"""Trains the voxel network, alone or as one rank of several, and records its losses."""
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from abnkit.lab.models.voxel_network import SparseConvolution, VoxelNetwork, tor
 from abnkit.precision import Policy
 from abnkit.precision.float32 import float32_op
 
-# Each adds one of abnkit's tools to the one before.
+# The tools of abnkit that a run uses: none, float32_op, or that and abnkit.scatter.
 TOOLS = ("neither", "float32_op", "both")
 _HELD_OUT_SCANS = 256
 _LEARNING_RATE = 0.1  # for half the steps; then it falls to 0
@@ -41,12 +42,22 @@ class VoxelTask(NamedTuple):
 @dataclass(frozen=True)
 class Training:
     setup: Setup
-    shares: tuple[int, ...]  # of the batch, for each rank
+    shares: tuple[int, ...]  # the number of scans on each rank
     outcome: str  # "finished", "non-finite" or "dtype mismatch"
     losses: tuple[float, ...]  # of the whole batch, up to the first that is not finite
     skipped_steps: int
     accuracy: float | None = None  # on held-out scans
-    message: str | None = None  # torch's, for a mismatch
+    message: str | None = None  # torch's error, after a mismatch
+
+    @property
+    def ending(self) -> str:
+        step = len(self.losses) + (self.message is not None)
+        return self.outcome if self.outcome == "finished" else f"{self.outcome} at step {step}"
+
+    @property
+    def final_loss(self) -> float | None:
+        """The mean loss of the last ten steps."""
+        return statistics.fmean(self.losses[-10:]) if self.outcome == "finished" else None
 
 
 def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
@@ -95,7 +106,7 @@ class VoxelTrainer:
             losses.append(self._total(loss))
             if not math.isfinite(losses[-1]):
                 return ended("non-finite"), network
-            # DistributedDataParallel averages over ranks what has to be added.
+            # DistributedDataParallel averages the ranks' gradients, but these have to be added.
             stepper.backward(loss * len(self.shares))
             stepper.step()
         return replace(ended("finished"), accuracy=self._accuracy(network, policy)), network
@@ -130,13 +141,10 @@ class VoxelTrainer:
 
 def train_on_this_rank(
     task: VoxelTask, shares: tuple[int, ...], setups: Sequence[Setup]
-) -> list[tuple[Training, list[float]]]:
+) -> list[tuple[Training, list[object]]]:
     """Returns each run's outcome, and the weights and statistics that it ended with."""
     trainer = VoxelTrainer(task, shares)
     return [
-        (
-            training,
-            [v for tensor in network.state_dict().values() for v in tensor.view(-1).tolist()],
-        )
+        (training, [tensor.tolist() for tensor in network.state_dict().values()])
         for training, network in map(trainer.train, setups)
     ]

@@ -1,21 +1,25 @@
 """Checks a whole sweep file, or a dict with its keys, before anything runs."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from abnkit.lab.charts.plot import Plot, plot_settings
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import (
+    Count,
     Parameter,
     Range,
+    Reader,
     as_list,
     checked_arguments,
     named,
     parameters_of,
 )
-from abnkit.lab.sweeps import catalog, settings
+from abnkit.lab.sweeps import catalog
 from abnkit.lab.sweeps.folder import Manifest, refuse_newer
 from abnkit.lab.sweeps.grid import Grid, checked_grid, defaults_of, size_of, with_true_batches
 from abnkit.lab.sweeps.reading import inside, read_toml
@@ -24,15 +28,64 @@ FILE_VERSION = 1
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _KEYS = ("format_version", "study", "title", "grid", "case", "run", "slurm", "plot")
+_SECONDS_IN = {
+    **dict.fromkeys(("", "s", "sec", "second"), 1),
+    **dict.fromkeys(("m", "min", "minute"), 60),
+    **dict.fromkeys(("h", "hr", "hour"), 3600),
+    **dict.fromkeys(("d", "day"), 86400),
+}
+
+
+def _read_seconds(value: object) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
+    unit = found and _SECONDS_IN.get(found[2], _SECONDS_IN.get(found[2].removesuffix("s")))
+    if not found or not unit or found[2] == "ms" or float(found[1]) == 0:
+        raise InputError(
+            f'time_limit must be a positive number of seconds, or such as "90s", "10m" or "2h", '
+            f"got {value!r}"
+        )
+    return float(found[1]) * unit
+
+
+def _read_sbatch(table: object) -> dict[str, Any]:
+    if not isinstance(table, Mapping):
+        raise InputError(f'sbatch must be a table, as in {{ gres = "gpu:1" }}, got {table!r}')
+    return dict(table)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """The keys of `[run]`."""
+
+    time_limit: Annotated[float, Reader(_read_seconds)] = 3600  # for one cell, in seconds
+    jobs: Count | None = None
+    max_cells: Count = 1000
+    max_gpus: Count = 8  # for one cell
+    executor: Literal["local", "slurm", "submitit-local"] = "local"
+
+
+@dataclass(frozen=True)
+class SlurmSettings:
+    """The keys of `[slurm]`. Only those that a file gives are passed on to submitit."""
+
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    constraint: str = ""
+    exclude: str = ""
+    cpus_per_task: Count | None = None
+    mem_gb: Annotated[float, Range(0.1)] | None = None
+    setup: Annotated[Sequence[str], Reader(lambda lines: list(map(str, as_list(lines))))] = ()
+    sbatch: Annotated[dict[str, Any], Reader(_read_sbatch)] | None = None
 
 
 @dataclass(frozen=True)
 class Description:
-    name: str  # of the default folder
-    base: Path  # what relative paths start from
+    name: str  # the default name of the results folder
+    base: Path  # the folder that relative paths start from
     parameters: dict[str, Parameter]
     manifest: Manifest
-    run: settings.RunSettings
+    run: RunSettings
     slurm: dict[str, Any]
 
 
@@ -53,9 +106,9 @@ def _described(
     study = catalog.study_name(top["study"])
     parameters = _parameters(study)
     with inside("[run]"):
-        run = settings.RunSettings(**checked_arguments(settings.RunSettings, top.get("run", {})))
+        run = RunSettings(**checked_arguments(RunSettings, top.get("run", {})))
     with inside("[slurm]"):
-        slurm = checked_arguments(settings.SlurmSettings, top.get("slurm", {}))
+        slurm = checked_arguments(SlurmSettings, top.get("slurm", {}))
     grids = _grids(top, override, study, parameters)
     if (size := sum(map(size_of, grids))) > run.max_cells:
         raise InputError(
@@ -114,11 +167,11 @@ def _grids(
     return grids
 
 
-def _plots(top: Mapping[str, Any]) -> list[settings.Plot]:
-    plots: list[settings.Plot] = []
+def _plots(top: Mapping[str, Any]) -> list[Plot]:
+    plots: list[Plot] = []
     for number, table in enumerate(as_list(top.get("plot", [])), 1):
         with inside(f"[[plot]] {number}"):
-            plot = settings.plot_settings(table)
+            plot = plot_settings(table)
             if plot.name and plot.name in (earlier.name for earlier in plots):
                 raise InputError(f"another plot is named {plot.name}")
         plots.append(plot)

@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.sweeps.drawing import draw
+from abnkit.lab.sweeps.plots import NothingToDrawError, chart_for, figure_for, named_plots
 from abnkit.lab.sweeps.results import SweepResults
-from abnkit.lab.sweeps.series import NothingToDrawError, named_plots, table_for
 from abnkit.lab.sweeps.tables import plot_table, results_table
 from abnkit.reports.figures import png_bytes
 from abnkit.reports.report import html_table
@@ -34,16 +33,17 @@ tr:nth-child(even) { background: #8881 }
 
 
 def save(report: SweepResults, folder: Path, digits: int | None) -> list[Path]:
-    """A plot that cannot be drawn is an error, raised once all else is written."""
+    """Writes the report. If a plot cannot be drawn, it raises after writing everything else."""
     results.prepare_folder(folder)
     files, pictures, problems = {"results.csv": _csv(report)}, {}, []
-    mistaken = False
-    plots = named_plots(report) if any(cell.rows for cell in report.cells) else {}
+    mistaken, plots = False, {}
     if any(cell.rows for cell in report.cells):
+        plots = named_plots(report)
         files |= _typeset("results", results_table(report, digits))
     for name, plot in plots.items():
         try:
-            figure = draw(report, plot)
+            chart = chart_for(report, plot)
+            figure = figure_for(report, chart)
         except InputError as error:
             problems.append(f"The plot {name} was left out: {error}")
             mistaken |= not isinstance(error, NothingToDrawError)
@@ -51,7 +51,7 @@ def save(report: SweepResults, folder: Path, digits: int | None) -> list[Path]:
         files[f"{name}.png"] = png_bytes(figure)
         files[f"{name}.svg"] = pictures[name] = _vector(figure, "svg")
         files[f"{name}.pdf"] = _vector(figure, "pdf")
-        files |= _typeset(name, plot_table(report, table_for(report, plot), digits))
+        files |= _typeset(name, plot_table(report, chart, digits))
     files["report.html"] = _page(report, pictures, problems).encode()
     for name, content in files.items():
         results.write_whole(folder / name, content)
@@ -66,7 +66,7 @@ def _csv(report: SweepResults) -> bytes:
         row | {f"environment_{name}": value for name, value in machines[row["cell"]].items()}
         for row in report.rows()
     ]
-    # Finished cells set the order, since the others lack the measurements.
+    # Finished cells set the order of the columns, since the others lack the measurements.
     ordered = sorted(rows, key=lambda row: row["cell_status"] != "ok")
     names = list(dict.fromkeys(name for row in ordered for name in row))
     text = io.StringIO()

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import filelock
 
+from abnkit.lab.charts.plot import Plot
 from abnkit.lab.common import results
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.grid import Config, Grid, cell_id, cells_of
-from abnkit.lab.sweeps.settings import Plot
 from abnkit.reports import Row
 
 FOLDER_VERSION = 1

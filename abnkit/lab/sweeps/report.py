@@ -7,15 +7,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from abnkit.lab.charts.plot import Plot, plot_settings
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of, parameters_of
 from abnkit.lab.sweeps import export
-from abnkit.lab.sweeps.drawing import draw
 from abnkit.lab.sweeps.folder import CellResult, Folder, Manifest
 from abnkit.lab.sweeps.grid import cell_id
+from abnkit.lab.sweeps.plots import chart_for, figure_for, named_plots
 from abnkit.lab.sweeps.results import SweepResults
-from abnkit.lab.sweeps.series import named_plots
-from abnkit.lab.sweeps.settings import Plot, plot_settings
 
 
 class SweepReport(SweepResults):
@@ -27,11 +26,11 @@ class SweepReport(SweepResults):
         if not any(cell.rows for cell in self.cells):
             raise InputError("no cell has a result to plot")
         if settings and name is None:
-            return draw(self, plot_settings(settings))
+            return figure_for(self, chart_for(self, plot_settings(settings)))
         if not (plots := named_plots(self)):
             raise InputError("no column is known to hold a measurement: give x and y")
         plot = plots[one_of("plot", name, plots) if name else next(iter(plots))]
-        return draw(self, plot_settings(settings, plot))
+        return figure_for(self, chart_for(self, plot_settings(settings, plot)))
 
     def save(
         self, folder: str | os.PathLike[str] | None = None, *, digits: int | None = None

@@ -10,17 +10,15 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.parameters import Parameter, Range, as_list, checked_arguments
 from abnkit.lab.models.checkpoints import file_of
-from abnkit.lab.sweeps import local
 from abnkit.lab.sweeps.cell import SweepTask
-from abnkit.lab.sweeps.description import Description, Source, describe
+from abnkit.lab.sweeps.description import Description, RunSettings, Source, describe
 from abnkit.lab.sweeps.folder import DamagedFileError, Folder
 from abnkit.lab.sweeps.grid import Config, axes_of, cell_id, checked_grid, describe_cell, one_value
 from abnkit.lab.sweeps.reading import inside
 from abnkit.lab.sweeps.report import SweepReport, report_on
-from abnkit.lab.sweeps.settings import RunSettings
-from abnkit.lab.sweeps.supervisor import visible_gpus
+from abnkit.lab.sweeps.supervisor import check_gpus, run_locally, visible_gpus
 
-_READ_PATHS = {"data_dir", "weights", "images"}  # any other path may be one to write to
+_READ_PATHS = {"data_dir", "weights", "images"}  # a study may write to any other path
 
 
 def sweep(
@@ -56,7 +54,7 @@ def sweep(
     if limit is not None:
         due = due[: Parameter("limit", None, int, range=Range(0)).convert(limit)]
     if run.executor != "slurm":
-        local.check_gpus(due)
+        check_gpus(due)
         _check_paths(due, description)
     if dry_run:
         return replace(before, planned=due)
@@ -80,7 +78,7 @@ def sweep(
         )
         tick = _watcher(folder, due, axes_of(manifest.cells()), progress)
         if run.executor == "local":
-            local.run_locally(task, due, run.jobs, tick)
+            run_locally(task, due, run.jobs, tick)
         else:
             unfinished = cluster.run_on_cluster(
                 task, due, run.jobs, tick, executor=run.executor, slurm=description.slurm

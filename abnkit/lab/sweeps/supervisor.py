@@ -10,8 +10,9 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import filelock
 import torch
 
 from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.processes import run_in_new_python
 from abnkit.lab.sweeps import catalog
 from abnkit.lab.sweeps.cell import SweepTask, environment, run_cell
 from abnkit.lab.sweeps.folder import CellResult
@@ -168,3 +170,30 @@ def _oom_kills() -> int:
         if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(found[1])
     return 0
+
+
+def check_gpus(cells: Sequence[Config]) -> None:
+    if any(map(wants_gpu, cells)) and not visible_gpus():
+        raise InputError(
+            'this machine shows no GPU for the cells on cuda. Use device = "cpu", or the slurm '
+            "executor"
+        )
+
+
+def run_locally(
+    task: SweepTask, cells: Sequence[Config], jobs: int | None, tick: Callable[[], None]
+) -> None:
+    gpus = visible_gpus()
+    jobs = min(jobs or (len(gpus) if all(map(wants_gpu, cells)) else 1), len(cells))
+    variables = {}
+    if jobs > 1 and "OMP_NUM_THREADS" not in os.environ:
+        variables["OMP_NUM_THREADS"] = str(max(1, _cores() // jobs))
+    try:
+        run_in_new_python(partial(supervise, task, cells, jobs, gpus), variables, tick)
+    except ChildProcessError as error:
+        cause = str(error).rpartition("\n")[2]
+        raise InputError(f"the sweep stopped ({cause}). The same command resumes it") from None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from abnkit.lab.sweeps.labels import remarks_on, scale_of, value_text, y_scale_of
+from abnkit.lab.charts.labels import scale_of, value_text, y_scale_of
+from abnkit.lab.charts.plot import distinct, is_number
+from abnkit.lab.sweeps.plots import SweepChart, measured_columns, remarks_on, varying_columns
 from abnkit.lab.sweeps.results import SweepResults
-from abnkit.lab.sweeps.series import Table, distinct, is_number, label_columns, measured_columns
 from abnkit.reports.figures import as_text
 from abnkit.reports.report import format_value, grouped
 from abnkit.reports.typeset import PaperTable
@@ -16,10 +17,10 @@ _SPREAD = "mean ± standard deviation"
 _MOST_COLUMNS = 8  # that fit across a page
 
 
-def plot_table(report: SweepResults, table: Table, digits: int | None) -> PaperTable:
+def plot_table(report: SweepResults, chart: SweepChart, digits: int | None) -> PaperTable:
     """Returns a plot's numbers, with a line for each series and panel and a column for each x."""
-    plot, scale = table.plot, y_scale_of(table)
-    measure, digits = plot.colour or plot.y, digits if plot.digits is None else plot.digits
+    plot, scale = chart.plot, y_scale_of(chart)
+    measure, digits = plot.measure, digits if plot.digits is None else plot.digits
     given = {plot.x: plot.x_label} | ({plot.y: plot.y_label} if plot.colour else {})
 
     def name(column: str) -> str:
@@ -29,27 +30,25 @@ def plot_table(report: SweepResults, table: Table, digits: int | None) -> PaperT
         return value_text(x) if isinstance(x, str) else f"{name(plot.x)}: {value_text(x)}"
 
     down, across = [*plot.panels, *plot.series, *([plot.y] if plot.colour else [])], plot.x
-    if not down or len(table.values(plot.x)) > _MOST_COLUMNS:
+    if not down or len(chart.values(plot.x)) > _MOST_COLUMNS:
         down, across = [*down, plot.x], ""
-    columns = table.values(across) if across else [None]
+    columns = chart.values(across) if across else [None]
     header = [*map(name, down), *(map(heading, columns) if across else [scale.label])]
     body = []
-    by_panel = [row for rows in grouped(table.rows, plot.panels).values() for row in rows]
+    by_panel = [row for rows in grouped(chart.rows, plot.panels).values() for row in rows]
     for key, rows in grouped(by_panel, down).items():
         at = grouped(rows, [across])
         found = ([row[measure] for row in at.get((x,), [])] for x in columns)
         body.append([*map(format_value, key), *(_summary(f, scale.unit, digits) for f in found)])
     caption = f"{plot.title or as_text(report.manifest.title)}: {scale.label}"
     return PaperTable(
-        " ".join([caption, *remarks_on(report, table, _SPREAD)]), header, body, len(down)
+        " ".join([caption, *remarks_on(report, chart, _SPREAD)]), header, body, len(down)
     )
 
 
 def results_table(report: SweepResults, digits: int | None) -> PaperTable:
     """Returns every measurement, with a line for each row of each setting."""
-    down = [
-        name for name in dict.fromkeys([*report.axes, *label_columns(report)]) if name != "seed"
-    ]
+    down = varying_columns(report)
     measured = {n: v for n, v in measured_columns(report).items() if n not in down}
     scales = {name: scale_of(name, values) for name, values in measured.items()}
     groups = grouped(report.rows(), down)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.training.loop import Feed
+from abnkit.lab.training.loop import BatchSource
 from abnkit.lab.training.placement import Placement
 from abnkit.nn import ABN
 
@@ -21,7 +21,7 @@ def check_placement(placement: Placement, method: str, sync: bool, batch: int) -
             f"batch counts the samples of all ranks, and {batch} is too few for {placement.ranks}"
         )
     replicas = len(placement.devices) > 1
-    # Both bind forward to the original module, which every replica would then run.
+    # Both methods bind forward to the original module, which every replica would then run.
     if replicas and method in ("checkpoint", "compile"):
         raise InputError(f"{method} does not run on replicas. Start its ranks with torchrun")
     stock_sync = sync and placement.ranks > 1 and method not in _OWN_METHODS
@@ -33,12 +33,12 @@ def check_placement(placement: Placement, method: str, sync: bool, batch: int) -
 
 
 @torch.no_grad()
-def check_fit(model: nn.Module, name: str, feed: Feed, least_batch: int) -> None:
+def check_fit(model: nn.Module, name: str, source: BatchSource, least_batch: int) -> None:
     """Runs two images through the model, in eval mode so that it learns nothing from them.
 
     `least_batch` is the fewest samples that a norm will take its statistics from.
     """
-    images, _ = feed.batch(feed.data.train, feed.train_indices[:2])
+    images, _ = source.batch(source.data.train, source.train_indices[:2])
     try:
         with _values_for_each_channel(model) as values:
             output = model.eval()(images.contiguous())
@@ -57,7 +57,7 @@ def check_fit(model: nn.Module, name: str, feed: Feed, least_batch: int) -> None
         )
     logits = getattr(output, "logits", output)
     got = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-    wanted = len(images), feed.data.classes
+    wanted = len(images), source.data.classes
     if isinstance(got, str) or len(got) != 2 or got[0] != wanted[0] or got[1] < wanted[1]:
         raise InputError(
             f"{name} must return a score for each image and class, shape {wanted}, but gave {got}"

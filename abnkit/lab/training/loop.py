@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Trains an image classifier, and tests it after each epoch."""
 
 import time
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from abnkit.lab.common.measure import Progress
 from abnkit.lab.data import Dataset, Split
 from abnkit.lab.training.augmentation import draw_moves, moved
 from abnkit.lab.training.placement import Placement
-from abnkit.lab.training.report import Epoch
 from abnkit.precision import Policy
+from abnkit.reports import Row
 
 Optimizer = Literal["sgd", "adamw"]
 
@@ -36,7 +36,7 @@ class TrainingRecipe:
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchSource:
     """Makes batches in the form that the model takes."""
 
     data: Dataset
@@ -56,12 +56,12 @@ class ClassifierTrainer:
     def __init__(
         self,
         model: nn.Module,
-        feed: Feed,
+        source: BatchSource,
         recipe: TrainingRecipe,
         policy: Policy,
         placement: Placement,
     ) -> None:
-        self.feed, self.recipe, self.policy, self.placement = feed, recipe, policy, placement
+        self.source, self.recipe, self.policy, self.placement = source, recipe, policy, placement
         if recipe.channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.model = policy.prepare(model)
@@ -69,45 +69,45 @@ class ClassifierTrainer:
         self.optimizer = _optimizer(self.model, recipe)
         self.stepper = policy.stepper(self.optimizer)
         self.generator = torch.Generator().manual_seed(recipe.seed)
-        self.steps_an_epoch = len(feed.train_indices) // recipe.batch
+        self.steps_per_epoch = len(source.train_indices) // recipe.batch
         self.steps = 0
 
-    def epochs(self, progress: Progress) -> Iterator[Epoch]:
-        started, told = time.monotonic(), -float("inf")
+    def epochs(self, progress: Progress) -> Iterator[Row]:
+        started, reported_at = time.monotonic(), -float("inf")
         for number in range(1, self.recipe.epochs + 1):
+            doing = f"epoch {number} of {self.recipe.epochs}"
             self.parallel.train()
             losses = torch.zeros((), dtype=torch.float64, device=self.placement.device)
             for indices in self._shuffled_batches():
-                if time.monotonic() - told > _PROGRESS_SECONDS:
-                    progress(
-                        f"epoch {number} of {self.recipe.epochs}", self._share_done(self.steps)
-                    )
-                    told = time.monotonic()
+                if time.monotonic() - reported_at > _PROGRESS_SECONDS:
+                    progress(doing, self._share_done(self.steps))
+                    reported_at = time.monotonic()
                 losses += self._step(indices)
-            yield Epoch(
-                epoch=number,
-                steps=self.steps,
-                train_loss=self.placement.total(losses) / self.steps_an_epoch,
-                test_accuracy=self._test_accuracy(),
-                skipped_steps=self.stepper.skipped_steps,
-                seconds=time.monotonic() - started,
-            )
+            # The steps, the skipped steps and the seconds count from the start of the run.
+            yield {
+                "epoch": number,
+                "steps": self.steps,
+                "train_loss": self.placement.total(losses) / self.steps_per_epoch,
+                "test_accuracy": self._test_accuracy(),
+                "skipped_steps": self.stepper.skipped_steps,
+                "seconds": time.monotonic() - started,
+            }
 
     def _shuffled_batches(self) -> Tensor:
-        indices = self.feed.train_indices
+        indices = self.source.train_indices
         shuffled = indices[torch.randperm(len(indices), generator=self.generator)]
-        return shuffled[: self.steps_an_epoch * self.recipe.batch].view(-1, self.recipe.batch)
+        return shuffled[: self.steps_per_epoch * self.recipe.batch].view(-1, self.recipe.batch)
 
     def _step(self, indices: Tensor) -> Tensor:
         """Returns this process's part of the batch's mean loss."""
-        images, labels = self.feed.batch(self.feed.data.train, self.placement.share(indices))
+        images, labels = self.source.batch(self.source.data.train, self.placement.share(indices))
         if self.recipe.augment:
             images = moved(images, self.placement.share(draw_moves(len(indices), self.generator)))
         for group in self.optimizer.param_groups:
             group["lr"] = self.recipe.learning_rate * _one_cycle(self._share_done(self.steps + 0.5))
         with self.policy.context(self.placement.device):
             logits = self._logits(self.parallel, images)
-            # A mean over the share would give too much weight to the smaller ones.
+            # A mean over each rank's own samples would give ranks with fewer too much weight.
             loss = F.cross_entropy(logits, labels, reduction="sum") / len(indices)
         self.stepper.backward(loss * self.placement.processes)  # the ranks' gradients are averaged
         self.stepper.step()
@@ -118,16 +118,16 @@ class ClassifierTrainer:
     def _test_accuracy(self) -> float:
         self.placement.share_buffers(self.model)
         self.model.eval()
-        share = self.placement.share(self.feed.test_indices)
+        share = self.placement.share(self.source.test_indices)
         size = max(_LEAST_TEST_BATCH, self.recipe.batch // self.placement.ranks)
         right = torch.zeros((), dtype=torch.int64, device=self.placement.device)
         for start in range(0, len(share), size):
-            images, labels = self.feed.batch(self.feed.data.test, share[start : start + size])
+            images, labels = self.source.batch(self.source.data.test, share[start : start + size])
             with self.policy.context(self.placement.device):
                 logits = self._logits(self.model, images)
-            # The argmax of NaNs is the first class, which would pass for a tenth of the answers.
+            # The argmax of NaNs is the first class, which would sometimes count as right.
             right += ((logits.argmax(1) == labels) & logits.isfinite().all(1)).sum()
-        return self.placement.total(right) / len(self.feed.test_indices)
+        return self.placement.total(right) / len(self.source.test_indices)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         layout = torch.channels_last if self.recipe.channels_last else torch.contiguous_format
@@ -137,7 +137,7 @@ class ClassifierTrainer:
         return logits.float()
 
     def _share_done(self, steps: float) -> float:
-        return steps / (self.recipe.epochs * self.steps_an_epoch)
+        return steps / (self.recipe.epochs * self.steps_per_epoch)
 
 
 def _one_cycle(share_done: float) -> float:

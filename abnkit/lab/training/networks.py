@@ -1,4 +1,4 @@
-"""The network of the convergence sweeps."""
+"""Builds the network that the convergence sweeps train."""
 
 from torch import nn
 
@@ -6,7 +6,7 @@ from abnkit.lab.models.resnets import BasicBlock
 
 
 def resnet6(classes: int = 10, channels: int = 1) -> nn.Module:
-    """Builds a quick network for 28 px images. Its head sees positions, in place of more depth."""
+    """Builds a quick network for 28 px images. Its head sees each position of the last map."""
     return nn.Sequential(
         nn.Conv2d(channels, 16, 3, stride=2, padding=1, bias=False),
         nn.BatchNorm2d(16),

@@ -1,12 +1,16 @@
 """Turns the settings of a run into its data, model and loop."""
 
 import io
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
 from torch import nn
 
+from abnkit.lab.charts.plot import Chart, Plot
+from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, no_progress
 from abnkit.lab.common.parameters import DTYPES, Count, Range, checked
@@ -14,21 +18,30 @@ from abnkit.lab.common.results import prepare_folder, write_whole
 from abnkit.lab.data import Source, load_data
 from abnkit.lab.models.building import build_model
 from abnkit.lab.training.checks import check_fit, check_placement
-from abnkit.lab.training.loop import ClassifierTrainer, Feed, Optimizer, TrainingRecipe
+from abnkit.lab.training.loop import BatchSource, ClassifierTrainer, Optimizer, TrainingRecipe
 from abnkit.lab.training.placement import Placement
-from abnkit.lab.training.report import TrainingReport
 from abnkit.lab.workload.arguments import BlockNames, ModelArgs, model_keywords
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget, budget_for
 from abnkit.lab.workload.methods import apply_method
-from abnkit.lab.workload.steps import Dtype
+from abnkit.lab.workload.steps import Dtype, Level
 from abnkit.precision import Policy
+from abnkit.reports import Row
 
 Method = Literal["stock", "checkpoint", "inplace", "recompute", "recompute8", "planned", "compile"]
-Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
 Activation = Literal["relu", "leaky_relu", "elu", "relu6", "silu", "gelu", "hardswish", "mish"]
 Rate = Annotated[float, Range(0)]
 
 _RATES_AND_DECAYS = {"sgd": (0.1, 5e-4), "adamw": (3e-3, 0.05)}
+
+
+@dataclass(frozen=True, repr=False)
+class TrainingReport(StudyReport):
+    ranks: int = 1
+
+    @property
+    def test_accuracy(self) -> float:
+        """The accuracy after the last epoch, from 0 to 1."""
+        return float(self.results[-1]["test_accuracy"])
 
 
 @checked
@@ -59,7 +72,7 @@ def run(
     learning_rate: Annotated[Rate | None, "the peak: 0.1 for sgd, 0.003 for adamw"] = None,
     weight_decay: Annotated[Rate | None, "0.0005 for sgd, 0.05 for adamw"] = None,
     save: Annotated[Path | None, "a file for the state dict, written after each epoch"] = None,
-    seed: Annotated[int, "of the weights, the order of the images and their augmentation"] = 0,
+    seed: Annotated[int, "seeds the weights, the order of the images and their augmentation"] = 0,
     device: Annotated[str, "cpu, cuda or cuda:N"] = "cpu",
     progress: Progress = no_progress,
 ) -> TrainingReport:
@@ -96,23 +109,35 @@ def run(
             arguments=model_keywords(model_args),
         ).to(placement.device)
         channels = 3 if _takes_colour(network) else dataset.channels
-        feed = Feed(dataset, *chosen, placement.device, channels)
-        check_fit(network, model, feed, batch if sync else batch // placement.ranks)
+        source = BatchSource(dataset, *chosen, placement.device, channels)
+        check_fit(network, model, source, batch if sync else batch // placement.ranks)
         network = apply_method(
             network, method, sync=sync and placement.ranks > 1, budget=budget, blocks=blocks
         )
-        trainer = ClassifierTrainer(network, feed, recipe, precision, placement)
+        trainer = ClassifierTrainer(network, source, recipe, precision, placement)
         if save is not None:
             prepare_folder(save.parent)
-        torch.manual_seed(seed + 1 + placement.rank)  # each rank's own dropout
+        torch.manual_seed(seed + 1 + placement.rank)  # so that each rank has its own dropout masks
         finished = []
         for epoch in trainer.epochs(progress):
             finished.append(epoch)
             if save is not None and placement.rank == 0:
                 _save(network, save)
-    return TrainingReport(
-        model, dataset.name, method, str(precision), placement.ranks, sync, tuple(finished)
-    )
+    heading = f"{model} on {dataset.name}: {method}, {precision}"
+    if placement.ranks > 1:
+        heading += f", {placement.ranks} ranks with {'sync' if sync else 'local'} statistics"
+    return _report(heading, finished, method, placement.ranks)
+
+
+def _report(heading: str, epochs: list[Row], method: str, ranks: int) -> TrainingReport:
+    drawn = [row | {"method": method} for row in epochs]
+    charts = [Chart(Plot("epoch", y), drawn) for y in ("train_loss", "test_accuracy")]
+    table = [row | {"test_accuracy": f"{row['test_accuracy']:.2%}"} for row in epochs]
+    remarks = []
+    if broken := [row["epoch"] for row in epochs if not math.isfinite(row["train_loss"])]:
+        advice = "Lower the learning rate, or look for an overflow with abnkit.trace_precision."
+        remarks.append(f"The loss was not finite in epoch {broken[0]}. {advice}")
+    return TrainingReport(heading, epochs, charts, table, remarks, ranks=ranks)
 
 
 def _policy(level: Level | None, dtype: Dtype | None, cudnn: bool) -> Policy:

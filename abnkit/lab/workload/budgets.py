@@ -1,11 +1,14 @@
-"""Reads the `budget` of the methods that take one, from flags, sweep files and Python."""
+"""Reads a method's `budget` and the size of the memory, from flags, sweep files and Python."""
 
 from contextlib import suppress
 from typing import Annotated
 
+import torch
+
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import Reader
 from abnkit.remat.budgets import parse_budget
+from abnkit.remat.sizes import parse_size
 
 BUDGETED = ("planned", "compile")
 DEFAULT_BUDGET = 0.5
@@ -40,6 +43,16 @@ def budget_for(method: str, given: object) -> float | str:
     if method == "planned" and budget == 0:
         raise InputError("the budget of planned must be above 0. For the least memory, give min")
     return budget
+
+
+def memory_limit(memory: int | str | None, device: str) -> int:
+    """Returns `memory` in bytes. The default is a GPU's own memory, and elsewhere 16 GiB."""
+    if memory is None and torch.device(device).type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    try:
+        return parse_size("16GiB" if memory is None else memory)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def method_label(method: str, budget: float | str | None) -> str:

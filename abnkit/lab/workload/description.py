@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -117,6 +117,14 @@ class Workload:
             source = "1 photograph" if self.photographs == 1 else f"{self.photographs} photographs"
             samples = f"crops of {self.resolution} px from {source}"
         return f"{model}, {count} {samples}" + (", channels-last" * self.channels_last)
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the fields for a result file. The rarer ones are there only if they were set."""
+        rare = "synthetic input_scale input_gradient inputs loss model_args blocks"
+        unset = [name for name in rare.split() if getattr(self, name) == getattr(Workload, name)]
+        settings = {name: value for name, value in asdict(self).items() if name not in unset}
+        used = {"batch": self.samples, "size": self.resolution, "photographs": self.photographs}
+        return settings | used
 
     def check_method(self, method: str) -> None:
         if method in ("compile", "inplace_abn") and self.device == "meta":

@@ -1,4 +1,4 @@
-"""Profiles or trains the `Step` that a workload has built."""
+"""Names the precisions of a workload's `Step`, and trains it."""
 
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -10,10 +10,11 @@ from abnkit.precision import Policy
 
 Dtype = Literal["float32", "float16", "bfloat16"]
 DTYPES = get_args(Dtype)
+Level = Literal["O0", "O1", "O2", "O3", "O3-norms"]
 
 
 def precision_named(dtype: str) -> Precision:
-    """A 16-bit dtype means autocast."""
+    """Returns autocast for a 16-bit dtype, and None for float32."""
     return None if dtype == "float32" else Policy("O1", getattr(torch, dtype))
 
 

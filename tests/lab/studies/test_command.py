@@ -6,7 +6,6 @@ from abnkit.cli import main
 from abnkit.cli.arguments import flag_of
 from abnkit.lab.common.parameters import checked_arguments, other_spellings, parameters_of
 from abnkit.lab.studies import STUDIES
-from tests import processes
 
 
 def test_lists_the_studies(capsys):
@@ -64,12 +63,3 @@ def test_bad_input_writes_nothing(words, message, tmp_path, capsys):
     assert main(["overflow", *words.split(), "--out", str(tmp_path / "new")]) == 2
     assert message in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
-
-
-def test_the_command_imports_no_study_until_one_is_chosen():
-    code = (
-        "import argparse, sys, abnkit.cli.overflow as command\n"
-        "command.add_arguments(argparse.ArgumentParser())\n"
-        "print([name for name in sys.modules if '.studies.' in name or name == 'matplotlib'])"
-    )
-    assert processes.run(code)[0] == "[]"

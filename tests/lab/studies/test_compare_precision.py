@@ -20,7 +20,7 @@ def test_the_command_names_the_cure(tmp_path, capsys):
     assert {row["module"] for row in rows if float(row["float16 added"] or 0) == math.inf} == {"2"}
 
 
-def test_a_sweep(tmp_path):
+def test_a_sweep(forked, tmp_path):
     grid = {"model": MODEL, "model_args": [{"gain": 1}, {"gain": 400}], "shape": "6x8"}
     rows = sweep({"study": "compare-precision", "grid": grid}, tmp_path).rows()
     assert [row["finite"] for row in rows if row["run"] == "float16"] == [True, False]

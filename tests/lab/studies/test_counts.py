@@ -10,12 +10,15 @@ import abnkit
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.studies import counts
 from abnkit.lab.studies.ranks import run_on_ranks
+from tests.lab.forking import forked_launches
+from tests.lab.studies.helpers import outcomes_of
 
 
 @pytest.fixture(scope="module")
 def outcomes():
-    report = counts.run(counts=(256, 257, 2048, 2049, 65_504, 80_000, 140_000))
-    return {(o.transport, o.dtype, o.count, o.method): o for o in report.outcomes}
+    with forked_launches():
+        report = counts.run(counts=(256, 257, 2048, 2049, 65_504, 80_000, 140_000))
+    return {(o.transport, o.dtype, o.count, o.method): o for o in outcomes_of(report)}
 
 
 @pytest.mark.parametrize("transport", ["gloo", "replicas"])
@@ -40,7 +43,7 @@ def test_abnkit_is_right_at_every_count(outcomes):
 
 def test_uneven_replicas(best):
     report = counts.run(dtypes="fp16", counts=(5, 70_001), ranks=5, transports="replicas")
-    assert [o.verdict for o in report.outcomes if o.method == "abnkit"] == ["right", "right"]
+    assert [o.verdict for o in outcomes_of(report) if o.method == "abnkit"] == ["right", "right"]
 
 
 def test_too_few_values():

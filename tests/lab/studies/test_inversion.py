@@ -6,12 +6,14 @@ import abnkit
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.models import build_model
 from abnkit.lab.studies import gradients, inversion
+from abnkit.reports.figures import png_bytes
+from tests.lab.studies.helpers import outcomes_of
 
 SMALL = {"batch": 2, "resolution": 16, "dtypes": "fp16"}
 
 
 def by_method(**arguments):
-    return {outcome.method: outcome for outcome in inversion.run(**arguments).outcomes}
+    return {outcome.method: outcome for outcome in outcomes_of(inversion.run(**arguments))}
 
 
 @pytest.mark.parametrize(("dtype", "roundoff"), [("fp16", 2**-11), ("bf16", 2**-8)])
@@ -54,14 +56,14 @@ def test_finds_the_layer_of_a_checkpoint_that_cannot_be_inverted(best, tmp_path)
     report = inversion.run(model="resnet8", weights=tmp_path / "$x^$.pt", classes=3, **SMALL)
     assert torch.equal(state, torch.get_rng_state())
     assert len(report.rows()) == 9 * 3
-    wrong = [(o.layer, o.method, o.ratio) for o in report.outcomes if o.verdict != "right"]
+    wrong = [(o.layer, o.method, o.ratio) for o in outcomes_of(report) if o.verdict != "right"]
     assert wrong == [("layer2.0.bn1", "invert-all", 1000)]
-    assert {o.layer: o.kept_share for o in report.outcomes if o.kept_share} == {
+    assert {o.layer: o.kept_share for o in outcomes_of(report) if o.kept_share} == {
         "layer2.0.bn1": 0.25
     }
     assert report.shown_rows()[1]["worst layer"] == "layer2.0.bn1"
     assert report.notes()[-1].endswith("misses the tolerance at layer2.0.bn1")
-    assert report.plot()._repr_png_()
+    assert png_bytes(report.plot(), dpi=20)  # the file's name is no formula
 
 
 def mixed_norms():
@@ -73,7 +75,9 @@ def mixed_norms():
 
 def test_norms_of_other_kinds(best):
     report = inversion.run(model=f"{__name__}:mixed_norms", **SMALL)
-    ours = [(o.layer, o.verdict, o.kept_share) for o in report.outcomes if o.method == "inplace"]
+    ours = [
+        (o.layer, o.verdict, o.kept_share) for o in outcomes_of(report) if o.method == "inplace"
+    ]
     assert ours == [("0", "right", 0), ("1", "right", 0), ("2", "right", 1)]
 
 

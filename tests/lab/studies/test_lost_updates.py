@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from abnkit.lab.studies import STUDIES
-from abnkit.reports.figures import png_bytes
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 8), ("float16", 11)])
@@ -15,4 +14,4 @@ def test_an_update_is_lost_where_it_is_under_half_the_spacing(dtype, bits):
     expected = 2 * float(torch.special.ndtr(torch.tensor(-(2**-5) / 0.02)))
     assert narrow["lost"] == narrow["never_moved"] == pytest.approx(expected, abs=0.02)
     assert wide["lost"] == 0 and wide["progress"] == pytest.approx(1, abs=1e-3)
-    assert png_bytes(report.plot())
+    assert [line.get_ydata()[0] for line in report.plot().axes[0].lines] == [narrow["lost"], 0]

@@ -1,6 +1,7 @@
 """The voxel network, and the study that trains it."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,11 +13,18 @@ from abnkit.lab.data.voxels import Scan, random_scans, voxelise
 from abnkit.lab.models.voxel_network import SparseConvolution
 from abnkit.lab.studies import point_clouds
 from abnkit.lab.studies.voxel_training import Setup, VoxelTask, VoxelTrainer, uneven_shares
+from tests.lab.forking import forked_launches
 
 
 @pytest.fixture(scope="module")
-def report():
-    return point_clouds.run(steps=6, batch=8, counts=(100, 2000))
+def study():
+    """The report, and the runs that it was made from."""
+    with (
+        forked_launches(),
+        patch.object(point_clouds, "_report", wraps=point_clouds._report) as made,
+    ):
+        report = point_clouds.run(steps=6, batch=8, counts=(100, 2000))
+    return report, made.call_args.args[-1]
 
 
 def test_sparse_convolution_is_a_dense_one_on_the_occupied_voxels():
@@ -51,8 +59,9 @@ def test_shares_add_up_to_the_batch(batch, ranks):
     assert shares[0] > shares[1] and min(shares) >= 0 and (ranks == 2 or shares[-1] == 0)
 
 
-def test_each_failure_needs_its_own_tool(report):
-    outcomes = {t.setup: t.outcome for t in report.trainings if len(t.shares) == 1}
+def test_each_failure_needs_its_own_tool(study):
+    report, trainings = study
+    outcomes = {t.setup: t.outcome for t in trainings if len(t.shares) == 1}
     for setup, outcome in outcomes.items():
         if setup.tools == "neither" and setup.policy != "O0":
             assert outcome == "dtype mismatch"
@@ -71,8 +80,8 @@ def test_the_crowd_is_what_overflows():
     assert training.outcome == "finished"
 
 
-def test_means(report):
-    wrong = {(m.dtype, m.count, m.method): m.verdict for m in report.means.outcomes}
+def test_means(study):
+    wrong = {(m["dtype"], m["count"], m["method"]): m["verdict"] for m in study[0].above.rows()}
     assert {key: verdict for key, verdict in wrong.items() if verdict != "right"} == {
         ("float16", 2000, "index_add"): "non-finite",
         ("float16", 2000, "scatter_reduce"): "non-finite",
@@ -80,12 +89,13 @@ def test_means(report):
     }
 
 
-def test_uneven_ranks_follow_float32_on_one_device(report):
-    on_ranks = [t for t in report.trainings if len(t.shares) > 1]
+def test_uneven_ranks_follow_float32_on_one_device(study):
+    _, trainings = study
+    on_ranks = [t for t in trainings if len(t.shares) > 1]
     assert [t.shares for t in on_ranks] == [(6, 2, 0)] * 4
     for training in on_ranks:
         tolerance = {"float16": 2e-3, "bfloat16": 1e-2}[training.setup.dtype]
-        assert training.losses == pytest.approx(report.trainings[0].losses, rel=tolerance)
+        assert training.losses == pytest.approx(trainings[0].losses, rel=tolerance)
 
 
 @pytest.mark.parametrize(

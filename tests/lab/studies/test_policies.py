@@ -10,13 +10,14 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.models import stereo
 from abnkit.lab.studies import STUDIES
 from abnkit.reports.figures import png_bytes
+from tests.lab.studies.helpers import outcomes_of
 
 run = STUDIES["policies"].run
 SMALL = {"shape": (2, 1, 8, 32), "cudnn": True, "steps": 2}
 
 
 def by_case(report):
-    return {(o.policy, o.dtype, o.method): o for o in report.outcomes}
+    return {(o.policy, o.dtype, o.method): o for o in outcomes_of(report)}
 
 
 def perceptron():
@@ -52,12 +53,14 @@ def test_raw_pixels_overflow_only_stock_statistics_in_float16(best):
     failed = cases.pop(("O3", "float16", "stock"))
     assert (failed.first_nonfinite_step, failed.nonfinite) == (1, "statistics")
     assert failed.cause == "overflow in aten.native_batch_norm of stem.1"
-    assert all(o.trouble is None and o.cause is None for o in cases.values())
-    assert all(o.train_fps > 0 and o.inference_fps > 0 for o in report.outcomes)
+    assert all(o.nonfinite is o.error is o.cause is None for o in cases.values())
+    assert all(o.train_fps > 0 and o.inference_fps > 0 for o in outcomes_of(report))
     held = {key: o.saved_bytes for key, o in cases.items()}
     assert held["O0", "float32", "inplace"] < 0.6 * held["O0", "float32", "stock"]
     assert held["O3-norms", "float16", "stock"] < 0.6 * held["O0", "float32", "stock"]
-    assert "do not predict a GPU's" in str(report) and png_bytes(report.plot())
+    assert "do not predict a GPU's" in str(report)
+    legend = [text.get_text() for text in report.plot().legends[0].get_texts()]
+    assert legend == ["stock", "inplace", "no failure", "inf or NaN in statistics"]
 
 
 def test_the_whole_grid_on_a_users_model():
@@ -66,17 +69,17 @@ def test_the_whole_grid_on_a_users_model():
     assert torch.equal(state, torch.get_rng_state())
     assert len(report.rows()) == (1 + 4 * 2) * 2 * 2
     assert "Nothing failed" in str(report)
-    exact = report.outcomes[0].last_loss
-    assert all(math.isclose(o.last_loss, exact, rel_tol=0.03) for o in report.outcomes)
+    exact = outcomes_of(report)[0].last_loss
+    assert all(math.isclose(o.last_loss, exact, rel_tol=0.03) for o in outcomes_of(report))
 
 
 def test_skipped_steps_and_adam_in_float16():
     settings = {"methods": "stock", "cudnn": True, "dtypes": "half", "steps": 3}
     steep = run(**settings, model=f"{__name__}:OnlyFloat32", policies="O1", input_scale=1000)
-    assert (steep.outcomes[0].skipped_steps, steep.outcomes[0].trouble) == (3, None)
+    assert [(row["skipped"], row["first non-finite"]) for row in steep.shown_rows()] == [(3, None)]
     adam = run(**settings, model=f"{__name__}:perceptron", policies="O2,O3", optimizer="adam")
-    scaled, naive = adam.outcomes
-    assert scaled.trouble is None
+    scaled, naive = outcomes_of(adam)
+    assert scaled.nonfinite is scaled.error is None
     assert naive.nonfinite == "weights" and naive.cause.startswith(
         "division by zero in aten.addcdiv"
     )
@@ -85,10 +88,11 @@ def test_skipped_steps_and_adam_in_float16():
 def test_a_model_that_raises_is_a_result():
     settings = {"methods": "stock", "cudnn": True, "dtypes": "bf16", "steps": 2}
     report = run(model=f"{__name__}:OnlyFloat32", policies=("O1", "O2"), **settings)
-    works, raises = report.outcomes
-    assert works.trouble is None and raises.trouble == "raises" and raises.train_fps is None
+    works, raises = outcomes_of(report)
+    assert [row["first non-finite"] for row in report.shown_rows()] == [None, "raises"]
+    assert works.train_fps > 0 and raises.train_fps is None
     assert raises.cause == "dtype mismatch in aten.mm of (the model itself)"
-    assert png_bytes(dataclasses.replace(report, heading="$\\x$").plot())
+    assert png_bytes(dataclasses.replace(report, heading="$\\x$").plot(), dpi=20)
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@ import math
 import pytest
 
 from abnkit.lab.studies import running
+from tests.lab.studies.helpers import outcomes_of
 
 
 def outcomes(**arguments):
-    return {outcome.method: outcome for outcome in running.run(**arguments).outcomes}
+    return {outcome.method: outcome for outcome in outcomes_of(running.run(**arguments))}
 
 
 def test_the_variance_overflows_and_only_eval_shows_it(best):

@@ -6,6 +6,7 @@ import torch
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.studies import accuracy, estimators, sum_size
 from abnkit.lab.studies.accuracy import Statistics
+from tests.lab.studies.helpers import outcomes_of
 
 
 def estimates(dtype, count, mean, deviation):
@@ -14,7 +15,7 @@ def estimates(dtype, count, mean, deviation):
         report = sum_size.run(
             dtypes=dtype, counts=count, means=mean, deviations=deviation, device=device
         )
-    return {estimate.method: estimate for estimate in report.outcomes}
+    return {estimate.method: estimate for estimate in outcomes_of(report)}
 
 
 def test_half_a_million_values(best_or_gpu):

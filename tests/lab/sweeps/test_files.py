@@ -7,8 +7,8 @@ from abnkit.lab import sweep
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.description import describe
 from abnkit.lab.sweeps.folder import Folder
+from abnkit.lab.sweeps.plots import named_plots
 from abnkit.lab.sweeps.report import report_on
-from abnkit.lab.sweeps.series import named_plots
 from tests.lab.sweeps import toys
 from tests.lab.sweeps.helpers import TOY, cells_of, toy
 from tests.processes import ROOT

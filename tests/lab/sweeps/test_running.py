@@ -54,14 +54,14 @@ def test_a_failure_is_a_result_and_the_sweep_goes_on(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, starting takes most of the limit")
-def test_the_time_limit_ends_a_cell_and_what_it_started(tmp_path):
-    (hung,) = sweep(toy(fate="hang"), tmp_path, time_limit=3).cells
-    assert hung.status == "timeout" and "3 s" in hung.message and hung.seconds >= 3
+def test_the_time_limit_ends_a_cell_and_what_it_started(forked, tmp_path):
+    (hung,) = sweep(toy(fate="hang"), tmp_path, time_limit=2).cells
+    assert hung.status == "timeout" and "2 s" in hung.message and hung.seconds >= 2
     rank = int(Folder(tmp_path).log_of(hung.config).read_text().split()[-1])
     wait_until(lambda: has_ended(rank))
 
 
-def test_only_new_failed_and_damaged_cells_run(tmp_path):
+def test_only_new_failed_and_damaged_cells_run(forked, tmp_path):
     diary, out = tmp_path / "diary", tmp_path / "out"
     earlier = made_up(
         out, toy(size=[1, 2, 3], diary=diary), lambda cell: "error" if cell["size"] == 2 else []
@@ -123,7 +123,7 @@ def test_a_folder_holds_one_study(tmp_path):
         sweep(toy(), tmp_path / "sweep.json")
 
 
-def test_cells_are_spread_over_the_visible_gpus(tmp_path, monkeypatch):
+def test_cells_are_spread_over_the_visible_gpus(forked, tmp_path, monkeypatch):
     """With pretend cards: this shows who is given which, not that CUDA works."""
     monkeypatch.setenv("PRETEND_GPUS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
@@ -159,7 +159,7 @@ def test_a_result_that_cannot_be_written_stays_pending(tmp_path):
     assert len(sweep(source, tmp_path, dry_run=True).planned) == 2
 
 
-def test_the_memory_study(tmp_path):
+def test_the_memory_study(forked, tmp_path):
     grid = {"model": "ResNet8", "method": ["stock", "recompute"], "batch": 2, "resolution": 16}
     report = sweep({"study": "memory", "grid": grid | {"device": "meta"}}, tmp_path)
     stock, recompute = report.rows()

@@ -105,7 +105,7 @@ def test_a_preempted_job_stores_nothing_and_runs_when_requeued(slurm, tmp_path, 
     assert report.rows()[0]["area"] == 9 and not report.unfinished
 
 
-@pytest.mark.parametrize("name", ["USR1", "USR2"])
+@pytest.mark.parametrize("name", [pytest.param("USR1", marks=pytest.mark.exhaustive), "USR2"])
 def test_a_job_outlasts_submitits_warning(slurm, tmp_path, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
     monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", name)

@@ -35,7 +35,7 @@ def distance(path, other):
 
 
 def timeless(report):
-    return [replace(epoch, seconds=0) for epoch in report.epochs]
+    return [row | {"seconds": 0} for row in report.rows()]
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +46,11 @@ def stock(tmp_path_factory):
 
 def assert_follows(rows, path, stock):
     report, stock_path = stock
-    for row, expected in zip(rows, report.epochs, strict=True):
-        assert row["train_loss"] == pytest.approx(expected.train_loss, rel=1e-4)
-        assert row["test_accuracy"] == pytest.approx(expected.test_accuracy, abs=0.003)  # 1 image
+    for row, expected in zip(rows, report.rows(), strict=True):
+        assert row["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-4)
+        assert row["test_accuracy"] == pytest.approx(
+            expected["test_accuracy"], abs=0.003
+        )  # 1 image
     assert distance(path, stock_path) < 1e-4
 
 
@@ -71,7 +73,7 @@ def test_a_budget_follows_stock_layers(stock, tmp_path, placement):
 def test_checkpointing_has_the_losses_of_stock_layers(stock):
     """Not their accuracy: recomputing updates the running statistics a second time."""
     report = short_run(method="checkpoint", augment=True)
-    assert [e.train_loss for e in report.epochs] == [e.train_loss for e in stock[0].epochs]
+    assert [r["train_loss"] for r in report.rows()] == [r["train_loss"] for r in stock[0].rows()]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +99,7 @@ def local_run(path):
     return short_run(method="recompute", ranks=2, save=path, augment=True)
 
 
-def test_local_processes_follow_local_replicas_and_not_one_device(stock, tmp_path):
+def test_local_processes_follow_local_replicas_and_not_one_device(forked, stock, tmp_path):
     first, second = run_on_ranks(partial(local_run, tmp_path / "processes.pt"), 2)
     assert timeless(first) == timeless(second)
     replicas = local_run(tmp_path / "replicas.pt"), tmp_path / "replicas.pt"
@@ -124,7 +126,7 @@ def test_the_reported_loss_is_the_mean_cross_entropy():
     images, labels = data.batch(data.train, torch.arange(5 * 287), torch.device("cpu"))
     torch.manual_seed(0)
     logits = build_model(OWN + "ColourWithLogits")(images.expand(-1, 3, -1, -1)).logits
-    assert report.epochs[0].train_loss == pytest.approx(F.cross_entropy(logits, labels).item())
+    assert report.rows()[0]["train_loss"] == pytest.approx(F.cross_entropy(logits, labels).item())
 
 
 def test_a_seed_repeats_its_run_and_leaves_the_callers_generator():
@@ -154,18 +156,18 @@ def test_every_policy_learns(best_or_gpu, settings, policy):
     device = "cuda" if best_or_gpu == "cuda" else "cpu"
     with torch.device("cpu"):
         report = training.run(**model, **recipe | settings, device=device)
-    assert report.policy == policy and report.test_accuracy > 0.8
+    assert report.title().partition(", ")[2].startswith(policy) and report.test_accuracy > 0.8
 
 
 def test_a_policy_alone_means_float16():
-    assert training.run(model=OWN + "linear", epochs=1, policy="O1").policy == "O1 float16"
+    assert training.run(model=OWN + "linear", epochs=1, policy="O1").title().endswith("O1 float16")
 
 
 def test_divergence_is_reported_and_scores_nothing():
     report = training.run(epochs=1, train_samples=512, learning_rate=1e30)
-    assert math.isnan(report.epochs[0].train_loss) and report.test_accuracy == 0
+    assert math.isnan(report.rows()[0]["train_loss"]) and report.test_accuracy == 0
     assert "not finite in epoch 1" in str(report)
-    assert png_bytes(replace(report, data=r"$\oops$").plot()).startswith(b"\x89PNG")
+    assert png_bytes(replace(report, heading=r"$\oops$").plot(), dpi=20).startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,14 @@
-"""Chooses the words and units for the axes and tables of a sweep."""
+"""Chooses the words and units for axes, legends and the headers of tables."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from abnkit.lab.sweeps.results import SweepResults
-from abnkit.lab.sweeps.series import Key, Table, is_number
+from abnkit.lab.charts.plot import Chart, is_number
 from abnkit.lab.workload.budgets import BUDGETED
 from abnkit.lab.workload.methods import METHODS
 from abnkit.reports.figures import as_text, number_labels
-from abnkit.reports.report import byte_unit, format_value, grouped
+from abnkit.reports.report import byte_unit, format_value
 
 _UNITS = {
     **dict.fromkeys(("batch", "largest_batch"), "samples"),
@@ -41,36 +40,15 @@ def scale_of(column: str, values: Iterable[Any], label: str | None = None) -> Sc
     return Scale(f"{label or words} ({name})", unit)
 
 
-def y_scale_of(table: Table) -> Scale:
+def y_scale_of(chart: Chart) -> Scale:
     """Returns the scale of what a plot measures, which on a heat map is its colour."""
-    plot = table.plot
-    column, label = (plot.colour, plot.colour_label) if plot.colour else (plot.y, plot.y_label)
+    plot = chart.plot
+    column, label = plot.measure, plot.colour_label if plot.colour else plot.y_label
     if not plot.baseline:
-        return scale_of(column, table.values(column), label)
+        return scale_of(column, chart.values(column), label)
     words = label or scale_of(column, []).label.partition(" (")[0]
     baseline = key_text(list(plot.baseline), tuple(v[0] for v in plot.baseline.values()))
     return Scale(f"{words} (ratio to {baseline})")
-
-
-def has_names(table: Table) -> bool:
-    """Returns whether a heat map's colours stand for names or booleans, and not for numbers."""
-    column = table.plot.colour
-    return column is not None and not all(map(is_number, table.values(column)))
-
-
-def remarks_on(report: SweepResults, table: Table, spread: str = "mean and range") -> list[str]:
-    plot, remarks = table.plot, []
-    point = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
-    seeds = sorted({len(group) for group in grouped(table.rows, point).values()})
-    if seeds[-1] > 1:
-        count = seeds[0] if len(seeds) == 1 else f"{seeds[0]} to {seeds[-1]}"
-        summary = "most common" if has_names(table) else "mean" if plot.colour else spread
-        remarks.append(f"{summary} of {count} seeds")
-    if missing := sum(cell.status != "ok" for cell in report.cells):
-        remarks.append(f"{missing} of {len(report.cells)} cells failed or are pending")
-    if table.without_baseline:
-        remarks.append(f"{table.without_baseline} left out because they have no baseline")
-    return [f"({'; '.join(remarks)})"] if remarks else []
 
 
 def value_text(value: object) -> str:
@@ -84,10 +62,10 @@ def tick_texts(values: Sequence[Any]) -> list[str]:
     return list(map(value_text, values))
 
 
-def key_text(columns: Sequence[str], key: Key) -> str:
+def key_text(columns: Sequence[str], key: Sequence[Any]) -> str:
     """Names a series or panel. Numbers and booleans need their column's name, and text does not."""
     values = dict(zip(columns, key, strict=True))
-    if values.get("method") in set(METHODS) - set(BUDGETED):
+    if values.get("method") in set(METHODS) - set(BUDGETED):  # a sweep gives every cell a budget
         values.pop("budget", None)
     text = ", ".join(
         value if isinstance(value, str) else f"{column.replace('_', ' ')}: {format_value(value)}"

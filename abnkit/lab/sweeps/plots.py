@@ -1,21 +1,23 @@
-"""Sorts a sweep's rows into the panels, series and points of a plot."""
+"""Chooses the rows, series and panels of a sweep's plots."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from matplotlib.figure import Figure
+
+from abnkit.lab.charts.drawing import draw
+from abnkit.lab.charts.plot import Chart, Plot, distinct, is_number
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.parameters import one_of, own_name
 from abnkit.lab.sweeps.grid import cell_id, singular
 from abnkit.lab.sweeps.results import SweepResults
-from abnkit.lab.sweeps.settings import Plot
+from abnkit.reports.figures import as_text, formula_error
 from abnkit.reports.report import Row, grouped
 
-Key = tuple[Any, ...]
 _STEPS = ("epoch", "step")
-_MOST_AUTOMATIC_PLOTS = 6
+_MOST_AUTOMATIC_PLOTS, _MOST_PANELS, _MOST_SERIES = 6, 24, 24
 
 
 class NothingToDrawError(InputError):
@@ -23,32 +25,48 @@ class NothingToDrawError(InputError):
 
 
 @dataclass(frozen=True)
-class Table:
-    """The rows of one plot. Those that share a panel, a series and an x differ only in seed."""
+class SweepChart(Chart):
+    """Its plot has all the series and panels that are needed to average nothing but seeds."""
 
-    plot: Plot  # with the columns' own names, and all the series and panels that are needed
-    rows: list[Row]
-    without_baseline: int = 0  # the number of rows left out because they have no baseline
-
-    def values(self, column: str) -> list[Any]:
-        return distinct(self.rows, column)
+    without_baseline: int = 0  # the number of rows that were left out for having no baseline
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def figure_for(report: SweepResults, chart: SweepChart) -> Figure:
+    plot = chart.plot
+    for label in filter(None, (plot.title, plot.x_label, plot.y_label, plot.colour_label)):
+        if problem := formula_error(label):
+            raise InputError(rf"cannot draw {label!r}: {problem}. Write a dollar sign as \$")
+    panels, series = (len(grouped(chart.rows, columns)) for columns in (plot.panels, plot.series))
+    if panels > _MOST_PANELS or series > _MOST_SERIES:
+        raise InputError(
+            f"{panels} panels of {series} series are too many to read. Choose some with where"
+        )
+    lines = [plot.title or as_text(report.manifest.title), *remarks_on(report, chart)]
+    return draw([chart], "" if plot.title == "" else "\n".join(lines))
 
 
-def distinct(rows: Iterable[Row], column: str) -> list[Any]:
-    """Returns a column's values: numbers in ascending order, and others as they first appear."""
-    values = list(dict.fromkeys(row.get(column) for row in rows))
-    return sorted(values) if all(map(is_number, values)) else values
+def remarks_on(
+    report: SweepResults, chart: SweepChart, spread: str = "mean and range"
+) -> list[str]:
+    """Says, for a title or a caption, how seeds were merged and which cells are missing."""
+    remarks = []
+    seeds = sorted({len(group) for group in grouped(chart.rows, chart.plot.point).values()})
+    if seeds[-1] > 1:
+        count = seeds[0] if len(seeds) == 1 else f"{seeds[0]} to {seeds[-1]}"
+        summary = "most common" if chart.has_names else "mean" if chart.plot.colour else spread
+        remarks.append(f"{summary} of {count} seeds")
+    if missing := sum(cell.status != "ok" for cell in report.cells):
+        remarks.append(f"{missing} of {len(report.cells)} cells failed or are pending")
+    if chart.without_baseline:
+        remarks.append(f"{chart.without_baseline} left out because they have no baseline")
+    return [f"({'; '.join(remarks)})"] if remarks else []
 
 
-def table_for(report: SweepResults, plot: Plot) -> Table:
+def chart_for(report: SweepResults, plot: Plot) -> SweepChart:
     rows = [row for row in report.rows() if row["cell_status"] == "ok"]
     plot = _with_own_names(plot, list(dict.fromkeys(name for row in rows for name in row)))
     finished, rows = rows, _kept(report, rows, plot.where)
-    measure = plot.colour or plot.y
+    measure = plot.measure
     if plot.colour and not any(is_number(row.get(measure)) for row in rows):
         rows = [row | {measure: "none"} if row.get(measure) is None else row for row in rows]
     rows = [row for row in rows if None not in (row.get(plot.x), row.get(plot.y), row.get(measure))]
@@ -58,8 +76,8 @@ def table_for(report: SweepResults, plot: Plot) -> Table:
         raise NothingToDrawError(f"no finished cell has both {plot.x} and {measure}")
     if not plot.colour and any(isinstance(row[measure], str) for row in rows):
         raise InputError(f"y must be a column of numbers, and {measure} holds text")
-    table = Table(_separated(report, plot, rows), rows)
-    return _as_ratios(report, table, finished) if plot.baseline else table
+    chart = SweepChart(_separated(report, plot, rows), rows)
+    return _as_ratios(report, chart, finished) if plot.baseline else chart
 
 
 def _kept(report: SweepResults, rows: list[Row], where: dict[str, list[Any]]) -> list[Row]:
@@ -74,10 +92,10 @@ def _kept(report: SweepResults, rows: list[Row], where: dict[str, list[Any]]) ->
     return rows
 
 
-def _as_ratios(report: SweepResults, table: Table, finished: list[Row]) -> Table:
+def _as_ratios(report: SweepResults, chart: SweepChart, finished: list[Row]) -> SweepChart:
     """Divides each row by the baseline's at the same point, and of the same seed if it has that."""
-    plot, measure = table.plot, table.plot.colour or table.plot.y
-    if not all(is_number(row[measure]) for row in table.rows):
+    plot, measure = chart.plot, chart.plot.measure
+    if not all(is_number(row[measure]) for row in chart.rows):
         raise InputError(f"a baseline needs numbers, and {measure} holds text")
     # A parameter that the baseline has only one value of, such as a budget, need not match.
     listed = _kept(report, report.rows(), plot.baseline)
@@ -86,10 +104,9 @@ def _as_ratios(report: SweepResults, table: Table, finished: list[Row]) -> Table
     where = {name: values for name, values in plot.where.items() if name not in free}
     bases = _kept(report, finished, where | plot.baseline)
     bases = list({row["cell"]: row for row in bases}.values()) if plot.last else bases
-    point = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
-    point = [name for name in point if name not in free]
+    point = [name for name in plot.point if name not in free]
     by_point, rows = grouped((row for row in bases if is_number(row.get(measure))), point), []
-    for row in table.rows:
+    for row in chart.rows:
         found = by_point.get(tuple(row.get(name) for name in point), [])
         if len(distinct(found, "seed")) < len(found):
             raise InputError("the baseline is several rows at one point. Name more of its columns")
@@ -98,7 +115,7 @@ def _as_ratios(report: SweepResults, table: Table, finished: list[Row]) -> Table
             rows.append(row | {measure: row[measure] / mean})
     if not rows:
         raise NothingToDrawError(f"no finished cell of the baseline has a {measure} to divide by")
-    return Table(plot, rows, len(table.rows) - len(rows))
+    return SweepChart(plot, rows, without_baseline=len(chart.rows) - len(rows))
 
 
 def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
@@ -119,7 +136,6 @@ def _with_own_names(plot: Plot, columns: list[str]) -> Plot:
 
 def _separated(report: SweepResults, plot: Plot, rows: list[Row]) -> Plot:
     """Adds series, or panels to a map, until no mean is taken over anything but seeds."""
-    used = [*plot.panels, *plot.series, plot.x, *([plot.y] if plot.colour else [])]
     configs = {cell.id: cell.config for cell in report.cells}
     settings = {name: cell_id(config | {"seed": None}) for name, config in configs.items()}
 
@@ -127,18 +143,15 @@ def _separated(report: SweepResults, plot: Plot, rows: list[Row]) -> Plot:
         """Counts the rows that would be averaged with something other than another seed."""
         return sum(
             len(group) - len({r["cell"] for r in group if settings[r["cell"]] == first})
-            for group in grouped(rows, columns).values()
+            for group in grouped(rows, [*plot.point, *columns]).values()
             for first in [settings[group[0]["cell"]]]
         )
 
-    labels = label_columns(report)
     added: list[str] = []
-    for column in dict.fromkeys([*report.axes, *labels]):
-        if column not in ("seed", plot.y, plot.colour) and (
-            mixed([*used, *added, column]) < mixed([*used, *added])
-        ):
+    for column in varying_columns(report):
+        if column not in (plot.y, plot.colour) and mixed([*added, column]) < mixed(added):
             added.append(column)
-    if mixed([*used, *added]):
+    if mixed(added):
         raise InputError(
             f"several rows of one cell fall on the same {plot.x}. Tell them apart with series, "
             "panels or where, or keep each cell's last row with last = true"
@@ -149,13 +162,14 @@ def _separated(report: SweepResults, plot: Plot, rows: list[Row]) -> Plot:
 
 
 def measured_columns(report: SweepResults) -> dict[str, list[Any]]:
+    """Returns the values in each column that does not just repeat a parameter."""
     columns = defaultdict(list)
     for cell in report.tabled:
         lists = [name for name, value in cell.config.items() if isinstance(value, list)]
-        echoes = {*cell.config, *map(singular, lists)}
+        parameters = {*cell.config, *map(singular, lists)}
         for row in cell.rows:
             for name, value in row.items():
-                if value is not None and name not in echoes:
+                if value is not None and name not in parameters:
                     columns[name].append(value)
     return columns
 
@@ -173,6 +187,12 @@ def label_columns(report: SweepResults) -> list[str]:
     return labels
 
 
+def varying_columns(report: SweepResults) -> list[str]:
+    """Returns the parameters and columns that tell any two rows apart, except for the seed."""
+    columns = dict.fromkeys([*report.axes, *label_columns(report)])
+    return [name for name in columns if name != "seed"]
+
+
 def named_plots(report: SweepResults) -> dict[str, Plot]:
     """Returns the sweep file's plots by name. If it has none, the first measurements get one."""
     declared = report.manifest.plots
@@ -180,7 +200,7 @@ def named_plots(report: SweepResults) -> dict[str, Plot]:
     for plot in declared or _automatic_plots(report):
         name = plot.name
         if name is None:
-            name = stem = re.sub(r"\W+", "_", plot.colour or plot.y).lower()[:60]
+            name = stem = re.sub(r"\W+", "_", plot.measure).lower()[:60]
             number = 1
             while name in taken:
                 name = f"{stem}-{(number := number + 1)}"

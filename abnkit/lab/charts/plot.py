@@ -1,36 +1,13 @@
-"""The `[run]`, `[slurm]` and `[[plot]]` tables of a sweep file. Each field is a key."""
+"""Describes a plot. A `Plot` has the keys of a sweep file's `[[plot]]`, and a `Chart` its rows."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.common.parameters import Count, Range, Reader, as_list, checked_arguments
-
-_SECONDS_IN = {
-    **dict.fromkeys(("", "s", "sec", "second"), 1),
-    **dict.fromkeys(("m", "min", "minute"), 60),
-    **dict.fromkeys(("h", "hr", "hour"), 3600),
-    **dict.fromkeys(("d", "day"), 86400),
-}
-
-
-def _read_seconds(value: object) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]*)", str(value).strip().lower())
-    unit = found and _SECONDS_IN.get(found[2], _SECONDS_IN.get(found[2].removesuffix("s")))
-    if not found or not unit or found[2] == "ms" or float(found[1]) == 0:
-        raise InputError(
-            f'time_limit must be a positive number of seconds, or such as "90s", "10m" or "2h", '
-            f"got {value!r}"
-        )
-    return float(found[1]) * unit
-
-
-def _read_sbatch(table: object) -> dict[str, Any]:
-    if not isinstance(table, Mapping):
-        raise InputError(f'sbatch must be a table, as in {{ gres = "gpu:1" }}, got {table!r}')
-    return dict(table)
+from abnkit.lab.common.parameters import Range, Reader, as_list, checked_arguments
+from abnkit.reports import Row
 
 
 def _read_where(table: object) -> dict[str, list[Any]]:
@@ -47,30 +24,6 @@ def _read_baseline(given: object) -> dict[str, list[Any]]:
     if any(len(values) != 1 for values in baseline.values()):
         raise InputError("baseline takes one value for each column")
     return baseline
-
-
-@dataclass(frozen=True)
-class RunSettings:
-    time_limit: Annotated[float, Reader(_read_seconds)] = 3600  # for one cell, in seconds
-    jobs: Count | None = None
-    max_cells: Count = 1000
-    max_gpus: Count = 8  # for one cell
-    executor: Literal["local", "slurm", "submitit-local"] = "local"
-
-
-@dataclass(frozen=True)
-class SlurmSettings:
-    """Only the keys that a file gives are passed to submitit, which has its own defaults."""
-
-    partition: str = ""
-    account: str = ""
-    qos: str = ""
-    constraint: str = ""
-    exclude: str = ""
-    cpus_per_task: Count | None = None
-    mem_gb: Annotated[float, Range(0.1)] | None = None
-    setup: Annotated[Sequence[str], Reader(lambda lines: list(map(str, as_list(lines))))] = ()
-    sbatch: Annotated[dict[str, Any], Reader(_read_sbatch)] | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +54,35 @@ class Plot:
     font_size: Annotated[float, Range(4, 40)] = 10
     digits: Annotated[int, Range(0, 15)] | None = None  # after the decimal point, in its table
 
+    @property
+    def measure(self) -> str:
+        return self.colour or self.y
+
+    @property
+    def point(self) -> list[str]:
+        """The columns that place a row. Rows that agree in all of them are drawn as their mean."""
+        return [*self.panels, *self.series, self.x, *([self.y] if self.colour else [])]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A plot and the rows that it draws."""
+
+    plot: Plot
+    rows: Sequence[Row]
+    columns: int | None = None  # the number of panels side by side
+    share_y: bool | Literal["row", "col"] = True
+    tolerances: Mapping[str, float] | None = None  # by dtype; each panel gets a dashed line
+    hollow: bool = False  # draws open markers, so that series which coincide all show
+
+    def values(self, column: str) -> list[Any]:
+        return distinct(self.rows, column)
+
+    @property
+    def has_names(self) -> bool:
+        """Whether it measures names or booleans, which only a heat map can show."""
+        return not all(map(is_number, self.values(self.plot.measure)))
+
 
 def plot_settings(table: object, base: Plot | None = None) -> Plot:
     """Reads a `[[plot]]` table. Keys that it lacks are taken from `base`."""
@@ -113,3 +95,13 @@ def plot_settings(table: object, base: Plot | None = None) -> Plot:
     if len(plot.size) not in (0, 2):
         raise InputError("size must be a width and a height in inches, as in [3.25, 2.5]")
     return plot
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def distinct(rows: Iterable[Row], column: str) -> list[Any]:
+    """Returns a column's values: numbers in ascending order, and others as they first appear."""
+    values = list(dict.fromkeys(row.get(column) for row in rows))
+    return sorted(values) if all(map(is_number, values)) else values
