@@ -1,4 +1,4 @@
-"""The `abnkit` command."""
+"""Parses the `abnkit` command line, and runs the chosen command."""
 
 import argparse
 import io

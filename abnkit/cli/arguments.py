@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""Adds the flags that several commands share."""
 
 import argparse
 from collections.abc import Iterable
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from abnkit.lab.common.parameters import Parameter, other_spellings
+from abnkit.lab.common.errors import InputError
+from abnkit.lab.common.parameters import Parameter, checked_device, other_spellings
 
 
 def positive(text: str) -> int:
@@ -56,11 +57,10 @@ def add_parameter(parser: Any, parameter: Parameter) -> None:
 
 
 def _device(text: str) -> torch.device:
-    usable = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    name = "cuda:0" if text == "cuda" else text
-    if name not in usable:
-        raise argparse.ArgumentTypeError(f"{text!r} is not available; there is {', '.join(usable)}")
-    return torch.device(name)
+    try:
+        return torch.device(checked_device("cuda:0" if text == "cuda" else text))
+    except InputError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def add_device_and_out(parser: argparse.ArgumentParser) -> None:

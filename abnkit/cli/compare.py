@@ -37,11 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="BUDGET",
-        help="adds compile with these shares; if --method names planned, they are for that, and "
+        help="the budgets of planned if --method names it, and otherwise of compile; planned's "
         "may be sizes such as 8GiB, min or auto "
         "(default: {planned} for planned, {compile} for compile)".format(**DEFAULT_BUDGETS),
     )
-    add("steps", type=natural, default=3, metavar="N", help="to time, or 0 (default: 3)")
+    add("steps", type=natural, default=3, metavar="N", help="the steps to time, or 0 (default: 3)")
 
 
 def run(options: argparse.Namespace) -> int:

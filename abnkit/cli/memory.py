@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "budget",
         default=DEFAULT_BUDGET,
         metavar="BUDGET",
-        help="of planned or compile: a share, or for planned a size such as 8GiB, min or auto "
+        help="a share, for planned or compile; planned also takes a size such as 8GiB, min or auto "
         "(default: %(default)s)",
     )
     add(

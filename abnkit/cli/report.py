@@ -5,9 +5,11 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="what `abnkit sweep` wrote to")
+    parser.add_argument(
+        "folder", type=Path, metavar="DIR", help="the results folder of `abnkit sweep`"
+    )
     parser.add_argument("--out", type=Path, metavar="OTHER", help="where to write (default: DIR)")
-    parser.add_argument("--digits", metavar="N", help="after the decimal point, in the tables")
+    parser.add_argument("--digits", metavar="N", help="the decimal places in the tables")
     parser.add_argument(
         "--all", action="store_true", help="add stored results that are no longer in the grid"
     )

@@ -15,7 +15,7 @@ from abnkit.lab.common.measure import no_progress
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE.toml")
-    add("--out", type=Path, metavar="DIR", help="for the results (default: abnkit-results/FILE)")
+    add("--out", type=Path, metavar="DIR", help="the results folder (default: abnkit-results/FILE)")
     add("--dry-run", action="store_true", help="check the file and list the cells; write nothing")
     for flag, does in (
         ("--set", "replace the grid's values of a parameter"),

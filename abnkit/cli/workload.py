@@ -1,4 +1,4 @@
-"""The flags that choose a model, a batch and a loss, which several commands share."""
+"""Adds and reads the flags that choose a model, a batch and a loss."""
 
 import argparse
 from dataclasses import replace
@@ -41,5 +41,7 @@ def workload_from(options: argparse.Namespace, default_activation: str | None = 
 
 def add_memory_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--memory", metavar="SIZE", help="for the largest batch (default: the GPU's, or 16GiB)"
+        "--memory",
+        metavar="SIZE",
+        help="to fit the largest batch in (default: the GPU's, or 16GiB)",
     )

@@ -1,9 +1,9 @@
-"""Models, data and studies behind the command line. Only `sweep` and `read_sweep` are stable."""
+"""Holds the commands' models, data and studies. Only `sweep` and `read_sweep` are stable."""
 
 import importlib
 from typing import Any
 
-# Loaded at first use, so that importing one module of the lab does not import the rest.
+# These load at first use, so that importing one module of the lab does not import the rest.
 _LAZY_NAMES = {"sweep": "sweeps.running", "read_sweep": "sweeps.report"}
 
 

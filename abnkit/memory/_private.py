@@ -25,7 +25,7 @@ FSDP_BUFFER_MODULES = {
 
 @dataclass(frozen=True)
 class BudgetedInductor:
-    """A `torch.compile` backend that sets `activation_memory_budget` for one model only."""
+    """Serves as a `torch.compile` backend with an `activation_memory_budget` of its own."""
 
     budget: float
 

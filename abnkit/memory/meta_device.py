@@ -21,7 +21,7 @@ def like_a_real_device() -> Iterator[None]:
     """Inside the block, attention on meta tensors is fused, and a model can read its masks."""
     with private.scoped_library("aten", "IMPL") as library, _ValuesOnDemand():
         # Unlike a function mode, the dispatcher sees the call inside nn.MultiheadAttention.
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of a replaced kernel
             library.impl(
                 "scaled_dot_product_attention", _attention, "AutogradMeta", allow_override=True
             )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class FrontierPoint:
     peak_bytes: int
-    share: float  # of the unconverted model's peak
+    share: float  # the peak as a share of the unconverted model's
     extra_seconds: float  # the time that backward spends on running ops again
     extra_forwards: float  # that time as a multiple of one forward pass
     replays: int

@@ -13,11 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from abnkit._module_stack import tracking_modules
 from abnkit.memory._private import has_compiled_parts
 from abnkit.memory.allocator import allocator_timeline
-from abnkit.memory.owners import BlockOwners, HeldBlock
 from abnkit.memory.report import LayerMemory, MemoryReport, OpMemory
 from abnkit.memory.step import OPTIMIZERS, OptimizerChoice, Precision, Step, mean_of_outputs
 from abnkit.memory.timeline import Moment, build_timeline
-from abnkit.memory.tracker import StorageTracker
+from abnkit.memory.tracker import BlockOwners, HeldBlock, StorageTracker
 from abnkit.memory.trees import storage_bytes, tensors_in
 from abnkit.nn import DataParallel
 from abnkit.precision import Policy, Stepper

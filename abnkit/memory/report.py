@@ -1,4 +1,4 @@
-"""The report that `profile_memory` returns."""
+"""Defines the report that `profile_memory` returns."""
 
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING
@@ -28,7 +28,7 @@ class OpMemory:
 
 @dataclass(frozen=True)
 class MemoryReport(Report):
-    """The memory of one training step. Each storage counts once, for the first op to save it.
+    """Describes one training step. Each storage counts once, for the first op that saves it.
 
     Attributes:
         saved_bytes: what is held for backward after forward, without parameters and buffers.

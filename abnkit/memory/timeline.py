@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Block:
-    """One allocation. `first` and `last` count the allocations that the step made before."""
+    """Describes one allocation. It lives from the step's allocation number `first` to `last`."""
 
     size: int
     first: int
@@ -28,14 +28,14 @@ class Block:
 
 @dataclass(frozen=True)
 class Moment:
-    """The memory in use just after one allocation."""
+    """Gives the memory in use just after one allocation."""
 
     phase: str
     layer: str
     op: str
-    activation_bytes: int  # with the inputs, and the activations' gradients
+    activation_bytes: int  # includes the inputs and the activations' gradients
     growing_bytes: int  # the part of those that grows with the batch
-    gradient_bytes: int  # of the parameters
+    gradient_bytes: int  # the parameters' gradients
     update_bytes: int  # the optimizer's temporaries, and FSDP's
 
 

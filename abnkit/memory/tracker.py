@@ -1,26 +1,32 @@
-"""Follows every storage from the op that makes it until it is freed, on any device."""
+"""Follows every storage of a step until it is freed, and finds the layer and op that hold it."""
 
+import re
+import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from abnkit._module_stack import running_modules
+from abnkit._torch_private import saved_tensor_hooks
 from abnkit.memory import _private as private
 from abnkit.memory.sharding import fsdp_is_calling, sharded_modules
 from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
+from abnkit.remat.scope import same_recompute
 
 _aten = torch.ops.aten
 _ABSORBED = 5  # a fused node's edge to the norm: `kAbsorbed` in kernels/engine/norm_node.h
 
 
 class StorageTracker(private.TorchDispatchMode):
-    """A dispatch mode that records the results of every op. It keeps no storage alive."""
+    """Records the results of every op while it is entered. It keeps no storage alive."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -154,3 +160,79 @@ class StorageTracker(private.TorchDispatchMode):
         # Without a dispatch mode, autograd adds gradients in place. So the addend and the sum
         # must not count as alive together.
         block.last = len(self.places) - (2 if block is self._addend else 1)
+
+
+class HeldBlock(NamedTuple):
+    layer: str
+    op: str
+    size: int
+
+
+class BlockOwners:
+    """Assigns each block to the first op that saves it."""
+
+    def __init__(self, tracker: StorageTracker) -> None:
+        self._tracker = tracker
+        # Maps a block's id to its layer and its autograd node's number, or None for a checkpoint.
+        self._savers: dict[int, tuple[str, int | None]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Only the innermost hooks apply, so the caller's have to be run from here.
+        outer = saved_tensor_hooks()
+        pack, unpack = outer or (Tensor.detach, lambda tensor: tensor)
+
+        def note(tensor: Tensor) -> Any:
+            by_checkpoint = _is_checkpoint(sys._getframe(1))
+            saver = self._tracker.layer(), None if by_checkpoint else private.newest_node_number()
+            for block in self._tracker.blocks_of([tensor], "save"):
+                self._savers.setdefault(id(block), saver)
+            return pack(tensor)
+
+        recompute = same_recompute()
+        with torch.autograd.graph.saved_tensors_hooks(note, unpack), recompute():
+            yield
+
+    def held(self, loss: Tensor, inputs: list[Block]) -> list[HeldBlock]:
+        """Lists the blocks that are alive after forward, whether or not a hook saw them saved."""
+        tracker = self._tracker
+        nodes = {private.node_number(node): node for node in _graph(loss)}
+        alive_anyway = {id(block) for block in (*inputs, *tracker.blocks_of([loss], "loss"))}
+        held = []
+        for block in tracker.live.values():
+            _, layer, op = tracker.places[block.first]
+            if block.role == "update":
+                continue
+            if id(block) in self._savers:
+                layer, number = self._savers[id(block)]
+                if number is None:
+                    op = "checkpoint"
+                elif (node := nodes.get(number)) is not None:
+                    layer, op = tracker.layer_of(node, layer), _op_name(node)
+            elif id(block) in alive_anyway:
+                continue
+            held.append(HeldBlock(layer, op, block.size))
+        return held
+
+
+def _is_checkpoint(caller: FrameType) -> bool:
+    """Looks past `Function.apply`, through which torch 2.11 saves a checkpoint's inputs."""
+    if caller.f_globals.get("__name__") == "torch.autograd.function":
+        caller = caller.f_back or caller
+    return caller.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def _graph(loss: Tensor) -> set[Node]:
+    nodes: set[Node] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (source for source, _ in node.next_functions)
+    return nodes
+
+
+def _op_name(node: Node) -> str:
+    """Turns a name such as `NativeBatchNormBackward0` into `native_batch_norm`."""
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()

@@ -1,4 +1,4 @@
-"""The tables and figure styles that every report shares."""
+"""Holds the tables and figure styles that every report shares."""
 
 from abnkit.reports.report import Report, Row, format_bytes
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 
 class Look(NamedTuple):
-    """The style of a series. Markers and hatches tell series apart without colour vision."""
+    """Styles a series. Markers and hatches tell series apart without colour vision."""
 
     colour: str
     marker: str

@@ -1,4 +1,4 @@
-"""The base of the reports, which are small dataclasses."""
+"""Defines the base class of all reports, and prints their tables as text or HTML."""
 
 import html
 import io
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Row = dict[str, Any]  # of str, int, float, bool and None
+Row = dict[str, Any]  # its values are str, int, float, bool or None
 
 _BYTE_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
@@ -88,7 +88,7 @@ def text_table(rows: Sequence[Row]) -> str:
     for row in rows:
         table.add_row(*(format_value(row.get(name)) for name in names))
     text = io.StringIO()
-    # So wide that no cell is cut, and with no markup, so that a user's names stay text.
+    # The console is too wide to cut any cell. Markup is off, so that a user's names stay text.
     Console(
         file=text, width=10_000, markup=False, emoji=False, color_system=None, force_jupyter=False
     ).print(table)

@@ -1,1 +1,1 @@
-"""`abnkit bench`: `parts.py` lists the benchmarks, and `runner.py` times them."""
+"""Implements `abnkit bench`. `parts.py` lists the benchmarks, and `runner.py` times them."""

@@ -1,4 +1,4 @@
-"""Benchmark cases that time the forward and backward of a single layer."""
+"""Builds the benchmark cases that time the forward and backward of a single layer."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,12 +22,12 @@ from abnkit.reports import Row
 Shape = tuple[int, ...]
 Contenders = Callable[[Row, Tensor], list[Contender]]
 
-# The (channels, side) of each distinct BatchNorm input at 224 px.
+# These are the channels and the side of each distinct BatchNorm input at 224 px.
 RESNET50_SHAPES = (
     *((64, 112), (64, 56), (128, 56), (256, 56), (128, 28), (256, 28)),
     *((512, 28), (256, 14), (512, 14), (1024, 14), (512, 7), (2048, 7)),
 )
-# The same for a latent diffusion model's autoencoder, and for both ends of its U-Net.
+# These are from a latent diffusion model's autoencoder, and from both ends of its U-Net.
 DIFFUSION_SHAPES = ((128, 128), (320, 64), (1280, 16))
 OTHER_SHAPES: dict[str, list[Shape]] = {
     "segmentation": [(2, 64, 512, 512)],
@@ -35,7 +35,8 @@ OTHER_SHAPES: dict[str, list[Shape]] = {
     "tiny": [(2, 8, 4, 4)],
 }
 LARGE_SHAPES: list[Shape] = [(8, 64, 512, 512), (16, 3, 1024, 2048)]
-_GPU_CALLS = 8  # are queued between two waits, so that launches overlap with kernels as in a model
+# A GPU gets this many calls between two waits, so that launches overlap with kernels as in a model.
+_GPU_CALLS = 8
 
 
 def batch_norm_cases(settings: BenchSettings) -> Iterator[Case]:

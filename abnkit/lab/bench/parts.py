@@ -1,4 +1,4 @@
-"""The benchmarks that `abnkit bench --only NAME` can run."""
+"""Lists the benchmarks that `abnkit bench --only NAME` can run."""
 
 from abnkit.lab.bench import host, layers, steps
 from abnkit.lab.bench.runner import BenchPart

@@ -17,11 +17,11 @@ PEERS = ("compile", "inplace_abn")
 
 @dataclass(frozen=True)
 class BenchSettings:
-    """The flags of `abnkit bench`. Each benchmark reads those that concern it."""
+    """Holds the flags of `abnkit bench`. Each benchmark reads those that concern it."""
 
     device: torch.device
     rounds: int = 9
-    batch: int | None = None  # None leaves each case its own
+    batch: int | None = None  # with None, each case uses its own default
     layouts: Sequence[str] = tuple(LAYOUTS)
     dtypes: Sequence[str] = tuple(DTYPES)
     peers: Sequence[str] = PEERS
@@ -31,7 +31,7 @@ class BenchSettings:
 
 
 class Contender(NamedTuple):
-    """One method on one input. It is compared with the "stock" method that has its other labels."""
+    """Times one method on one input. It is compared with "stock" under the same other labels."""
 
     labels: Row
     timer: Callable[[], float]  # runs it, and returns the seconds of one call
@@ -39,7 +39,7 @@ class Contender(NamedTuple):
 
 
 class Case(NamedTuple):
-    """Contenders that are in memory together and take turns."""
+    """Builds methods that are in memory together, and are timed in turns."""
 
     name: str
     build: Callable[[], list[Contender]]

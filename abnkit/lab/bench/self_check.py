@@ -1,4 +1,4 @@
-"""A quick check of the backend in use against float64 BatchNorm."""
+"""Checks the backend in use against float64 BatchNorm, for `abnkit doctor`."""
 
 import itertools
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from abnkit.functional import inplace_abn
 from abnkit.lab.common.measure import relative_error
 
-# Relative L2 error allowed in the output and in the gradients.
+# Each pair is the largest relative L2 error of the output and of the gradients.
 TOLERANCES = {
     torch.float32: (1e-5, 1e-4),
     torch.float16: (2e-3, 1e-2),
@@ -48,12 +48,12 @@ def _check(device: torch.device, dtype: torch.dtype, layout: torch.memory_format
     out = inplace_abn(x.clone(), ours[2], ours[3], residual=residual, inplace=True)
     y = F.batch_norm(exact[0], None, None, exact[2], exact[3], training=True) + exact[1]
     expected = F.leaky_relu(y)
-    grad = grad * (y.abs() > 1e-3).to(device)  # at the kink, either slope is right
+    grad = grad * (y.abs() > 1e-3).to(device)  # close to 0, either slope is right
     pairs = zip(
         torch.autograd.grad(out, ours, grad),
         torch.autograd.grad(expected, exact, grad.cpu().double()),
         strict=True,
     )
-    # A tensor's max passes NaN on, which Python's may not.
+    # Unlike Python's max, a tensor's max never skips a NaN.
     worst = torch.tensor([relative_error([value], [reference]) for value, reference in pairs]).max()
     return Check(dtype, relative_error([out], [expected]), float(worst))

@@ -20,8 +20,8 @@ _RATES = {"samples_per_second": "training", "train_fps": "training", "inference_
 
 
 class Scale(NamedTuple):
-    label: str  # as Matplotlib takes it, so a dollar sign that is text has a backslash
-    unit: float = 1  # what a value is divided by
+    label: str  # is passed to Matplotlib, so a plain dollar sign needs a backslash
+    unit: float = 1  # each value is divided by this
 
 
 def scale_of(column: str, values: Iterable[Any], label: str | None = None) -> Scale:

@@ -66,7 +66,7 @@ class Plot:
 
 @dataclass(frozen=True)
 class Chart:
-    """A plot and the rows that it draws."""
+    """Holds a plot, the rows that it draws, and the choices that a sweep file does not offer."""
 
     plot: Plot
     rows: Sequence[Row]

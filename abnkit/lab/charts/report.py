@@ -1,4 +1,4 @@
-"""The report that every study returns: its rows, and a description of how to show them."""
+"""Defines the report that every study returns: its rows, and a description of its figure."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The errors, parameters, timers, result files and processes that the whole lab uses."""
+"""Holds the errors, parameters, timers, result files and processes that the whole lab uses."""

@@ -1,4 +1,4 @@
-"""The error for bad input, and helpers that describe other errors."""
+"""Defines the error for bad input, and describes other errors in a line."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Timers, seeding and error measures that the studies share."""
+"""Times functions, seeds generators and measures errors, for all the studies."""
 
 import math
 import statistics

@@ -50,7 +50,7 @@ _EXPECTED = {
 
 @dataclass(frozen=True)
 class Range:
-    """The values that a number may take, both ends included."""
+    """Limits the values that a number may take. Both ends are allowed."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -67,15 +67,15 @@ Count = Annotated[int, Range(1)]
 class Reader:
     """Reads a parameter that has a syntax of its own."""
 
-    read: Callable[[Any], Any]  # gives what JSON can hold, and reads that again as itself
-    is_several: Callable[[list[Any]], bool] = bool  # whether a grid's list is a cell for each item
+    read: Callable[[Any], Any]  # must return a JSON value, and accept its own result
+    is_several: Callable[[list[Any]], bool] = bool  # whether a list in a grid means several cells
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
     default: Any  # inspect.Parameter.empty if it must be given
-    kind: type = str  # of one value: str, int, float, bool or Path
+    kind: type = str  # the type of one value: str, int, float, bool or Path
     choices: tuple[Any, ...] = ()
     many: bool = False  # it takes a tuple
     optional: bool = False  # it takes None
@@ -194,7 +194,7 @@ def checked(run: Run) -> Run:
 def one_of(
     what: str, value: object, valid: Iterable[Choice], *, exact: bool = False, otherwise: str = ""
 ) -> Choice:
-    """Returns the valid name that `value` spells. Unless `exact`, case and `-` or `_` are free."""
+    """Returns the valid name that `value` spells. Unless `exact`, it ignores case and `-`/`_`."""
     fold, cutoff = (str, 0.6) if exact else (_fold, 0.5)
     by_spelling = {fold(choice): choice for choice in valid}
     if fold(value) in by_spelling:

@@ -1,4 +1,4 @@
-"""The `memory` and `speed` studies, which measure one method in each cell of a sweep."""
+"""Runs the `memory` and `speed` studies, which measure one method in each cell of a sweep."""
 
 import math
 import statistics
@@ -38,7 +38,7 @@ def measure_memory(
     method: str = "stock",
     dtype: Dtype = "float32",
     budget: MethodBudget = DEFAULT_BUDGET,
-    memory: Annotated[str | None, "for the largest batch and crop: the GPU's, or 16GiB"] = None,
+    memory: Annotated[str | None, "the size to fill; by default the GPU's, or 16GiB"] = None,
 ) -> Row:
     """Measures the memory of one training step with SGD."""
     limit = memory_limit(memory, workload.device)
@@ -59,7 +59,7 @@ def measure_speed(
     method: str = "stock",
     dtype: Dtype = "float32",
     budget: MethodBudget = DEFAULT_BUDGET,
-    steps: Annotated[Count, "to time, after one to warm up"] = 5,
+    steps: Annotated[Count, "the steps to time, after one to warm up"] = 5,
     progress: Progress = no_progress,
 ) -> Row:
     """Times a training step with SGD and its two passes, in turns with stock layers if they fit."""

@@ -18,7 +18,7 @@ from abnkit.reports.report import byte_unit
 
 @dataclass(frozen=True)
 class Measurement:
-    """The figures of one method in one dtype. A figure that was not measured is None."""
+    """Holds the figures of one method in one dtype. A figure that was not measured is None."""
 
     method: str
     dtype: str

@@ -1,4 +1,4 @@
-"""Labelled images to train on: scikit-learn's digits, Fashion-MNIST, or a folder by class."""
+"""Loads labelled images: scikit-learn's digits, Fashion-MNIST, or a folder for each class."""
 
 from pathlib import Path
 from typing import Literal, get_args

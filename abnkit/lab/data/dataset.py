@@ -1,4 +1,4 @@
-"""A labelled data set, which converts its images to float32 one batch at a time."""
+"""Holds a labelled data set, and converts its images to float32 one batch at a time."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -35,7 +35,7 @@ _TURNS = {
 
 @dataclass(frozen=True)
 class Picture:
-    planes: list[Image.Image]  # one in RGB; or, beyond 8 bits, a float one for each channel
+    planes: list[Image.Image]  # one RGB image or, beyond 8 bits, a float image for each channel
     is_float: bool = False
 
     @property
@@ -52,7 +52,7 @@ class Picture:
 
 
 def scales_of(pictures: Iterable[Picture]) -> Scales:
-    """Returns scales shared by all deep images, so that their relative brightness is kept."""
+    """Returns one scale for all images of over 8 bits, so that their relative brightness stays."""
     largest: Scales = {}
     for picture in pictures:
         if picture.is_deep:

@@ -20,7 +20,7 @@ class Scan(NamedTuple):
 
 
 class Voxels(NamedTuple):
-    """A batch of scans. Only voxels that hold a point are numbered."""
+    """Holds a batch of scans. Only the voxels that contain a point are numbered."""
 
     points: Tensor  # (P, 4)
     voxel_of_point: Tensor  # (P)

@@ -42,7 +42,7 @@ MODELS: dict[str, Callable[..., nn.Module]] = {
 }
 MODEL_NAMES = f"{', '.join(_CLASSIFIERS)}, any of those after deeplab_, unet, bn_act_conv"
 
-# In place where that saves memory, as careful stock code has them.
+# These are in place where that saves memory, as they would be in a well-written model.
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
     "leaky_relu": partial(nn.LeakyReLU, inplace=True),

@@ -1,4 +1,4 @@
-"""Chen et al.'s DeepLabV3, which scores each class at each pixel, on any built-in classifier."""
+"""Puts Chen et al.'s DeepLabV3 head, which classifies each pixel, on a built-in classifier."""
 
 from collections import OrderedDict
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Networks that normalise and activate before each convolution: Wider ResNet and DenseNet."""
+"""Builds Wider ResNet and DenseNet, which normalise and activate before each convolution."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,4 @@
-"""ResNet and ResNeXt in stock torch.nn layers, with torchvision's state-dict keys."""
+"""Builds ResNet and ResNeXt from stock torch.nn layers, with torchvision's state-dict keys."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ def conv(
     """Builds a convolution with no bias, padded so that only its stride changes the size."""
     padding = dilation * (size // 2)
     layer = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, groups, bias=False)
-    if not layer.weight.is_meta:  # where it would do nothing, and take most of the time
+    if not layer.weight.is_meta:  # on meta it does nothing, yet takes most of the time
         nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
 

@@ -1,11 +1,11 @@
-"""A network that computes features for stereo matching, and synthetic image pairs to train it."""
+"""Builds a network that matches the two views of a stereo camera, and image pairs to train it."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 STRIDE = 8  # pixels for each feature
-_DISPARITIES = 4  # that the loss chooses from, in features
+_DISPARITIES = 4  # the number of sideways shifts between the views that the loss chooses from
 _TRUE_DISPARITY = 1
 _SLOPE = 0.2
 

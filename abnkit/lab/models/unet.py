@@ -1,4 +1,4 @@
-"""A U-Net of residual blocks with GroupNorm and SiLU, as diffusion models have."""
+"""Builds a U-Net of residual blocks with GroupNorm and SiLU, as diffusion models have."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -27,7 +27,7 @@ class GroupNormBlock(nn.Module):
 
 
 class UNet(nn.Module):
-    """Scores each class at each pixel. Every width is a multiple of 32, and halves the size."""
+    """Scores each class at each pixel. Widths must be multiples of 32, one for each size."""
 
     def __init__(
         self, widths: Sequence[int] = (128, 256, 512), channels: int = 3, classes: int = 3

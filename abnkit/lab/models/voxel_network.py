@@ -1,4 +1,4 @@
-"""A small voxel network, with the two parts of such networks that fail in 16 bits."""
+"""Builds a small voxel network, whose sparse convolution and scatter mean fail in 16 bits."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,8 +1,10 @@
-"""The studies of `abnkit overflow`. Each is a module with a one-line docstring and a `run`."""
+"""Lists the studies of `abnkit overflow`. Each is a module with a docstring and a `run`."""
 
 import importlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
 _NAMES = (
     "sum-size",
@@ -16,22 +18,13 @@ _NAMES = (
 )
 
 
-class _Studies(Mapping[str, ModuleType]):
-    """Imports a study only when it is looked up."""
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
-
-    def __len__(self) -> int:
-        return len(_NAMES)
-
-    def __contains__(self, name: object) -> bool:
-        return name in _NAMES
+class _Studies(UserDict[str, Any]):
+    """Maps each name to its study's module, which it imports only when that is looked up."""
 
     def __getitem__(self, name: str) -> ModuleType:
-        if name not in self:
-            raise KeyError(name)
-        return importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        return importlib.import_module(self.data[name])
 
 
-STUDIES: Mapping[str, ModuleType] = _Studies()
+STUDIES: Mapping[str, ModuleType] = _Studies(
+    {name: f"{__name__}.{name.replace('-', '_')}" for name in _NAMES}
+)

@@ -22,7 +22,7 @@ _BATCH = 1024
 
 
 class _WideBuffers(nn.BatchNorm1d):
-    """A common workaround, with 16-bit weights and float32 buffers that only eval mode reads."""
+    """Keeps 16-bit weights and float32 buffers, a common workaround that fails in eval mode."""
 
     running_mean: Tensor
     running_var: Tensor

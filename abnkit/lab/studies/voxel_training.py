@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit.functional.scattering import scatter
+from abnkit.lab.common.measure import seeded
 from abnkit.lab.data.voxels import Scan, Voxels, random_scans, voxelise
 from abnkit.lab.models.voxel_network import SparseConvolution, VoxelNetwork, torch_scatter
 from abnkit.precision import Policy
@@ -22,7 +23,7 @@ from abnkit.precision.float32 import float32_op
 # The tools of abnkit that a run uses: none, float32_op, or that and abnkit.scatter.
 TOOLS = ("neither", "float32_op", "both")
 _HELD_OUT_SCANS = 256
-_LEARNING_RATE = 0.1  # for half the steps; then it falls to 0
+_LEARNING_RATE = 0.1  # holds for half the steps, and then falls to 0
 
 
 class Setup(NamedTuple):
@@ -44,7 +45,7 @@ class Training:
     setup: Setup
     shares: tuple[int, ...]  # the number of scans on each rank
     outcome: str  # "finished", "non-finite" or "dtype mismatch"
-    losses: tuple[float, ...]  # of the whole batch, up to the first that is not finite
+    losses: tuple[float, ...]  # each step's loss, up to the first that is not finite
     skipped_steps: int
     accuracy: float | None = None  # on held-out scans
     message: str | None = None  # torch's error, after a mismatch
@@ -113,8 +114,7 @@ class VoxelTrainer:
 
     def _network(self, tools: str) -> nn.Module:
         convolve = SparseConvolution.apply
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.task.seed)
+        with seeded(self.task.seed, torch.device(self.task.device)):
             return VoxelNetwork(
                 scatter if tools == "both" else torch_scatter,
                 convolve if tools == "neither" else float32_op(convolve),

@@ -1,1 +1,1 @@
-"""Runs a study over a grid, one process for each cell, and reports on the stored results."""
+"""Runs a study for each cell of a grid, which is one combination of its parameters' values."""

@@ -1,4 +1,4 @@
-"""The studies that a sweep can name."""
+"""Finds the function of the study that a sweep names."""
 
 import inspect
 import sys

@@ -36,7 +36,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @dataclass(frozen=True)
 class SweepTask:
-    """The settings that all cells of one run share."""
+    """Holds the settings that all cells of one run share."""
 
     study: str
     folder: Folder
@@ -53,9 +53,7 @@ class SweepTask:
 
 
 def run_cell(task: SweepTask, config: Config, supervisor: Connection) -> None:
-    """Runs a cell and stores its result. The supervisor is sent the environment, and any
-    error that prevents storing.
-    """
+    """Runs a cell and stores its result. It sends the supervisor its environment and any error."""
     try:
         _isolate(task.folder.log_of(config))
         task.folder.store(_result(task, config, supervisor))
@@ -115,7 +113,7 @@ def _call(study: Study, config: Config) -> object:
     }
     if "progress" in inspect.signature(study).parameters:
         arguments["progress"] = _log_progress
-    # Otherwise forked cells would all draw what the supervisor's generators hold.
+    # Without this, every forked cell would start from the supervisor's random state.
     for seed_generator in (random.seed, numpy.random.seed, torch.manual_seed):
         seed_generator(config.get("seed") or 0)
     return study(**arguments)

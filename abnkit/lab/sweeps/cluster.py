@@ -1,11 +1,14 @@
-"""Runs each cell as a submitit job, which stores its own result."""
+"""Runs each cell as a submitit job, on Slurm or on this machine. A job stores its own result."""
 
+import getpass
 import math
 import os
+import shutil
 import signal
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,21 +16,38 @@ from typing import Any, NamedTuple
 import filelock
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.slurm.slurm import SlurmInfoWatcher
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.sweeps.cell import SweepTask
 from abnkit.lab.sweeps.folder import CellResult
 from abnkit.lab.sweeps.grid import Config, cell_id
-from abnkit.lab.sweeps.slurm import HELD, SHORTEST_PAUSE, SlurmWatcher
 from abnkit.lab.sweeps.supervisor import supervise
 
 Job = submitit.Job[None]
 
-# A job's own limit leaves time to import torch and build the kernels, so the cell's comes first.
+# A job gets this much more time than its cell, to import torch and to build the kernels.
 _EXTRA_MINUTES = 10
 _STATUS_OF_STATE = {"OUT_OF_MEMORY": "out-of-memory", "TIMEOUT": "timeout", "FAILED": "crashed"}
 _JOBS_AT_ONCE = 256  # submitit's default for one array
 _LONGEST_ARRAY = 1000  # within Slurm's default MaxArraySize
+
+UNKNOWN = "UNKNOWN"
+# These states are from the manuals of sacct and squeue. A job in any other state may or may not
+# run again: PREEMPTED and NODE_FAIL can lead to a requeue, and REVOKED to a sibling cluster.
+_ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}
+# These last until someone steps in. All but the first three are reasons why a job is PENDING.
+HELD = {
+    *("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT", "launch failed requeued held"),
+    *("JobHoldMaxRequeue", "DependencyNeverSatisfied", "PartitionTimeLimit", "BadConstraints"),
+}
+_UNDER_WAY = {
+    *("PENDING", "CONFIGURING", "POWER_UP_NODE", "RUNNING", "RESIZING", "SIGNALING", "SUSPENDED"),
+    *("STOPPED", "COMPLETING", "STAGE_OUT", "REQUEUED", "REQUEUE_FED", "UPDATE_DB"),
+}
+# These are seconds to wait. Accounting lags behind the queue, and either may be down for a while.
+PATIENCE, PATIENCE_IN_AN_OUTAGE = 30.0, 900.0
+SHORTEST_PAUSE, LONGEST_PAUSE = 2.0, 60.0
 
 
 class EndedJob(NamedTuple):
@@ -67,7 +87,7 @@ def run_on_cluster(
     submitted: list[tuple[Config, Job]] = []
     watcher, notes = SlurmWatcher() if executor == "slurm" else None, []
     at_once = jobs or (_JOBS_AT_ONCE if watcher else 1)
-    # Slurm limits each array, so only a sweep that is one array can be handed over whole.
+    # Slurm applies `jobs` to each array apart, so only a single array can be submitted at once.
     if watcher and len(set(map(task.gpus_for, cells))) == 1 and len(cells) <= _LONGEST_ARRAY:
         at_once = len(cells)
     try:
@@ -94,7 +114,7 @@ def run_on_cluster(
 
 
 def _ended(
-    task: SweepTask, submitted: list[tuple[Config, Job]], watcher: SlurmWatcher | None
+    task: SweepTask, submitted: list[tuple[Config, Job]], watcher: "SlurmWatcher | None"
 ) -> dict[str, str]:
     if watcher is None:
         return {job.job_id: job.state for _, job in submitted if job.done()}
@@ -149,3 +169,74 @@ def record_if_lost(task: SweepTask, config: Config, job: EndedJob) -> list[str]:
             folder.store(CellResult(task.study, config, status, message))
     pending = cell_id(config) not in folder.finished_ids()
     return [f"Cell {cell_id(config)} is pending: {message}"] * pending
+
+
+def check_slurm() -> None:
+    if shutil.which("sbatch") is None or shutil.which("srun") is None:
+        raise InputError("the slurm executor needs sbatch and srun, which are not on the PATH")
+
+
+class SlurmWatcher:
+    """Tells when a Slurm job is over.
+
+    submitit's own check waits for ever on a job that was pre-empted for good or that accounting
+    does not know, and it takes a suspended job for a finished one.
+    """
+
+    def __init__(self) -> None:
+        self._started = self._due = time.monotonic()
+        self._in_doubt_since: dict[str, float] = {}
+
+    def ended(self, jobs: Collection[str], is_running: Callable[[str], bool]) -> dict[str, str]:
+        """Returns the last state of each job that is over. `is_running` checks the cell's lock."""
+        if (now := time.monotonic()) < self._due or not jobs:
+            return {}
+        self._due = now + min(max(SHORTEST_PAUSE, (now - self._started) / 10), LONGEST_PAUSE)
+        queue, accounts = _queue(), _accounts(jobs)
+        outage = queue is None and shutil.which("squeue") is not None
+        ended = {}
+        for job in jobs:
+            state = (queue or {}).get(job) or accounts.get(job, UNKNOWN)
+            # Accounting can list a job as running long after the controller has lost it.
+            under_way = state in _UNDER_WAY if queue is None else job in queue
+            if state in _ENDED | HELD:
+                ended[job] = state
+            elif under_way or is_running(job):
+                self._in_doubt_since.pop(job, None)
+            elif now - self._in_doubt_since.setdefault(job, now) > (
+                PATIENCE_IN_AN_OUTAGE if outage else PATIENCE
+            ):
+                ended[job] = state
+        return ended
+
+
+def _accounts(jobs: Collection[str]) -> dict[str, str]:
+    command = ["sacct", "-o", "JobID,State,NodeList", "--parsable2"]
+    for array in sorted({job.partition("_")[0] for job in jobs}):
+        command += ["-j", array]
+    with suppress(KeyError, IndexError):
+        listed = SlurmInfoWatcher().read_info(_output(command) or "")
+        # A state may have more words, as in "CANCELLED by 7".
+        return {job: facts["State"].split()[0] for job, facts in listed.items()}
+    return {}
+
+
+def _queue() -> dict[str, str] | None:
+    """Returns the user's queued jobs. Asking by id is an error once a job has left the queue."""
+    text = _output(
+        ["squeue", "--noheader", "--array", "--all", "--format=%i|%T|%r", "-u", getpass.getuser()]
+    )
+    if text is None:
+        return None
+    lines = (line.strip().split("|", 2) for line in text.splitlines() if line.count("|") > 1)
+    return {job: reason if reason in HELD else state for job, state, reason in lines}
+
+
+def _output(command: list[str]) -> str | None:
+    # A user's defaults, such as SQUEUE_PARTITION, would hide jobs.
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=60, env=variables
+        ).stdout
+    return None

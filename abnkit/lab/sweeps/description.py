@@ -55,7 +55,7 @@ def _read_sbatch(table: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class RunSettings:
-    """The keys of `[run]`."""
+    """Each field is a key of `[run]`."""
 
     time_limit: Annotated[float, Reader(_read_seconds)] = 3600  # for one cell, in seconds
     jobs: Count | None = None
@@ -66,7 +66,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class SlurmSettings:
-    """The keys of `[slurm]`. Only those that a file gives are passed on to submitit."""
+    """Each field is a key of `[slurm]`. Only those that a file gives are passed to submitit."""
 
     partition: str = ""
     account: str = ""

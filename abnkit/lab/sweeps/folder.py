@@ -1,4 +1,4 @@
-"""A sweep's folder: `sweep.json`, a file for each finished cell, and logs and locks."""
+"""Reads and writes a sweep's folder: `sweep.json`, a file for each cell, logs and locks."""
 
 import json
 import os
@@ -21,7 +21,7 @@ Stored = TypeVar("Stored", "Manifest", "CellResult", Plot)
 
 @dataclass(frozen=True)
 class Manifest:
-    """The parts of a sweep file that a report needs, so that the folder can stand alone."""
+    """Holds the parts of a sweep file that a report needs, so that the folder is enough."""
 
     study: str
     title: str
@@ -36,7 +36,7 @@ class Manifest:
 @dataclass(frozen=True)
 class CellResult:
     study: str
-    config: Config  # every argument, the seed and the defaults among them
+    config: Config  # every argument, including the seed and the defaults
     status: str  # ok, refused, error, out-of-memory, timeout, crashed; or pending, never stored
     message: str = ""
     seconds: float | None = None

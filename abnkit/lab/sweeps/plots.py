@@ -214,7 +214,7 @@ def _automatic_plots(report: SweepResults) -> list[Plot]:
     labels, columns = label_columns(report), measured_columns(report)
     varying = [name for name in dict.fromkeys([*labels, *report.axes]) if name != "seed"]
     numeric = [name for name in varying if all(is_number(row.get(name)) for row in rows)]
-    numeric = [name for name in numeric if name != "budget"]  # which most methods do not have
+    numeric = [name for name in numeric if name != "budget"]  # most methods ignore it
     numeric.sort(key=lambda name: (name not in _STEPS, -len(distinct(rows, name))))
     x = [*numeric, *varying, *report.axes, "cell"][0]
     series = [name for name in varying if name != x]

@@ -1,4 +1,4 @@
-"""The report that `sweep` and `read_sweep` return."""
+"""Defines the report that `sweep` and `read_sweep` return."""
 
 import os
 from dataclasses import replace

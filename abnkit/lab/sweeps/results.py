@@ -15,7 +15,7 @@ _OWN = {"cell", "cell_status", "cell_seconds", "cell_message"}
 
 @dataclass(frozen=True, repr=False)
 class SweepResults(Report):
-    """The cells of a sweep and their rows. `SweepReport` adds the figures and files."""
+    """Holds the cells of a sweep and their rows. `SweepReport` adds the figures and files."""
 
     folder: Path
     manifest: Manifest

@@ -60,9 +60,9 @@ def sweep(
         return replace(before, planned=due)
 
     if run.executor != "local":
-        from abnkit.lab.sweeps import cluster, slurm
+        from abnkit.lab.sweeps import cluster
     if run.executor == "slurm" and due:
-        slurm.check_slurm()
+        cluster.check_slurm()
     folder.open_for(manifest)
     unfinished = []
     if due:
@@ -121,7 +121,7 @@ def _watcher(
         for name in [name for name in unfinished if name in finished]:
             try:
                 status = folder.load(name).status
-            except DamagedFileError:  # or removed meanwhile, to be run again
+            except DamagedFileError:  # another run may have removed it, to run it again
                 continue
             cell = describe_cell(unfinished.pop(name), axes)
             done = len(cells) - len(unfinished)

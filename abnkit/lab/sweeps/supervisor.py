@@ -128,7 +128,7 @@ def supervise(
     finally:
         for cell in running:
             cell.stop()
-            # What stopped this run may have reached the cell's own processes first.
+            # The signal that stopped this run may have made the cell store a failure first.
             task.folder.remove_unless_ok(cell_id(cell.config))
     if unwritten:
         raise InputError(f"{unwritten[0]}; cells left pending: {len(unwritten)}")

@@ -14,7 +14,7 @@ from abnkit.reports.report import format_value, grouped
 from abnkit.reports.typeset import PaperTable
 
 _SPREAD = "mean ± standard deviation"
-_MOST_COLUMNS = 8  # that fit across a page
+_MOST_COLUMNS = 8  # more would not fit across a page
 
 
 def plot_table(report: SweepResults, chart: SweepChart, digits: int | None) -> PaperTable:

@@ -1,7 +1,6 @@
 """Refuses a run that cannot work, before its first step."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -39,8 +38,14 @@ def check_fit(model: nn.Module, name: str, source: BatchSource, least_batch: int
     `least_batch` is the fewest samples that a norm will take its statistics from.
     """
     images, _ = source.batch(source.data.train, source.train_indices[:2])
+    values: list[int] = []  # the size of one sample's channel, at each call of a norm
     try:
-        with _values_for_each_channel(model) as values:
+        with ExitStack() as hooks:
+            for norm in (module for module in model.modules() if isinstance(module, _NORMS)):
+                note = norm.register_forward_hook(
+                    lambda *call: values.append(call[2][0, 0].numel())
+                )
+                hooks.enter_context(note)
             output = model.eval()(images.contiguous())
     except torch.OutOfMemoryError:
         raise
@@ -64,18 +69,3 @@ def check_fit(model: nn.Module, name: str, source: BatchSource, least_batch: int
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError(f"{name} has no parameter to train")
-
-
-@contextmanager
-def _values_for_each_channel(model: nn.Module) -> Iterator[list[int]]:
-    """Yields a list that gets, at each call of a norm, the size of one sample's channel."""
-    values: list[int] = []
-
-    def note(module: nn.Module, inputs: object, output: Tensor) -> None:
-        values.append(output[0, 0].numel())
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if isinstance(module, _NORMS):
-                hooks.enter_context(module.register_forward_hook(note))
-        yield values

@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 from abnkit.lab.common.measure import Progress
 from abnkit.lab.data import Dataset, Split
-from abnkit.lab.training.augmentation import draw_moves, moved
 from abnkit.lab.training.placement import Placement
 from abnkit.precision import Policy
 from abnkit.reports import Row
@@ -151,3 +150,20 @@ def _optimizer(model: nn.Module, recipe: TrainingRecipe) -> torch.optim.Optimize
     if recipe.optimizer == "adamw":
         return torch.optim.AdamW(weights, rate, weight_decay=decay)
     return torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=decay, nesterov=True)
+
+
+def draw_moves(count: int, generator: torch.Generator) -> Tensor:
+    """Draws three numbers in [0, 1) for each image: its flip, and its shifts down and across."""
+    return torch.rand(count, 3, generator=generator)
+
+
+def moved(images: Tensor, moves: Tensor) -> Tensor:
+    """Mirrors half of the images, and shifts each by up to an eighth, filling with 0."""
+    count, _, height, width = images.shape
+    flip, down, across = moves.to(images.device).unbind(1)
+    images = torch.where(flip.view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
+    rows, columns = height // 8, width // 8
+    padded = F.pad(images, (columns, columns, rows, rows))
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # (N, C, tops, lefts, H, W)
+    tops, lefts = (down * windows.shape[2]).long(), (across * windows.shape[3]).long()
+    return windows[torch.arange(count, device=images.device), :, tops, lefts]

@@ -59,7 +59,7 @@ def run(
     policy: Annotated[Level | None, "O1 if dtype has 16 bits, else O0"] = None,
     dtype: Annotated[Dtype | None, "float16 if policy is O1 or above, else float32"] = None,
     cudnn: Annotated[bool, "false turns cuDNN off, and on a CPU oneDNN"] = True,
-    channels_last: Annotated[bool, "the memory format of model and images"] = False,
+    channels_last: Annotated[bool, "use the channels-last memory format"] = False,
     data: Annotated[Source, "what to train on"] = "digits",
     data_dir: Annotated[Path | None, "where the IDX files or the class folders are"] = None,
     resolution: Annotated[Count | None, "scales images to a square of this side"] = None,

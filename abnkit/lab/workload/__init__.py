@@ -1,4 +1,4 @@
-"""A model, a batch and a loss, and the methods that can be applied to it."""
+"""Builds a model, a batch and a loss, and applies the ways of saving memory to the model."""
 
 from abnkit.lab.workload.description import Workload
 

@@ -115,5 +115,5 @@ BlockNames = Annotated[
 Shape = Annotated[
     tuple[int, ...] | str,
     Reader(read_shape, _several_shapes),
-    "of random input: one sample as 3x32x32, or the batch as 8 3 32 32",
+    "the shape of random input: one sample as 3x32x32, or the batch as 8 3 32 32",
 ]

@@ -62,5 +62,5 @@ def method_label(method: str, budget: float | str | None) -> str:
 MethodBudget = Annotated[
     str | float,
     Reader(read_budget),
-    "of planned: a share of stock's peak, a size, min or auto; of compile: from 0 to 1",
+    "planned takes a share of stock's peak, a size, min or auto; compile takes 0 to 1",
 ]

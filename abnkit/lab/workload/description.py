@@ -47,7 +47,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, a batch and a loss. The fields are also the flags and keys that choose them.
+    """Describes a model, a batch and a loss. Each field is also a flag and a sweep file's key.
 
     By default the task is to tell which photograph a crop came from. With `shape`, the input is
     noise. A `synthetic` workload has noise and random targets, and guesses the shape if none is
@@ -62,9 +62,9 @@ class Workload:
     images: Annotated[Path | None, "a folder of photographs, in place of three samples"] = None
     batch: Annotated[Count | None, "the number of samples"] = None
     size: Annotated[Count | None, "the side of an image, in pixels"] = None
-    shape: tuple[int, ...] | None = None  # of one sample
-    channels_last: Annotated[bool, "the memory format of model and input"] = False
-    seed: Annotated[int | None, "of the weights and the input"] = 0  # None: the global generator
+    shape: tuple[int, ...] | None = None  # the shape of one sample
+    channels_last: Annotated[bool, "use the channels-last memory format"] = False
+    seed: Annotated[int | None, "seeds the weights and the input"] = 0  # None seeds nothing
     device: Annotated[str, "cpu, cuda[:N], or meta to count bytes only"] = "cpu"
     synthetic: bool = False
     input_scale: Annotated[float, Range(0), "multiplies the random input"] = 1.0
@@ -223,8 +223,8 @@ class Workload:
         elif self.synthetic and ":" not in name:
             built_in_name(name, [STEREO, *MODELS])
         # A user's factory may load or read weights, which the meta device does not have.
-        at_no_cost = self.device == "meta" and name in MODELS and self.weights is None
-        with torch.device("meta" if at_no_cost else "cpu"):
+        on_meta = self.device == "meta" and name in MODELS and self.weights is None
+        with torch.device("meta" if on_meta else "cpu"):
             model = build_model(
                 name,
                 weights=self.weights,

@@ -1,4 +1,4 @@
-"""Losses that suit the output of any model."""
+"""Computes a loss from the output of any model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ from abnkit.memory.trees import tensors_in
 
 
 def label_loss(labels: Tensor, output: Any) -> Tensor:
-    """Adds the cross-entropy of each output with classes in dimension 1, else a squared error."""
+    """Adds up each output's cross-entropy over dimension 1, or else its squared error."""
     terms = []
     for out in tensors_in(output):
         if not out.requires_grad:

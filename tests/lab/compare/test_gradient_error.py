@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from abnkit.lab.compare import gradient_error
-from abnkit.lab.compare.branches import Following, Recording
-from abnkit.lab.compare.gradient_error import GradientCheck
+from abnkit.lab.compare.gradient_error import Following, GradientCheck, Recording
 from abnkit.lab.workload.methods import apply_method
 from abnkit.memory.step import Step
 from tests.memory.models import unit

@@ -5,7 +5,7 @@ from torch import nn
 import abnkit
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.models import build_model
-from abnkit.lab.studies import gradients, inversion
+from abnkit.lab.studies import inversion
 from abnkit.reports.figures import png_bytes
 from tests.lab.studies.helpers import outcomes_of
 
@@ -39,8 +39,8 @@ def test_inplace_is_what_the_layer_computes(best):
     layer = abnkit.InPlaceABN(4, activation_param=0.2)
     layer.weight.data, layer.bias.data = torch.tensor([1, 0.1, 1e-3, -1]), torch.ones(4)
     x, grad = torch.randn(2, 4, 4, 5, 5).half()
-    operands = gradients.Layer(x, layer.weight.data, layer.bias.data, 1e-5, "leaky_relu", 0.2)
-    found = gradients.METHODS["inplace"](operands, grad)
+    operands = inversion.LayerCase(x, layer.weight.data, layer.bias.data, 1e-5, "leaky_relu", 0.2)
+    found = inversion.METHODS["inplace"](operands, grad)
     leaf = x.clone().requires_grad_()
     layer(leaf.clone()).backward(grad)
     assert torch.equal(found.x, leaf.grad) and torch.equal(found.weight, layer.weight.grad)

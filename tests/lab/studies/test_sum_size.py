@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from abnkit.lab.common.errors import InputError
-from abnkit.lab.studies import accuracy, estimators, sum_size
+from abnkit.lab.studies import accuracy, sum_size
 from abnkit.lab.studies.accuracy import Statistics
 from tests.lab.studies.helpers import outcomes_of
 
@@ -54,7 +54,7 @@ def test_each_sum_accumulates_in_what_the_study_says(dtype):
     total = torch.zeros((), dtype=dtype)
     for value in x:
         total += value
-    assert estimators.running_sum(x) == total < 0.9 * x.double().sum()
+    assert sum_size.running_sum(x) == total < 0.9 * x.double().sum()
     assert x.sum() == x.double().sum().to(dtype)
 
 

@@ -5,7 +5,7 @@ import re
 import subprocess
 from types import SimpleNamespace
 
-from abnkit.lab.sweeps import cluster, slurm
+from abnkit.lab.sweeps import cluster
 
 _COMMANDS = {
     "sbatch": 'n=$(($(ls scripts | wc -l) + 1)); cp "$1" scripts/$n; echo "Submitted batch job $n"',
@@ -31,8 +31,7 @@ class Slurm:
             (folder / name).chmod(0o755)
         monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
         clock = SimpleNamespace(sleep=self._pass_a_minute, monotonic=lambda: 60 * self.minutes)
-        for module in (cluster, slurm):
-            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(cluster, "time", clock)
 
     def scripts(self):
         return {path.name: path.read_text() for path in (self.folder / "scripts").iterdir()}

@@ -9,7 +9,7 @@ from PIL import Image
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.data import folder, idx, load_data
 from abnkit.lab.training import run
-from abnkit.lab.training.augmentation import draw_moves, moved
+from abnkit.lab.training.loop import draw_moves, moved
 
 CPU = torch.device("cpu")
 IMAGES = "train-images-idx3-ubyte"
