@@ -198,7 +198,8 @@ def test_doctor(best, capsys):
 
 
 def test_doctor_catches_a_wrong_kernel(monkeypatch, capsys):
-    cpu, real = next(iter(backends.chosen.items()))
+    cpu = torch.device("cpu")
+    real = backends.backend_for(cpu)
     wrong = real.kernels._replace(backward=lambda grad, *rest: real.kernels.backward(-grad, *rest))
     monkeypatch.setitem(backends.chosen, cpu, backends.Backend("wrong", "under test", wrong))
     assert main(["doctor"]) == 1
