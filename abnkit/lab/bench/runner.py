@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from abnkit.lab.bench.report import Benchmark
+from abnkit.lab.bench.report import Benchmark, benchmark_report
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress
 from abnkit.reports import Row
 
@@ -17,11 +17,11 @@ PEERS = ("compile", "inplace_abn")
 
 @dataclass(frozen=True)
 class BenchSettings:
-    """The flags of `abnkit bench`. Each benchmark reads those that concern it."""
+    """Holds the flags of `abnkit bench`. Each benchmark reads those that concern it."""
 
     device: torch.device
     rounds: int = 9
-    batch: int | None = None  # None leaves each case its own
+    batch: int | None = None  # with None, each case uses its own default
     layouts: Sequence[str] = tuple(LAYOUTS)
     dtypes: Sequence[str] = tuple(DTYPES)
     peers: Sequence[str] = PEERS
@@ -31,7 +31,7 @@ class BenchSettings:
 
 
 class Contender(NamedTuple):
-    """One method on one input. It is compared with the "stock" method that has its other labels."""
+    """Times one method on one input. It is compared with "stock" under the same other labels."""
 
     labels: Row
     timer: Callable[[], float]  # runs it, and returns the seconds of one call
@@ -39,7 +39,7 @@ class Contender(NamedTuple):
 
 
 class Case(NamedTuple):
-    """Contenders that are in memory together and take turns."""
+    """Builds methods that are in memory together, and are timed in turns."""
 
     name: str
     build: Callable[[], list[Contender]]
@@ -48,7 +48,7 @@ class Case(NamedTuple):
 class BenchPart(NamedTuple):
     title: str
     cases: Callable[[BenchSettings], Iterable[Case]]
-    turns: int = 1  # in each round; a very short step needs more for a steady median
+    turns: int = 1  # the timings in each round; a very short step needs more for a steady median
 
 
 class MissingPackageError(Exception):
@@ -67,7 +67,7 @@ def run_benchmark(
             left_out.append(f"{case.name}, which needs {error}")
         except torch.OutOfMemoryError:
             left_out.append(f"{case.name}, which does not fit; try a smaller --batch")
-    return Benchmark(part.title, rows, left_out)
+    return benchmark_report(part.title, rows, left_out)
 
 
 def _measure(contenders: list[Contender], rounds: int) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The `memory` and `speed` studies, which measure one method in each cell of a sweep."""
+"""Runs the `memory` and `speed` studies, which measure one method in each cell of a sweep."""
 
 import math
 import statistics
@@ -12,30 +12,13 @@ from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.measure import Progress, interleaved_medians, no_progress, seconds
 from abnkit.lab.common.parameters import Count, one_of
 from abnkit.lab.workload import Workload
-from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget
+from abnkit.lab.workload.budgets import DEFAULT_BUDGET, MethodBudget, memory_limit
 from abnkit.lab.workload.parameters import takes_workload
-from abnkit.lab.workload.steps import (
-    DTYPES,
-    Dtype,
-    precision_named,
-    profile_step,
-    trainer,
-    with_fresh_inputs,
-)
+from abnkit.lab.workload.steps import DTYPES, Dtype, precision_named, trainer, with_fresh_inputs
 from abnkit.memory import MemoryReport
+from abnkit.memory.profiling import profile_step
 from abnkit.memory.step import Step
-from abnkit.remat.sizes import parse_size
 from abnkit.reports import Row
-
-
-def memory_limit(memory: int | str | None, device: str) -> int:
-    """Returns `memory` in bytes. The default is a GPU's own memory, and elsewhere 16 GiB."""
-    if memory is None and torch.device(device).type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    try:
-        return parse_size("16GiB" if memory is None else memory)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def memory_columns(report: MemoryReport, limit: int) -> Row:
@@ -55,7 +38,7 @@ def measure_memory(
     method: str = "stock",
     dtype: Dtype = "float32",
     budget: MethodBudget = DEFAULT_BUDGET,
-    memory: Annotated[str | None, "for the largest batch and crop: the GPU's, or 16GiB"] = None,
+    memory: Annotated[str | None, "the size to fill; by default the GPU's, or 16GiB"] = None,
 ) -> Row:
     """Measures the memory of one training step with SGD."""
     limit = memory_limit(memory, workload.device)
@@ -76,7 +59,7 @@ def measure_speed(
     method: str = "stock",
     dtype: Dtype = "float32",
     budget: MethodBudget = DEFAULT_BUDGET,
-    steps: Annotated[Count, "to time, after one to warm up"] = 5,
+    steps: Annotated[Count, "the steps to time, after one to warm up"] = 5,
     progress: Progress = no_progress,
 ) -> Row:
     """Times a training step with SGD and its two passes, in turns with stock layers if they fit."""

@@ -1,7 +1,8 @@
-"""Trains the voxel network, alone or as one rank of several, and says how it went."""
+"""Trains the voxel network, alone or as one rank of several, and records its losses."""
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,15 +14,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit.functional.scattering import scatter
+from abnkit.lab.common.measure import seeded
 from abnkit.lab.data.voxels import Scan, Voxels, random_scans, voxelise
 from abnkit.lab.models.voxel_network import SparseConvolution, VoxelNetwork, torch_scatter
 from abnkit.precision import Policy
 from abnkit.precision.float32 import float32_op
 
-# Each adds one of abnkit's tools to the one before.
+# The tools of abnkit that a run uses: none, float32_op, or that and abnkit.scatter.
 TOOLS = ("neither", "float32_op", "both")
 _HELD_OUT_SCANS = 256
-_LEARNING_RATE = 0.1  # for half the steps; then it falls to 0
+_LEARNING_RATE = 0.1  # holds for half the steps, and then falls to 0
 
 
 class Setup(NamedTuple):
@@ -41,12 +43,22 @@ class VoxelTask(NamedTuple):
 @dataclass(frozen=True)
 class Training:
     setup: Setup
-    shares: tuple[int, ...]  # of the batch, for each rank
+    shares: tuple[int, ...]  # the number of scans on each rank
     outcome: str  # "finished", "non-finite" or "dtype mismatch"
-    losses: tuple[float, ...]  # of the whole batch, up to the first that is not finite
+    losses: tuple[float, ...]  # each step's loss, up to the first that is not finite
     skipped_steps: int
     accuracy: float | None = None  # on held-out scans
-    message: str | None = None  # torch's, for a mismatch
+    message: str | None = None  # torch's error, after a mismatch
+
+    @property
+    def ending(self) -> str:
+        step = len(self.losses) + (self.message is not None)
+        return self.outcome if self.outcome == "finished" else f"{self.outcome} at step {step}"
+
+    @property
+    def final_loss(self) -> float | None:
+        """The mean loss of the last ten steps."""
+        return statistics.fmean(self.losses[-10:]) if self.outcome == "finished" else None
 
 
 def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
@@ -95,15 +107,14 @@ class VoxelTrainer:
             losses.append(self._total(loss))
             if not math.isfinite(losses[-1]):
                 return ended("non-finite"), network
-            # DistributedDataParallel averages over ranks what has to be added.
+            # DistributedDataParallel averages the ranks' gradients, but these have to be added.
             stepper.backward(loss * len(self.shares))
             stepper.step()
         return replace(ended("finished"), accuracy=self._accuracy(network, policy)), network
 
     def _network(self, tools: str) -> nn.Module:
         convolve = SparseConvolution.apply
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.task.seed)
+        with seeded(self.task.seed, torch.device(self.task.device)):
             return VoxelNetwork(
                 scatter if tools == "both" else torch_scatter,
                 convolve if tools == "neither" else float32_op(convolve),
@@ -130,13 +141,10 @@ class VoxelTrainer:
 
 def train_on_this_rank(
     task: VoxelTask, shares: tuple[int, ...], setups: Sequence[Setup]
-) -> list[tuple[Training, list[float]]]:
+) -> list[tuple[Training, list[object]]]:
     """Returns each run's outcome, and the weights and statistics that it ended with."""
     trainer = VoxelTrainer(task, shares)
     return [
-        (
-            training,
-            [v for tensor in network.state_dict().values() for v in tensor.view(-1).tolist()],
-        )
+        (training, [tensor.tolist() for tensor in network.state_dict().values()])
         for training, network in map(trainer.train, setups)
     ]

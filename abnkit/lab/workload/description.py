@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,8 +36,8 @@ from abnkit.lab.workload.blocks import named_blocks
 from abnkit.lab.workload.budgets import DEFAULT_BUDGET
 from abnkit.lab.workload.losses import label_loss, random_target_loss
 from abnkit.lab.workload.methods import apply_method, wrapped_by
-from abnkit.memory.batches import batch_size
 from abnkit.memory.step import Precision, Step
+from abnkit.memory.trees import batch_size
 
 STEREO = "stereo"
 DEFAULT_BATCH, DEFAULT_RESOLUTION = 8, 224
@@ -47,7 +47,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, a batch and a loss. The fields are also the flags and keys that choose them.
+    """Describes a model, a batch and a loss. Each field is also a flag and a sweep file's key.
 
     By default the task is to tell which photograph a crop came from. With `shape`, the input is
     noise. A `synthetic` workload has noise and random targets, and guesses the shape if none is
@@ -62,9 +62,9 @@ class Workload:
     images: Annotated[Path | None, "a folder of photographs, in place of three samples"] = None
     batch: Annotated[Count | None, "the number of samples"] = None
     size: Annotated[Count | None, "the side of an image, in pixels"] = None
-    shape: tuple[int, ...] | None = None  # of one sample
-    channels_last: Annotated[bool, "the memory format of model and input"] = False
-    seed: Annotated[int | None, "of the weights and the input"] = 0  # None: the global generator
+    shape: tuple[int, ...] | None = None  # the shape of one sample
+    channels_last: Annotated[bool, "use the channels-last memory format"] = False
+    seed: Annotated[int | None, "seeds the weights and the input"] = 0  # None seeds nothing
     device: Annotated[str, "cpu, cuda[:N], or meta to count bytes only"] = "cpu"
     synthetic: bool = False
     input_scale: Annotated[float, Range(0), "multiplies the random input"] = 1.0
@@ -84,7 +84,7 @@ class Workload:
     def samples(self) -> int:
         if not self.synthetic and self.inputs is None:
             return self.batch or DEFAULT_BATCH
-        return batch_size(self.stock.model, (*self.stock.inputs, *self.stock.kwargs.values())) or 1
+        return self.stock.batch or 1
 
     @property
     def resolution(self) -> int:
@@ -117,6 +117,14 @@ class Workload:
             source = "1 photograph" if self.photographs == 1 else f"{self.photographs} photographs"
             samples = f"crops of {self.resolution} px from {source}"
         return f"{model}, {count} {samples}" + (", channels-last" * self.channels_last)
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the fields for a result file. The rarer ones are there only if they were set."""
+        rare = "synthetic input_scale input_gradient inputs loss model_args blocks"
+        unset = [name for name in rare.split() if getattr(self, name) == getattr(Workload, name)]
+        settings = {name: value for name, value in asdict(self).items() if name not in unset}
+        used = {"batch": self.samples, "size": self.resolution, "photographs": self.photographs}
+        return settings | used
 
     def check_method(self, method: str) -> None:
         if method in ("compile", "inplace_abn") and self.device == "meta":
@@ -168,7 +176,9 @@ class Workload:
             step = Step(model, batch if isinstance(batch, tuple) else (batch,), {})
         if self.inputs is not None:
             self._check_inputs(step)
-        step = step.map_inputs(lambda x: self._formatted(x.to(self.device)))
+        # The profiler moves real inputs to the meta device itself, and can then read their masks.
+        moves = self.device != "meta"
+        step = step.map_inputs(lambda x: self._formatted(x.to(self.device) if moves else x))
         if self.input_gradient:
             step = step.map_inputs(lambda x: x.detach().requires_grad_(x.is_floating_point()))
         named_blocks(model, self.blocks)  # so that a misspelt name is not blamed on a method
@@ -213,8 +223,8 @@ class Workload:
         elif self.synthetic and ":" not in name:
             built_in_name(name, [STEREO, *MODELS])
         # A user's factory may load or read weights, which the meta device does not have.
-        at_no_cost = self.device == "meta" and name in MODELS and self.weights is None
-        with torch.device("meta" if at_no_cost else "cpu"):
+        on_meta = self.device == "meta" and name in MODELS and self.weights is None
+        with torch.device("meta" if on_meta else "cpu"):
             model = build_model(
                 name,
                 weights=self.weights,
@@ -223,7 +233,7 @@ class Workload:
                 arguments=model_keywords(self.model_args),
                 activation=self.activation,
             )
-        return model.to(self.device)
+        return _moved(model, self.device)
 
     def _build_batch(self, model: nn.Module) -> Any:
         if self.inputs is not None:
@@ -271,7 +281,7 @@ class Workload:
             raise InputError(f"{self.model} has no parameters to train")
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with self.explaining_failures(step.shape), torch.no_grad():
-                step.output()
+                step.map_inputs(lambda x: x.to(self.device)).output()
 
     @cached_property
     def _labelled(self) -> tuple[Tensor, Tensor, int]:
@@ -296,6 +306,18 @@ class Workload:
         if self.channels_last and tensor.dim() in _FORMATS:
             return tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
         return tensor
+
+
+def _moved(model: nn.Module, device: str) -> nn.Module:
+    """Moves a model, and ties again the shared weights that a move to the meta device separates."""
+    named = list(model.named_parameters(remove_duplicate=False))
+    model.to(device)
+    moved: dict[int, nn.Parameter] = {}
+    for name, original in named:
+        owner, _, attribute = name.rpartition(".")
+        parameter = moved.setdefault(id(original), model.get_parameter(name))
+        setattr(model.get_submodule(owner), attribute, parameter)
+    return model
 
 
 def takes_batch(inputs: str | None) -> bool:

@@ -1,26 +1,32 @@
-"""Follows every storage from the op that makes it until it is freed, on any device."""
+"""Follows every storage of a step until it is freed, and finds the layer and op that hold it."""
 
+import re
+import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from abnkit._module_stack import running_modules
+from abnkit._torch_private import saved_tensor_hooks
 from abnkit.memory import _private as private
 from abnkit.memory.sharding import fsdp_is_calling, sharded_modules
 from abnkit.memory.timeline import Block, Place, Role
 from abnkit.memory.trees import storages_in, tensors_in
+from abnkit.remat.scope import same_recompute
 
 _aten = torch.ops.aten
-_ABSORBED = 5  # `kAbsorbed` in kernels/engine/norm_node.h
+_ABSORBED = 5  # a fused node's edge to the norm: `kAbsorbed` in kernels/engine/norm_node.h
 
 
-class Ledger(private.TorchDispatchMode):
-    """While entered it records the results of every op. It keeps no storage alive."""
+class StorageTracker(private.TorchDispatchMode):
+    """Records the results of every op while it is entered. It keeps no storage alive."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -35,7 +41,7 @@ class Ledger(private.TorchDispatchMode):
         self._watches: list[weakref.ref[torch.UntypedStorage]] = []
         self._node_layers: dict[int, str] = {}
         self._native_op: str | None = None
-        self._addend: Block | None = None
+        self._addend: Block | None = None  # the gradient that the latest op added another to
         self._is_sharded = bool(sharded_modules(model))
         self._gathered: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # FSDP's live buffers
 
@@ -60,7 +66,7 @@ class Ledger(private.TorchDispatchMode):
         return self.layer_of(node, self._node_layers.get(private.node_number(node), ""))
 
     def layer_of(self, node: Node, caller: str) -> str:
-        """Names the norm for an activation that it took in, which ran in another module."""
+        """Returns a node's layer. An activation that was fused into a norm belongs to the norm."""
         while node.name().startswith("Activated") and len(node.next_functions) > _ABSORBED:
             caller = self._node_layers.get(private.node_number(node), caller)
             if (below := node.next_functions[_ABSORBED][0]) is None:
@@ -68,10 +74,10 @@ class Ledger(private.TorchDispatchMode):
             node = below
         return caller
 
-    def adopt(
+    def blocks_of(
         self, tensors: Iterable[Tensor | None], op: str, role: Role | None = None
     ) -> list[Block]:
-        """The blocks of these tensors, new ones for those that no recorded op made."""
+        """Returns the tensors' blocks, and adds a block for any that no recorded op made."""
         storages = self._counted(list(tensors))
         self._add([s for key, s in storages.items() if key not in self.live], op, "activation")
         blocks = [self.live[key] for key in storages]
@@ -83,11 +89,11 @@ class Ledger(private.TorchDispatchMode):
         self._watches.clear()
 
     def _look_inside(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """abnkit's kernels allocate through the dispatcher, so their temporaries can be seen."""
+        """Runs one of abnkit's kernels so that the temporaries inside it are recorded too."""
         self._native_op = f"abnkit.{op.overloadpacket.__name__}"
         try:
             with self:
-                return private.call_kernel(op, next(tensors_in(args)).device, args, kwargs)
+                return private.call_kernel(op, tensors_in(args)[0].device, args, kwargs)
         finally:
             self._native_op = None
 
@@ -102,7 +108,7 @@ class Ledger(private.TorchDispatchMode):
         if self._is_sharded and fsdp_is_calling():
             self._record_buffers(op, (arguments, result))
             return
-        # lift_fresh is how torch.tensor hands over what it has just made.
+        # torch.tensor passes its new tensor through lift_fresh, so that argument is new too.
         given = {} if op is _aten.lift_fresh.default else storages_in(arguments)
         for tensor in tensors_in(result):
             for key, storage in self._counted(tensor).items():
@@ -116,20 +122,21 @@ class Ledger(private.TorchDispatchMode):
             self._addend = addend if addend and addend.size == self.blocks[-1].size else None
 
     def _record_buffers(self, op: Any, tensors: Any) -> None:
-        """FSDP frees and refills its buffers by resizing their storages, which is no op."""
+        """Records FSDP's buffers. It frees them by resizing their storages, which no op shows."""
         for key, storage in self._counted(tensors).items():
             if key not in self.live and storage.nbytes():
                 self._add([storage], op.overloadpacket.__name__, "update")
                 self._gathered[key] = weakref.ref(storage)
             elif key in self.live and self.live[key].role != "update":
-                self.live[key].role = "gradient"  # a whole one, about to be reduced
+                self.live[key].role = "gradient"  # an unsharded one, about to be reduced
 
     def _role(self, tensor: Tensor, given: Iterable[int]) -> Role:
         if self.phase == "optimizer":
             return "update"
         if tensor.shape not in self._weight_shapes:
             return "activation"
-        # An activation can have a linear layer's shape by chance, so a matrix has to prove it.
+        # An activation may have a linear layer's shape by chance, so a matrix counts as weights
+        # only if no activation went into it.
         sources = [self.live[key].role for key in given if key in self.live]
         from_weights = bool(given) and "activation" not in sources
         return "weights" if from_weights or tensor.dim() != 2 else "activation"
@@ -150,5 +157,82 @@ class Ledger(private.TorchDispatchMode):
         self._gathered.pop(key, None)
         if (block := self.live.pop(key, None)) is None:
             return
-        # Autograd adds up gradients in place, except under a dispatch mode such as this one.
+        # Without a dispatch mode, autograd adds gradients in place. So the addend and the sum
+        # must not count as alive together.
         block.last = len(self.places) - (2 if block is self._addend else 1)
+
+
+class HeldBlock(NamedTuple):
+    layer: str
+    op: str
+    size: int
+
+
+class BlockOwners:
+    """Assigns each block to the first op that saves it."""
+
+    def __init__(self, tracker: StorageTracker) -> None:
+        self._tracker = tracker
+        # Maps a block's id to its layer and its autograd node's number, or None for a checkpoint.
+        self._savers: dict[int, tuple[str, int | None]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Only the innermost hooks apply, so the caller's have to be run from here.
+        outer = saved_tensor_hooks()
+        pack, unpack = outer or (Tensor.detach, lambda tensor: tensor)
+
+        def note(tensor: Tensor) -> Any:
+            by_checkpoint = _is_checkpoint(sys._getframe(1))
+            saver = self._tracker.layer(), None if by_checkpoint else private.newest_node_number()
+            for block in self._tracker.blocks_of([tensor], "save"):
+                self._savers.setdefault(id(block), saver)
+            return pack(tensor)
+
+        recompute = same_recompute()
+        with torch.autograd.graph.saved_tensors_hooks(note, unpack), recompute():
+            yield
+
+    def held(self, loss: Tensor, inputs: list[Block]) -> list[HeldBlock]:
+        """Lists the blocks that are alive after forward, whether or not a hook saw them saved."""
+        tracker = self._tracker
+        nodes = {private.node_number(node): node for node in _graph(loss)}
+        alive_anyway = {id(block) for block in (*inputs, *tracker.blocks_of([loss], "loss"))}
+        held = []
+        for block in tracker.live.values():
+            _, layer, op = tracker.places[block.first]
+            if block.role == "update":
+                continue
+            if id(block) in self._savers:
+                layer, number = self._savers[id(block)]
+                if number is None:
+                    op = "checkpoint"
+                elif (node := nodes.get(number)) is not None:
+                    layer, op = tracker.layer_of(node, layer), _op_name(node)
+            elif id(block) in alive_anyway:
+                continue
+            held.append(HeldBlock(layer, op, block.size))
+        return held
+
+
+def _is_checkpoint(caller: FrameType) -> bool:
+    """Looks past `Function.apply`, through which torch 2.11 saves a checkpoint's inputs."""
+    if caller.f_globals.get("__name__") == "torch.autograd.function":
+        caller = caller.f_back or caller
+    return caller.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def _graph(loss: Tensor) -> set[Node]:
+    nodes: set[Node] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (source for source, _ in node.next_functions)
+    return nodes
+
+
+def _op_name(node: Node) -> str:
+    """Turns a name such as `NativeBatchNormBackward0` into `native_batch_norm`."""
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()
