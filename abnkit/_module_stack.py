@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from abnkit._torch_private import backward_id, replace_module_call
@@ -61,6 +62,8 @@ def modules_that_raised(error: BaseException, in_backward: bool) -> list[nn.Modu
 
 
 def _tracked_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return _original_call(module, *args, **kwargs)
     with _Running(module):
         result = _original_call(module, *args, **kwargs)
     for listener in tuple(_listeners):

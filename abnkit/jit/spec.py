@@ -86,7 +86,7 @@ def cpu_spec(instruction_set: str) -> BuildSpec:
 def engine_spec() -> BuildSpec:
     """The engine is a Python module, so its build is for one version of Python."""
     python = f"-DABN_PYTHON={sys.implementation.cache_tag}"
-    flags = ("-O2", "-fvisibility=hidden", "-DNDEBUG", python)
+    flags = ("-O2", "-std=c++20", "-fvisibility=hidden", "-DNDEBUG", python)
     return BuildSpec("abnkit_engine", KERNELS, ("engine", "common", "binding"), flags)
 
 

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from abnkit.memory.timeline import Moment
+from abnkit.reports import byte_unit, format_bytes
 from abnkit.reports.figures import as_text, look_of, new_figure
-from abnkit.reports.report import byte_unit, format_bytes
 
 _INK = "#332288"
 _SPANS = {"forward": (0.0, 1.0), "backward": (1.0, 2.0), "optimizer": (2.0, 2.25)}

@@ -1,5 +1,6 @@
 """This package's uses of PyTorch's private interface. tests/remat/test_private.py pins each."""
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -26,6 +27,10 @@ def is_sharded(model: nn.Module | None) -> bool:
 
     modules = list(_module_state_mapping) if model is None else model.modules()
     return any("_is_fsdp_managed_module" in vars(module) for module in modules)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def runs_while_tracing(function: Function) -> Function:

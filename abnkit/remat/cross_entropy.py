@@ -71,23 +71,28 @@ class _ClassLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, target, weight = ctx.saved_tensors
         is_differentiated = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(is_differentiated):
+            return _logits_gradient(ctx, grad, is_differentiated), None, None, None, None
 
-        def gradient(part: Tensor, labels: Tensor, grad: Tensor) -> Tensor:
-            with torch.enable_grad(), ctx.autocast():
-                losses = F.cross_entropy(part, labels, weight, reduction="none", **ctx.options)
-            return torch.autograd.grad(losses, part, grad, create_graph=is_differentiated)[0]
 
-        if is_differentiated or not engine.library.is_plain(grad):
-            return gradient(logits, target, grad), None, None, None, None
-        logits = logits.detach()
-        ctx.maybe_clear_saved_tensors()
-        is_spent = is_dense(logits) and engine.library.is_sole_owner(logits)
-        result = logits if is_spent else torch.empty_like(logits)
-        for part, out, labels, grad_part in _slices([logits, result], [target, grad]):
-            out.copy_(gradient(part.detach().requires_grad_(), labels, grad_part))
-        return result, None, None, None, None
+def _logits_gradient(ctx: Any, grad: Tensor, is_differentiated: bool) -> Tensor:
+    logits, target, weight = ctx.saved_tensors
+
+    def gradient(part: Tensor, labels: Tensor, grad: Tensor) -> Tensor:
+        with torch.enable_grad(), ctx.autocast():
+            losses = F.cross_entropy(part, labels, weight, reduction="none", **ctx.options)
+        return torch.autograd.grad(losses, part, grad, create_graph=is_differentiated)[0]
+
+    if is_differentiated or not engine.library.is_plain(grad):
+        return gradient(logits, target, grad)
+    logits = logits.detach()
+    ctx.maybe_clear_saved_tensors()
+    is_spent = is_dense(logits) and engine.library.is_sole_owner(logits)
+    result: Tensor = logits if is_spent else torch.empty_like(logits)
+    for part, out, labels, grad_part in _slices([logits, result], [target, grad]):
+        out.copy_(gradient(part.detach().requires_grad_(), labels, grad_part))
+    return result
 
 
 def _same_autocast(device: str) -> Callable[[], Any]:

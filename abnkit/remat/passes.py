@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abnkit._torch_private import never_compiled
 from abnkit.remat import messages
-from abnkit.remat._private import is_sharded
+from abnkit.remat._private import compiler_is_loaded, is_sharded
 from abnkit.remat.budgets import free_bytes
 from abnkit.remat.costs import OpPricer
 from abnkit.remat.cross_entropy import cross_entropy
@@ -67,7 +68,8 @@ class PlannedPass:
             self._pricer.track_modules()
         self._continues = self._tape.start_recording(
             *(device, not is_sharded(self._model), not _is_capturing()),
-            *(self._pricer, cross_entropy, guides, self._plan, self._resume),
+            *(_eager(self._pricer.estimate), _eager(cross_entropy), guides),
+            *(_eager(self._plan), _eager(self._resume)),
         )
 
     def _resume(self) -> None:
@@ -86,11 +88,17 @@ class PlannedPass:
         if tape.device != self._batch.device:
             self._batch = self._batch._replace(device=tape.device)
             self._allowed = self._allowed_now()
+        if planner.budget.kind == "auto" and self._allowed and not self._continues:
+            expected, planner.missing_gradients = (
+                planner.missing_gradients,
+                tape.missing_gradients(),
+            )
+            self._allowed = max(0, self._allowed + expected - planner.missing_gradients)
         readings = tape.readings()
         if tape.has_saves:
             plan = planner.plan(self._batch, tape.trace, readings, self._allowed)
             review = partial(_review, planner, plan, self._allowed, self._continues)
-            tape.follow(plan.schedule, review)
+            tape.follow(plan.schedule, _eager(review))
             self._limit = plan.limit
         elif tape.has_nodes and readings.peak > _NEGLIGIBLE and not self._continues:
             messages.warn_once(planner, messages.NOTHING_SAVED)
@@ -104,9 +112,7 @@ class PlannedPass:
             return None
         if _is_capturing() and self._planner.plans:
             return self._planner.plans[0].limit
-        parameters = () if self._model is None else self._model.parameters()
-        gradients = sum(p.nbytes for p in parameters if p.requires_grad and p.grad is None)
-        return max(0.0, _HEADROOM * free_bytes(device) - gradients)
+        return max(0.0, _HEADROOM * free_bytes(device) - self._planner.missing_gradients)
 
 
 def _review(
@@ -132,7 +138,7 @@ def stock_peak_of(forward: Callable[[], Any], device: torch.device) -> tuple[Any
     """Returns the result of `forward`, and the peak that it would have with its backward."""
     tape = new_tape(None)
     with OpPricer(None) as pricer:
-        tape.start_recording(device, False, True, pricer, lambda *_: None, [], None, None)
+        tape.start_recording(device, False, True, pricer.estimate, lambda *_: None, [], None, None)
         tape.begin()
         try:
             result = forward()
@@ -166,6 +172,16 @@ def _tensors_among(*items: Any, depth: int = 4) -> Iterator[Tensor]:
         elif depth and isinstance(item, list | tuple | dict):
             parts = dict.values(item) if isinstance(item, dict) else item
             yield from _tensors_among(*parts, depth=depth - 1)
+
+
+def _eager(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """The engine may call back while a compiled model runs, and the compiler would trace that."""
+    return partial(_call_uncompiled, callback) if compiler_is_loaded() else callback
+
+
+@never_compiled
+def _call_uncompiled(callback: Callable[..., Any], *arguments: Any) -> Any:
+    return callback(*arguments)
 
 
 def _is_capturing() -> bool:

@@ -43,6 +43,7 @@ class StepPlan:
     excess: float | None  # if it is the least that was found, its peak over the graph's floor then
     is_guess: bool = False  # no step of its shape had been measured when it was made
     measurements: int = 0
+    calm_steps: int = 0  # in a row, that have stayed well below its peak
     is_stale: bool = False  # its graph has been corrected since its schedule was chosen
 
 
@@ -57,8 +58,10 @@ class Planner:
         self.budget = budget
         self.plans: list[StepPlan] = []  # the latest first
         self.latest: tuple[StepPlan, int | None] | None = None  # a step's plan and measured peak
+        self.missing_gradients = 0  # the bytes that the latest backward had to allocate for them
         self.has_run = False
         self.warned: set[str] = set()
+        self._patience = 8  # calm steps, before a plan is measured afresh
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, (self.budget,)
@@ -115,7 +118,12 @@ class Planner:
         self.latest = plan, readings.peak
         is_trial = plan.measurements < TRIAL_STEPS
         if not is_trial and readings.peak <= _CLOSE * plan.solution.peak:
-            return plan
+            calm_steps = plan.calm_steps + 1 if _SLACK * readings.peak < plan.solution.peak else 0
+            if calm_steps < self._patience:
+                return self._store(replace(plan, calm_steps=calm_steps))
+            # What raised the corrections has not come back. If it does, the next wait is longer.
+            self._patience *= 4
+            return self._store(replace(plan, calm_steps=0, measurements=TRIAL_STEPS - 1))
         schedule = plan.solution.schedule
         graph = after_backward(plan.graph, schedule, Readings.of(readings), only_up=not is_trial)
         self.latest = replace(plan, graph=graph), readings.peak

@@ -22,6 +22,11 @@ def parse_size(size: int | float | str) -> int:
     return int(count)
 
 
+def byte_unit(largest: float) -> tuple[str, int]:
+    """Returns the name and size of a unit for an axis that goes up to `largest` bytes."""
+    return next((unit for unit in _UNITS if largest >= 2 * unit[1]), ("bytes", 1))
+
+
 def format_bytes(count: float) -> str:
     for unit, size in _UNITS:
         if abs(count) >= size:

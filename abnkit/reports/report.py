@@ -11,8 +11,6 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]  # its values are str, int, float, bool or None
 
-_BYTE_UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-
 
 class Report(ABC):
     """Prints as a table, shows in Jupyter, draws itself and turns into plain rows."""
@@ -53,18 +51,6 @@ def grouped(rows: Iterable[Row], columns: Sequence[str]) -> dict[tuple[Any, ...]
     for row in rows:
         groups.setdefault(tuple(row.get(column) for column in columns), []).append(row)
     return groups
-
-
-def byte_unit(largest: float) -> tuple[str, int]:
-    """Returns the name and size of the unit for an axis that reaches `largest` bytes."""
-    return next((unit for unit in _BYTE_UNITS if largest >= 2 * unit[1]), ("bytes", 1))
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in _BYTE_UNITS:
-        if abs(count) >= size:
-            return f"{count / size:.4g} {unit}"
-    return f"{count:.0f} B"
 
 
 def format_value(value: object) -> str:

@@ -58,7 +58,3 @@ def suggested_format(x: Tensor) -> torch.memory_format:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The table itself, in which a shared module appears under each of its names."""
     return module._modules
-
-
-def compiler_is_loaded() -> bool:
-    return "torch._dynamo" in sys.modules

@@ -16,9 +16,9 @@ from abnkit.nn import statistics
 from abnkit.nn.statistics import STOCK_FORWARDS, running_for_call, statistics_of
 from abnkit.ops.dispatch import plain_ops_needed
 from abnkit.remat import engine
+from abnkit.remat._private import compiler_is_loaded
 from abnkit.remat.compiled import rebuildable
 from abnkit.remat.scope import Taped
-from abnkit.rewrite._private import compiler_is_loaded
 from abnkit.rewrite.bindings import BoundForward, installed_on
 from abnkit.rewrite.budgeting import PLANNER, run_planned, warn_if_bypassed, warn_if_compiled
 from abnkit.rewrite.converted_norms import (

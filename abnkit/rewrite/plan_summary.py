@@ -8,8 +8,7 @@ from torch import nn
 
 from abnkit.remat.messages import describe_budget
 from abnkit.remat.planner import Planner
-from abnkit.reports import Report, Row
-from abnkit.reports.report import format_bytes
+from abnkit.reports import Report, Row, format_bytes
 from abnkit.rewrite.budgeting import planner_of
 
 if TYPE_CHECKING:

@@ -179,6 +179,15 @@ class Counter {
     }
   }
 
+  // The bytes of the gradients that the weights have yet to get.
+  size_t missing_gradients() const {
+    size_t bytes = 0;
+    for (const Weight& weight : weights_) {
+      if (!weight.leaf.grad().defined() && is_plain(weight.leaf)) bytes += weight.leaf.nbytes();
+    }
+    return bytes;
+  }
+
   // Backward has come down to this autograd node.
   void find_new_gradients(uint64_t node) {
     for (size_t next = waiting_.size(); next-- > 0 && waiting_[next]->node >= node;) {

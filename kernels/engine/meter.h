@@ -37,13 +37,17 @@ class Meter {
 
   Meter(const Meter&) = delete;
 
-  void before_op() { forward_peak_ = std::max(forward_peak_, take_peak()); }
+  // What has only been freed since the last op belongs to that op's moment.
+  void before_op() {
+    const int64_t peak = take_peak();
+    if (peak > level_after_op_) forward_peak_ = std::max(forward_peak_, peak);
+  }
 
   // Returns the bytes that the op needed only while it ran.
   int64_t after_op() {
     const int64_t peak = take_peak();
     forward_peak_ = std::max(forward_peak_, peak);
-    return peak - counter->level();
+    return peak - (level_after_op_ = counter->level());
   }
 
   void add_value(int64_t workspace) {
@@ -92,7 +96,7 @@ class Meter {
   }
 
   const uint64_t first_node_ = at::sequence_number::peek();
-  int64_t highest_ = 0, forward_peak_ = 0;
+  int64_t highest_ = 0, forward_peak_ = 0, level_after_op_ = 0;
 };
 
 }  // namespace abnkit::engine

@@ -146,6 +146,10 @@ void bind_tapes(py::module_& module) {
       .def_property_readonly("has_nodes", [](const Tape& tape) { return tape.step() > 0; })
       .def_property_readonly("has_saves",
                              [](const Tape& tape) { return !tape.playback->saves.empty(); })
+      .def("missing_gradients",
+           [](const Tape& tape) {
+             return Lock(), tape.playback->meter->counter->missing_gradients();
+           })
       .def("readings",
            [](const Tape& tape) { return Lock(), Readings(tape.playback->meter->readings); })
       .def_property_readonly("device", [](const Tape& tape) { return tape.recorder->device; })
@@ -156,10 +160,10 @@ void bind_tapes(py::module_& module) {
       .def("on_stock_batch_norm",
            [](Tape& tape, py::object call) { tape.on_stock_batch_norm = keep(std::move(call)); })
       .def("start_recording",
-           [](Tape& tape, c10::Device device, bool may_borrow, bool may_draw, py::object pricer,
+           [](Tape& tape, c10::Device device, bool may_borrow, bool may_draw, py::object estimate,
               py::object cross_entropy, const Guides& listed, py::object end_forward,
               py::object resume) {
-             Recorder recorder{device, may_borrow, may_draw, keep(std::move(pricer)),
+             Recorder recorder{device, may_borrow, may_draw, keep(std::move(estimate)),
                                keep(std::move(cross_entropy))};
              for (const auto& [trace, schedule, growth, is_settled] : listed) {
                recorder.guides.push_back({trace, schedule, growth, is_settled});

@@ -92,7 +92,7 @@ class Recording {
         continue;
       }
       if (tape_.recorder && is_new(tensor)) add(tensor, nullptr);
-      resolve_save(tape_, saved, tensor, origin_.step, rule_.compares);
+      resolve_save(tape_, saved, tensor, origin_.step, rule_.fidelity);
     }
   }
 

@@ -33,6 +33,13 @@ enum class Role {
   kCrossEntropy
 };
 
+// How true to forward the tensors must be that an op's backward reads.
+enum class Fidelity {
+  kAny,
+  kUnpacked,  // 8 bits could put a value on the other side of an activation's kink
+  kSameBits,  // it looks for its result among its input's values
+};
+
 struct Rule {
   std::string name;
   Kind kind = Kind::kKnown;
@@ -43,7 +50,7 @@ struct Rule {
   bool is_cheap = false;               // it is worth running again even with no budget
   bool is_blank = false;               // its result holds nothing yet
   bool updates_statistics = false;     // in training, with no word of it in its schema
-  bool compares = false;               // its backward looks for its result among its input's values
+  Fidelity fidelity = Fidelity::kAny;
 };
 
 using Names = std::set<std::string_view>;
@@ -79,6 +86,10 @@ inline const Names kComparing{
     "amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "linalg_vector_norm", "norm",
     "dist", "_cdist_forward", "_pdist_forward", "renorm", "scatter_reduce", "index_reduce",
     "segment_reduce", "_foreach_max", "_foreach_norm"};
+
+inline const Names kKinked{
+    "relu", "leaky_relu", "elu", "hardtanh", "hardswish", "threshold", "_prelu_kernel", "clamp",
+    "clamp_min", "abs"};
 
 inline const Names kAttentions{
     "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_for_cpu",
@@ -133,7 +144,8 @@ inline Rule make_rule(const c10::OperatorHandle& op) {
   if (!schema.name().starts_with("aten::")) return rule;
 
   const bool in_place = rule.writes.size() == 1 && rule.writes[0] == 0 && base != rule.name;
-  rule.compares = kComparing.contains(base);
+  if (kKinked.contains(base)) rule.fidelity = Fidelity::kUnpacked;
+  if (kComparing.contains(base)) rule.fidelity = Fidelity::kSameBits;
   rule.updates_statistics = kBatchNorms.contains(base) || base.starts_with("batch_norm_gather") ||
                             base.starts_with("batch_norm_update");
   if (!in_place && !rule.writes.empty()) return rule;

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/PyInterpreter.h>
 
+#include "rules.h"
 #include "tape.h"
 
 namespace abnkit::engine {
@@ -71,16 +72,17 @@ class HooksInstalled {
   PendingSaves* outer_saves_;
 };
 
-// Decides what a save holds, once its op has returned. With `exactly`, it may not come back
-// rounded.
+// Decides what a save holds, once its op has returned.
 inline void resolve_save(Tape& tape, const std::shared_ptr<Saved>& saved, const Tensor& tensor,
-                         int64_t step, bool exactly) {
+                         int64_t step, Fidelity fidelity) {
   const ValuePtr value = is_plain(tensor) ? find_value(tensor) : nullptr;
-  ValuePtr source = value && value->stand_in && !tape.exclusions ? value->stand_in : value;
+  const bool may_round = fidelity == Fidelity::kAny && !tape.exclusions;
+  ValuePtr source = value && value->stand_in && may_round ? value->stand_in : value;
   bool refers = value && !value->is_exposed && !value->is_borrowed && !is_parameter(tensor) &&
                 tape.owns_stream(tensor.device());
   // Only abnkit's own kernels are sure to give the same bits again.
-  if (refers && exactly) refers = !tape.recorder && !source->is_approximate && source->depth == 0;
+  if (refers && fidelity == Fidelity::kSameBits) refers = !tape.recorder && source->depth == 0;
+  if (refers && fidelity != Fidelity::kAny) refers = !source->is_approximate;
   if (refers && tape.recorder) refers = tape.has_traced(*source);
   if (refers && !tape.recorder) refers = !tape.exclusions && (source->recipe || !tape.outer);
   if (!refers) {
@@ -111,7 +113,8 @@ inline py::object call_with_hooks(Tape& tape, const py::function& apply) {
   }
   const c10::impl::ExcludeDispatchKeyGuard unseen(kKey);
   const Lock lock;
-  for (const auto& [saved, tensor] : saves) resolve_save(tape, saved, tensor, tape.step(), false);
+  for (const auto& [saved, tensor] : saves)
+    resolve_save(tape, saved, tensor, tape.step(), Fidelity::kAny);
   return result;
 }
 

@@ -106,10 +106,12 @@ struct Tape : std::enable_shared_from_this<Tape> {
     frontier.push_back(value);
   }
 
-  // Notes a tensor that an op reads. The budget is for the first device that needs a gradient.
+  // Notes a tensor that an op reads. The budget is for the first GPU on which one needs a gradient,
+  // or else for the CPU.
   void note_operand(const Tensor& tensor) {
     if (!recorder || !tensor.defined() || !tensor.requires_grad()) return;
-    if (!std::exchange(recorder->is_placed, true) && tensor.device() != recorder->device) {
+    const bool may_move = !std::exchange(recorder->is_placed, true) || recorder->device.is_cpu();
+    if (may_move && tensor.device() != recorder->device) {
       playback->meter->end_forward();
       playback->meter.emplace(std::make_shared<Counter>(recorder->device = tensor.device()));
       playback->meter->readings.forward.resize(playback->values.size());

@@ -72,7 +72,7 @@ struct Recorder {
   c10::Device device;
   bool may_borrow;  // false if a sharding tool may free the weights before backward
   bool may_draw;    // false during a graph capture, where a generator's state cannot be read
-  Object pricer;
+  Object estimate;
   Object cross_entropy;       // see abnkit/remat/cross_entropy.py
   std::vector<Guide> guides;  // it follows the first
   bool is_placed = false;     // `device` is a guess until a tensor needs a gradient
@@ -102,7 +102,7 @@ struct Recorder {
     const Unseen unseen;
     const py::gil_scoped_acquire gil;
     const py::object like = known ? *known->estimates[index] : py::none();
-    trace->estimates.push_back(keep(pricer->attr("estimate")(like, *describe())));
+    trace->estimates.push_back(keep((*estimate)(like, *describe())));
   }
 
  private:

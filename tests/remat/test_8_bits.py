@@ -6,8 +6,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import abnkit
 from abnkit import ABN, ABNSync, DataParallel, convert, recompute
 from abnkit.memory.saved import bytes_held
 from tests.oracle import (
@@ -177,3 +179,16 @@ def test_gradient_of_a_pretrained_resnet50(best, layout):
         F.cross_entropy(model(in_layout(x, layout)), labels).backward()
         gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
     assert 0 < error(*gradients) < 0.02
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU])
+def test_an_activation_that_is_not_fused_keeps_its_side(activation, budget, best):
+    stock = nn.Sequential(nn.BatchNorm2d(4), activation())
+    stock[0].bias.data.fill_(0.3)
+    stock[0].register_forward_hook(lambda *given: given[2].sum().item() and None)
+    x, grad = torch.randn(2, 8, 4, 32, 32)
+    packed = abnkit.convert(copy.deepcopy(stock), bits=8, budget=budget)
+    for model in (stock, packed):
+        model(x.clone().requires_grad_() * 1).backward(grad)
+    torch.testing.assert_close(packed[0].bias.grad, stock[0].bias.grad, rtol=1e-4, atol=1e-3)

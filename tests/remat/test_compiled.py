@@ -114,6 +114,20 @@ def test_a_budget_replays_the_ops_around_a_compiled_part():
     assert any(part.replays for part in abnkit.summary(planned).plan.modules if "2." in part.module)
 
 
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_budget_does_not_break_a_compiled_parts_graph(fullgraph):
+    graphs = []
+    layers = (m for _ in range(2) for m in (conv(), nn.Tanh()))
+    stock, planned = pair(nn.Sequential(conv(), nn.Sequential(*layers), conv()), budget="min")
+    planned[1] = torch.compile(
+        planned[1],
+        backend=lambda graph, _: graphs.append(graph) or graph.forward,
+        fullgraph=fullgraph,
+    )
+    assert_steps_agree(stock, planned)
+    assert graphs and all(graph.code.count("torch.tanh(") == 2 for graph in graphs)
+
+
 def test_export_sees_no_mark():
     converted = abnkit.convert(copy.deepcopy(stock := residual(1).double().eval()), budget=0.5)
     program = torch.export.export(converted, (x := batch(),))

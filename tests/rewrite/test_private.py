@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from abnkit.remat._private import compiler_is_loaded
 from abnkit.rewrite import _private as private
 
 HOOKS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -29,7 +30,7 @@ def test_wrapped_calls_are_noticed():
 
     (compiled := nn.ReLU()).compile(backend="eager")
     assert private.is_observed(Called()) and private.is_observed(compiled)
-    assert private.compiler_is_loaded()
+    assert compiler_is_loaded()
 
 
 @pytest.mark.parametrize("hooked", [False, True])

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from abnkit.lab.charts.plot import Chart, is_number
 from abnkit.lab.workload.budgets import BUDGETED
 from abnkit.lab.workload.methods import METHODS
+from abnkit.reports import byte_unit
 from abnkit.reports.figures import as_text, number_labels
-from abnkit.reports.report import byte_unit, format_value
+from abnkit.reports.report import format_value
 
 _UNITS = {
     **dict.fromkeys(("batch", "largest_batch"), "samples"),

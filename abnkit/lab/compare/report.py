@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 
 from abnkit.lab.common import results
 from abnkit.lab.workload.budgets import method_label
-from abnkit.reports import Report, Row, format_bytes
+from abnkit.reports import Report, Row, byte_unit, format_bytes
 from abnkit.reports.figures import as_text, look_of, new_figure
-from abnkit.reports.report import byte_unit
 
 
 @dataclass(frozen=True)

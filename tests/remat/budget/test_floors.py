@@ -122,6 +122,12 @@ def scaling_their_data(model, x):
     loss.backward()
 
 
+def backward_in_inference_mode(model, x):
+    loss = model(x)[0]
+    with torch.inference_mode():
+        loss.backward()
+
+
 def penalised(model, x):
     (slope,) = torch.autograd.grad(model(x)[0], x, create_graph=True)
     slope.square().sum().backward()
@@ -160,6 +166,7 @@ def test_cross_entropy_is_exact(classes, positions, shape, is_weighted, smoothin
         with_another_loss,
         masking_the_logits,
         scaling_their_data,
+        backward_in_inference_mode,
         penalised,
         batched,
     ],

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import abnkit
-from abnkit.remat import search
+from abnkit.remat import passes, search
 from tests.remat.budget.models import assert_steps_agree, peak_bytes, replays, twins
 
 MIB = 2**20
@@ -248,3 +248,28 @@ def test_a_budget_that_is_off_says_so_once(run, budget):
     found = peaks_and_warnings(model, [torch.randn(64, 64)] * 2, run)
     ((message,), second) = (said for _, said in found)
     assert "budget is off" in message and not second
+
+
+@pytest.mark.filterwarnings("ignore:.*budget")
+def test_one_spike_does_not_tighten_the_plan_for_good():
+    def run(model, x):
+        hidden = model.a(x)
+        torch.UntypedStorage(8 * MIB * (model.calls == 4))
+        return model.b(hidden)
+
+    model, x, counts = abnkit.convert(Stages(run), budget="8MiB"), torch.randn(ROWS, 64), []
+    for _ in range(16):
+        step(model, x)
+        counts.append(replays(model))
+    assert counts[2] == counts[-1] < counts[5]
+
+
+def test_auto_leaves_room_for_the_gradients(monkeypatch):
+    monkeypatch.setattr(passes, "free_bytes", lambda device: 10 * MIB)
+    model, head, x = stage(), nn.Linear(64, 16384), torch.randn(ROWS, 64)
+    for _ in range(2):
+        head.zero_grad()
+        with abnkit.recompute(budget="auto") as block:
+            loss = head(model(x).mean(0)).sum()
+        loss.backward()
+    assert abnkit.summary(block).plan.measured_peak_bytes + head.weight.nbytes < 9.3 * MIB

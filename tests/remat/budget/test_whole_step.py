@@ -150,7 +150,7 @@ def test_it_finds_the_device():
     with torch.device("meta"):
         model, x = stage(), torch.empty(ROWS, 64)
     with abnkit.recompute(budget=0.5) as block:
-        torch.ones(8).sin()
+        torch.ones(8, requires_grad=True).sin()
         loss = model(x).sum()
     loss.backward()
     plan = abnkit.summary(block).plan
