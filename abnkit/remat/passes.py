@@ -185,4 +185,4 @@ def _call_uncompiled(callback: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

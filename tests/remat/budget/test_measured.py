@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -254,7 +255,8 @@ def test_a_budget_that_is_off_says_so_once(run, budget):
 def test_one_spike_does_not_tighten_the_plan_for_good():
     def run(model, x):
         hidden = model.a(x)
-        torch.UntypedStorage(8 * MIB * (model.calls == 4))
+        with ThreadPoolExecutor(1) as loader:
+            loader.submit(lambda: len(torch.empty(2 * MIB * (model.calls == 4))))
         return model.b(hidden)
 
     model, x, counts = abnkit.convert(Stages(run), budget="8MiB"), torch.randn(ROWS, 64), []
