@@ -1,4 +1,4 @@
-"""Import paths of released versions that have moved, which programs and pickles still name."""
+"""Lets pickles of format 1 find their classes, which they name by modules that have since moved."""
 
 import importlib
 import sys
@@ -13,7 +13,6 @@ MOVED = {
     "lab.networks": "lab.models.resnets",
     "lab.stereo": "lab.models.stereo",
     "lab.voxel_network": "lab.models.voxel_network",
-    "memory.sizes": "remat.sizes",
     "rewrite.classes": "rewrite.old_pickles",
     "rewrite.entries": "rewrite.old_pickles",
     "rewrite.norms": "rewrite.old_pickles",
@@ -21,7 +20,7 @@ MOVED = {
 
 
 class _MovedModules:
-    """Finds and loads an old module as a stand-in that looks each name up in its new home."""
+    """Imports an old module as an empty one, which looks each name up where it is now."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         is_moved = name.startswith("abnkit.") and name.removeprefix("abnkit.") in MOVED

@@ -1,6 +1,7 @@
-"""The one module that a pickled model names, so that any other can move.
+"""Pickles abnkit's classes by fixed keys, so that a class can move without breaking stored models.
 
-Version 1 named each class by its module. `_moved.py` still finds those.
+This is the only module that a new pickle names. Format 1 named each class by its module, and
+`_moved.py` finds those.
 """
 
 import pkgutil
@@ -76,7 +77,7 @@ def restore(version: int, make: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def stable(reduction: Any) -> Any:
-    """What `__reduce_ex__` returns, with keys in place of our classes and functions."""
+    """Rewrites a result of `__reduce_ex__` to name abnkit's classes and functions by their keys."""
     if isinstance(reduction, str) or reduction[0] is restore:
         return reduction
     make, arguments, *rest = reduction
@@ -84,7 +85,7 @@ def stable(reduction: Any) -> Any:
 
 
 def pickled_stably(cls: Class) -> Class:
-    """For a class in HOMES, or the base of some."""
+    """Makes a class pickle by its key. The class, or its subclasses, must be in HOMES."""
     reduce: Callable[[Any, int], Any] = cls.__reduce_ex__  # type: ignore[assignment]
     cls.__reduce_ex__ = lambda self, protocol: stable(reduce(self, max(protocol, 2)))  # type: ignore[assignment, method-assign, misc]
     return cls

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interface. tests/test_torch_private.py pins each one."""
+"""Wraps the private parts of PyTorch that abnkit uses. tests/test_torch_private.py checks each."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,16 +19,16 @@ BatchNorm = _BatchNorm
 
 
 def in_backward() -> bool:
-    """Whether autograd is running on this thread, as it is while a checkpoint recomputes."""
+    """Returns whether backward is running on this thread, as while a checkpoint recomputes."""
     return backward_id() != -1
 
 
 def running_node() -> Any:
-    """The autograd node whose backward is running on this thread."""
+    """Returns the autograd node whose backward is running on this thread."""
     return _C._current_autograd_node()
 
 
-# Every call of a layer comes through these, so they have no Python frame.
+# Every call of a layer uses these, so they are aliases, which add no Python call.
 saved_tensor_hooks: Callable[[], Hooks | None]  # the innermost ones
 saved_tensor_hooks = partial(_C._autograd._top_saved_tensors_default_hooks, True)
 backward_id = _C._current_graph_task_id  # a number for each backward pass, or -1 outside any
@@ -38,17 +38,17 @@ version: Callable[[Tensor], int] = attrgetter("_version")  # how often it was mo
 
 
 def in_custom_function() -> bool:
-    """Whether an autograd function's forward is running, as in a reentrant checkpoint."""
+    """Returns whether an autograd function's forward is running, as in a reentrant checkpoint."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def in_function_transform() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is active."""
+    """Returns whether `torch.func` or forward-mode differentiation is active."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_ordinary_eager() -> bool:
-    """Whether no tracer, transform or dispatch mode is active, nor a recomputation."""
+    """Returns whether no tracer, transform, dispatch mode or checkpoint's recomputation is on."""
     return not (
         _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
@@ -61,12 +61,12 @@ def is_ordinary_eager() -> bool:
 
 
 def only_sets_device(modes: Sequence[Any]) -> bool:
-    """Whether these function modes are those of `torch.set_default_device` or `with device`."""
+    """Returns whether these modes all come from `torch.set_default_device` or `with device`."""
     return all(type(mode) is DeviceContext for mode in modes)
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is true under `torch.compile` too."""
+    """Replaces `torch.compiler.is_exporting`, which torch 2.11 sets under `torch.compile` too."""
     return torch.compiler._is_exporting_flag
 
 
@@ -75,7 +75,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """None unless it is ordinary memory. No `TorchFunctionMode` sees the question."""
+    """Returns None unless the tensor has ordinary memory. No `TorchFunctionMode` sees the call."""
     with _C.DisableTorchFunction():
         if not _C._has_storage(tensor) or tensor.is_nested or is_wrapper(tensor):
             return None
@@ -83,7 +83,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether `torch.func` or a vectorized Jacobian made it, to stand for other tensors."""
+    """Returns whether `torch.func` or a vectorized Jacobian made it, to stand for other tensors."""
     functorch = _C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor
@@ -91,22 +91,22 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    """Or a view of one, which is what FullyShardedDataParallel gives a module."""
+    """Returns whether it is a parameter or a view of one, which is what FSDP gives a module."""
     return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
 
 
 def function_modes() -> list[Any]:
-    """This thread's `TorchFunctionMode`s, outermost first."""
+    """Lists this thread's `TorchFunctionMode`s, outermost first."""
     return [*map(_C._get_function_stack_at, range(count_function_modes()))]
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
-    """Whether its class defines `__torch_dispatch__`, as a DTensor's or a fake tensor's does."""
+    """Returns whether its class defines `__torch_dispatch__`, as DTensor and fake tensors do."""
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
 def data_dependent_size(fake: Tensor) -> "int | torch.SymInt":
-    """A size that only the real op knows, for a fake op's result. 0 where there are no symbols.
+    """Returns a symbolic size that only the real op knows, or 0 if there are no symbolic shapes.
 
     The public `new_dynamic_size` breaks the graph unless the user asked for `fullgraph=True`.
     """
@@ -119,7 +119,7 @@ def data_dependent_size(fake: Tensor) -> "int | torch.SymInt":
 
 
 def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, but it imports the compiler at the first call, not right now."""
+    """Does what `torch.compiler.disable` does, but imports the compiler only at the first call."""
     return cast(Function, _disable_dynamo(function))
 
 
@@ -131,29 +131,29 @@ def replace_module_call(call: Callable[..., Any]) -> Any:
 
 
 def is_replica(module: object) -> bool:
-    """Whether a DataParallel made this module."""
+    """Returns whether a DataParallel made this module."""
     return "_is_replica" in getattr(module, "__dict__", ())
 
 
 def is_managed_by_a_wrapper(module: nn.Module) -> bool:
-    """Whether FSDP, or the mixed precision of DistributedDataParallel, swaps its parameters."""
+    """Returns whether FSDP, or DDP's mixed precision, swaps the module's parameters."""
     is_cast = hasattr(module._parameters.get("weight"), "_mp_param")
     return is_cast or "_is_fsdp_managed_module" in vars(module)
 
 
 def in_data_parallel_thread() -> bool:
-    """Whether `nn.DataParallel` started this thread, for a function that has no module to ask."""
+    """Returns whether `nn.DataParallel` started this thread."""
     target = getattr(threading.current_thread(), "_target", None)
     return getattr(target, "__module__", None) == "torch.nn.parallel.parallel_apply"
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether `module` calls compiled code, which stays bound to it in any shallow copy."""
+    """Returns whether `module` calls compiled code, which stays bound to it in a copy."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def replica_of(root: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
-    """A shallow copy of the tree, with `tensors[id(t)]` for each parameter and buffer `t`."""
+    """Returns a shallow copy of the model, with `tensors[id(t)]` for each parameter and buffer."""
     copies = {id(module): module._replicate_for_data_parallel() for module in root.modules()}
     for module in root.modules():
         for table, new in (("_modules", copies), ("_parameters", tensors), ("_buffers", tensors)):
@@ -164,5 +164,5 @@ def replica_of(root: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
-    """A function, since `torch.compile` cannot trace an `attrgetter`."""
+    """Returns the module's dict of buffers. `torch.compile` could not trace an `attrgetter`."""
     return module._buffers

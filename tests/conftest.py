@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 from functools import cache
 from importlib.util import find_spec
 
@@ -22,10 +23,15 @@ GPU = [pytest.param("cuda", marks=pytest.mark.gpu)] if torch.cuda.device_count()
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    sort_into_tiers(items, BEST, thinned={*NATIVE[1:], "emulated-streaming"})
+    sort_into_tiers(items, BEST, variants={*NATIVE[1:], "emulated-streaming"})
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # later collections then skip torch's modules, which is most of their work
 
 
 @cache
@@ -47,7 +53,7 @@ def _backend_and_device(name):
 
 
 class Counted:
-    """Stands for an op. The engine asks for a native op's namespace, and then calls it itself."""
+    """Records the calls of an op. The engine asks for its namespace, and then calls it itself."""
 
     def __init__(self, op, calls):
         self.op, self.calls = op, calls
@@ -91,6 +97,25 @@ def backend_fixture(*names):
     def fixture(request, monkeypatch):
         assert request.fixturename in BACKEND_FIXTURES, "list this fixture in tests/tiers.py"
         yield from use_backend(request.param, monkeypatch)
+
+    return fixture
+
+
+def family_fixture(family, *names):
+    """Runs a test on each backend, and checks afterwards that the family's ops did the work."""
+
+    @pytest.fixture(params=names)
+    def fixture(request, monkeypatch):
+        name, calls = request.param, []
+        real, device = _backend_and_device("emulated-streaming" if name == "emulated" else name)
+        monkeypatch.setitem(backends.chosen, device, real)
+        spy = family.make(*(Counted(op, calls) for op in family.on(device)))
+        monkeypatch.setitem(family.chosen, (device, name), spy)
+        with device if name == "cuda" else contextlib.nullcontext():
+            yield name
+        assert calls, f"the {name} backend never ran"
+        if name != "reference":
+            assert {op.namespace for op in calls} == {f"abnkit_{name}"}
 
     return fixture
 

@@ -1,4 +1,4 @@
-"""The interface of the `inplace_abn` package, with its `|weight| + eps` scale."""
+"""Replaces the `inplace_abn` package, with its interface and its `|weight| + eps` scale."""
 
 from abnkit.compat.abn import ABN, InPlaceABN, InPlaceABNSync
 from abnkit.compat.checkpoints import to_signed

@@ -1,4 +1,4 @@
-"""`inplace_abn.abn`: the three layers, with the arguments of that package and its older copies."""
+"""Replaces `inplace_abn.abn`, and takes the arguments of that package and of its older copies."""
 
 from typing import Any, ClassVar
 
@@ -11,10 +11,10 @@ __all__ = ["ABN", "InPlaceABN", "InPlaceABNSync", "inplace_abn", "inplace_abn_sy
 
 
 class ABN(nn.ABN):
-    """`abnkit.ABN` with that package's arguments. Like its `ABN`, it uses the signed weight.
+    """An `abnkit.ABN` with the arguments of `inplace_abn.ABN`. Both use the signed weight.
 
     Args:
-        activation: also "none", for identity.
+        activation: may also be "none", which means identity.
         activation_param: leaky ReLU's slope or ELU's alpha, 0.01 for both.
         slope: leaky ReLU's slope, as older copies call it. Their ELU has alpha 1.
     """
@@ -49,7 +49,7 @@ class ABN(nn.ABN):
             scale=self._scale,
         )
         if isinstance(self, nn.InPlaceABN):
-            self.inplace = True  # that package's programs may ignore the returned tensor
+            self.inplace = True  # programs for inplace_abn may ignore the returned tensor
 
     @property
     def slope(self) -> float | None:
@@ -69,18 +69,18 @@ class ABN(nn.ABN):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
-        # Version 1 is the one that may lack num_batches_tracked. Copies number theirs freely.
+        # Version 1 may lack num_batches_tracked, as may old copies' checkpoints of any version.
         super()._load_from_state_dict(state_dict, prefix, {**local_metadata, "version": 1}, *rest)
 
 
 class InPlaceABN(ABN, nn.InPlaceABN):
-    """`abnkit.InPlaceABN` with that package's arguments and scale. It overwrites its input."""
+    """Replaces `inplace_abn.InPlaceABN`. It scales by |weight| + eps and overwrites its input."""
 
     _scale = "abs"
 
 
 class InPlaceABNSync(ABN, nn.InPlaceABNSync):
-    """`abnkit.InPlaceABNSync` with that package's arguments and scale. It overwrites its input."""
+    """Replaces `inplace_abn.InPlaceABNSync`. It scales and overwrites as `InPlaceABN` does."""
 
     _scale = "abs"
 

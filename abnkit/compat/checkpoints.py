@@ -12,7 +12,7 @@ from abnkit.nn import ABN, marks
 
 
 def to_signed(model: nn.Module, state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """A copy of an `inplace_abn` checkpoint that gives signed layers the same outputs, exactly.
+    """Returns a copy of an `inplace_abn` checkpoint with which signed layers give the same outputs.
 
     `model`, before or after its migration, says which weights belong to in-place layers, and
     their eps. Neither argument is changed. Rewritten 16-bit weights become float32, since eps
@@ -46,7 +46,7 @@ def to_signed(model: nn.Module, state_dict: Mapping[str, Any]) -> OrderedDict[st
 
 
 def _took_absolute_value(layer: nn.Module) -> bool:
-    # By name, to cover that package's own classes and wrappers such as timm's InplaceAbn.
+    # Names cover inplace_abn's own classes, and wrappers such as timm's InplaceAbn.
     names = {kind.__name__.lower() for kind in type(layer).__mro__}
     in_place = bool(names & {"inplaceabn", "inplaceabnsync"}) and hasattr(layer, "eps")
     return in_place or (isinstance(layer, ABN) and layer.scale == "abs")

@@ -1,4 +1,4 @@
-"""`inplace_abn.functions`."""
+"""Replaces `inplace_abn.functions`."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def inplace_abn(
     activation: str = "leaky_relu",
     activation_param: float = 0.01,
 ) -> Tensor:
-    """`abnkit.functional.inplace_abn` with `scale="abs"`."""
+    """Calls `abnkit.functional.inplace_abn` with `scale="abs"` and `inplace=True`."""
     settings = (training, momentum, eps, activation, activation_param)
     return run_layer(_call("inplace_abn", x, weight, bias, running_mean, running_var, *settings))
 
@@ -47,18 +47,18 @@ def inplace_abn_sync(
     activation_param: float = 0.01,
     group: Group = None,
 ) -> Tensor:
-    """As `inplace_abn`, on the batch joined over `group`. None is the default group."""
+    """Runs `inplace_abn` with the statistics of all ranks in `group`, by default the world."""
     settings = (training, momentum, eps, activation, activation_param)
     call = _call("inplace_abn_sync", x, weight, bias, running_mean, running_var, *settings)
     return run_synced_layer(call, GroupChoice(group), None) if training else run_layer(call)
 
 
 class InPlaceABN:
-    """That package's autograd function, as far as its callers go."""
+    """Replaces inplace_abn's autograd function, for code that calls its `apply`."""
 
     @staticmethod
     def apply(*arguments: Any) -> Tensor:
-        """Those of `inplace_abn`, then optionally a group and its size."""
+        """Takes the arguments of `inplace_abn`, then optionally a group and its size."""
         group, size = (*arguments[10:], None, None)[:2]
         if group is None if size is None else size == 1:
             return inplace_abn(*arguments[:10])
@@ -66,11 +66,11 @@ class InPlaceABN:
 
 
 class InPlaceABNSync:
-    """The autograd function of older copies, which joins all ranks."""
+    """Replaces the autograd function of older copies, which synchronises all ranks."""
 
     @staticmethod
     def apply(*arguments: Any) -> Tensor:
-        """Those of `inplace_abn`, then optionally `equal_batches`, which is not needed."""
+        """Takes the arguments of `inplace_abn`, and ignores `equal_batches` after them."""
         return inplace_abn_sync(*arguments[:10])
 
 
@@ -94,10 +94,10 @@ def _call(
     options = checked_options(
         name, training, momentum, eps, activation_name(activation), param, "abs"
     )
-    if not options.invertible and not torch.compiler.is_compiling():
+    if not options.invertible:
         warn_not_invertible(options)
     if not training:
-        # The caller owns these buffers, and its .half() takes them along. Reading them is safe.
+        # The caller's .half() may have cast these buffers. That is safe if they are only read.
         mean, var = _widened(mean), _widened(var)
     return LayerCall(x, None, weight, bias, Running(mean, var), options, invert=True, inplace=True)
 

@@ -1,4 +1,4 @@
-"""`inplace_abn.group`."""
+"""Replaces `inplace_abn.group`."""
 
 from abnkit.sync import active_group, set_active_group
 

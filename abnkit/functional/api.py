@@ -1,6 +1,5 @@
-"""The public functional forms."""
+"""`abn` and `inplace_abn`, the functional forms of the BatchNorm layers."""
 
-import torch
 from torch import Tensor
 
 from abnkit.functional.call import LayerCall, checked_options
@@ -49,11 +48,11 @@ def inplace_abn(
     scale: str | None = None,
     inplace: bool = False,
 ) -> Tensor:
-    """As `abn`, but saves its result for backward in place of `x`. See `abnkit.InPlaceABN`."""
+    """Does what `abn` does, but saves its output in place of `x`. See `abnkit.InPlaceABN`."""
     options = checked_options(
         "inplace_abn", training, momentum, eps, activation, activation_param, scale
     )
-    if not options.invertible and not torch.compiler.is_compiling():
+    if not options.invertible:
         warn_not_invertible(options)
     running = Running(running_mean, running_var)
     return run_layer(

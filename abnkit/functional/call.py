@@ -1,4 +1,4 @@
-"""What a call was asked to do, checked and in the form that the ops take."""
+"""Describes one call of a layer, and checks its settings."""
 
 import math
 from functools import lru_cache
@@ -15,7 +15,7 @@ from abnkit.ops.formulas import wide_dtype
 
 
 class Options(NamedTuple):
-    owner: object  # the module, or the function's name, for error messages
+    owner: object  # error messages name this: the module, or the function's name
     training: bool
     momentum: float | None
     eps: float
@@ -25,7 +25,7 @@ class Options(NamedTuple):
 
     @property
     def adds_last(self) -> bool:
-        """With no activation, the residual's gradient is the output's, whatever its values."""
+        """Returns whether there is no activation, so the residual's gradient is the output's."""
         return self.activation == CODES["identity"]
 
     @property
@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
 
 class LayerCall(NamedTuple):
-    """`act(bn(x) + residual)` on one device."""
+    """Holds the arguments of `act(bn(x) + residual)` on one device."""
 
     x: Tensor
     residual: Tensor | None
@@ -54,7 +54,7 @@ def needs_gradient(call: LayerCall) -> bool:
 
 
 def absolute_scale(weight: Tensor, eps: float) -> Tensor:
-    """|weight| + eps, with slope 1 at zero, so that weights which start there can leave it."""
+    """Returns |weight| + eps, with slope 1 at 0 so that a weight which starts there can learn."""
     wide = weight.to(wide_dtype(weight.dtype))
     return torch.where(wide < 0, -wide, wide) + eps
 
@@ -70,9 +70,9 @@ def checked_options(
 ) -> Options:
     given = momentum, eps, activation, activation_param, scale
     try:
-        settings = (_checked if torch.compiler.is_compiling() else _known)("a layer", *given)
+        settings = (_checked if torch.compiler.is_compiling() else _checked_once)("a layer", *given)
     except (TypeError, ValueError):
-        settings = None
+        settings = None  # checking again below raises an error that names the layer
     return Options(owner, bool(training), *(settings or _checked(owner, *given)))
 
 
@@ -100,7 +100,7 @@ def _checked(
     return momentum, eps, code, param, scale == "abs"
 
 
-_known = lru_cache(maxsize=256, typed=True)(_checked)
+_checked_once = lru_cache(maxsize=256, typed=True)(_checked)
 
 
 def _number(owner: object, name: str, value: object, largest: float = math.inf) -> float:

@@ -16,7 +16,7 @@ def check_tensors(call: LayerCall) -> None:
     _check_float(owner, "the input", x, x)
     # Pruning may slice the tensors and leave `num_features`, which BatchNorm does not read.
     sized = weight if running.mean is None else running.mean
-    expected = getattr(owner, "_fixed_channels", None)
+    expected = getattr(owner, "_expected_channels", None)
     if isinstance(sized, Tensor) and isinstance(owner, nn.Module):
         expected = sized.numel()
     if x.dim() < 2 or x.size(1) == 0 or (expected is not None and x.size(1) != expected):
@@ -39,7 +39,7 @@ def check_tensors(call: LayerCall) -> None:
 
 def one_value_error(owner: object, got: str) -> ValueError:
     return ValueError(
-        f"{describe(owner)}: training needs more than one value a channel, got {got}. "
+        f"{describe(owner)}: training needs more than 1 value per channel, got {got}. "
         "Use a larger batch, or call .eval()"
     )
 
@@ -56,10 +56,10 @@ def modified_error(owner: object, saved_output: bool) -> RuntimeError:
 
 
 def double_backward_error(owner: object, saved_output: bool) -> RuntimeError:
-    held, cure = ("its output", "ABN") if saved_output else ("8 bits", "bits=None")
+    held, instead = ("its output", "ABN") if saved_output else ("8 bits", "bits=None")
     return RuntimeError(
         f"{describe(owner)} saved {held} in place of its input, so it has no double backward "
-        f"(create_graph=True, as in a gradient penalty). Use {cure} for this layer."
+        f"(create_graph=True, as in a gradient penalty). Use {instead} for this layer."
     )
 
 
@@ -77,7 +77,7 @@ def _check_running(x: Tensor, running: Running, options: Options) -> None:
         if tensor.dtype not in (torch.float32, torch.float64):
             raise TypeError(
                 f"{describe(owner)}: {name} is {tensor.dtype}, in which running statistics "
-                "overflow or stall. Keep it in float32, whatever the input's dtype"
+                "overflow or stop changing. Keep it in float32, whatever the input's dtype"
             )
     if options.training and options.momentum is None and running.batches is None:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""One device's part of a layer's backward, whichever tensor it saved."""
+"""Computes a layer's gradients on one device, from whichever tensors forward saved."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,17 +18,18 @@ Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
 
 
 class Saved(NamedTuple):
-    """What backward starts from. It reads the table, and never the parameters' values.
+    """Holds the tensors that backward starts from.
 
-    They are saved for their dtypes, for double backward, and for autograd to check.
+    Backward takes the values of weight and bias from the table. The parameters themselves are saved
+    for their dtypes, for double backward, and so that autograd notices a change.
     """
 
-    source: Tensor  # the input, the output, or the input's codes
+    source: Tensor  # the input, the output, or the input in 8 bits
     residual: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
     table: Tensor
-    kept: Tensor | None = None  # the kept channels, the sides, or the codes' scales
+    kept: Tensor | None = None  # the kept channels, a bit mask, or the scales of the 8 bits
     slots: Tensor | None = None
 
     @property
@@ -49,7 +50,7 @@ class Saved(NamedTuple):
         return sums
 
     def past_activation(self, grad: Tensor, options: Options) -> "Part":
-        """As a layer with no activation, whose gradient has taken its slopes from the sides."""
+        """Backpropagates through the activation with its bit mask, and returns what remains."""
         grad_y = reference.recover(grad, *self._operands(options))[1].to(grad.dtype)
         linear = options._replace(activation=CODES["identity"], param=1.0)
         return Part(grad_y, self._replace(kept=None), linear)
@@ -57,7 +58,7 @@ class Saved(NamedTuple):
     def gradients_from_sums(
         self, grad: Tensor, options: Options, wanted: Sequence[bool], own: Tensor, total: Tensor
     ) -> Gradients:
-        """The input's takes the `total` of all parts' sums, the parameters' this part's `own`."""
+        """Uses the `total` sums of all ranks for the input, and its `own` for the parameters."""
         joined = total.to(self.source.device) if options.training else None
         inputs = self._backward(grad, options, wanted, joined, (None, None))
         return *inputs[:2], *self._parameter_gradients(own, wanted)
@@ -81,7 +82,7 @@ class Saved(NamedTuple):
     def _batched_gradients(
         self, grad: Tensor, options: Options, wanted: Sequence[bool]
     ) -> Gradients:
-        """For a batch of gradients at once, as in a vectorized Jacobian, which no kernel takes."""
+        """Takes a batch of gradients, as from a vectorized Jacobian, which no kernel can."""
         normalised, grad_y = reference.recover(grad, *self._operands(options))
         sums = formulas.gradient_sums(normalised, grad_y)
         joined = sums if options.training else None
@@ -113,6 +114,8 @@ class Saved(NamedTuple):
 
 
 class Part(NamedTuple):
+    """Holds one device's share of a layer's backward."""
+
     grad: Tensor
     saved: Saved
     options: Options

@@ -1,4 +1,4 @@
-"""Group and instance norms as functions, and the checks and choices before their autograd node."""
+"""Group and instance norms as functions, with the checks of their arguments."""
 
 import math
 from functools import partial
@@ -77,7 +77,7 @@ def checked_group_layer(
     groups: int | None,
     options: Options,
 ) -> Tensor:
-    """With None for `groups`, each channel is one."""
+    """Checks and runs one call. If `groups` is None, each channel is a group."""
     tensors, is_eager = (x, residual, weight, bias), not torch.compiler.is_compiling()
     if is_eager and any(map(is_subclass, tensors)):
         return run_on_subclasses(

@@ -1,9 +1,10 @@
-"""How many channels an inverting layer can keep.
+"""Predicts for how many channels an in-place layer must save its input, without waiting for a GPU.
 
-That capacity is a tensor's size, so the host has to know it. On a CPU the kernel counts on every
-call. On a GPU that would mean a wait in every layer, so only a layer's first call counts. Later
-calls start from the previous step's count, and add room for each channel whose weight or bias has
-changed much. If the data then needs more room than that, the call's backward raises an error.
+Those are the kept channels, whose output cannot be inverted accurately (see docs/method.md). The
+room for them, the capacity, is a tensor's size, so the host has to know it. On a CPU the kernel
+counts them in every call. On a GPU that would mean a wait in every layer, so only a layer's first
+call counts. Later calls start from the previous step's count, and add room for each channel whose
+weight or bias has changed much. If the data needs still more room, that call's backward raises.
 
 A caller passes the `limit` and `capacity` of `plan_kept_channels` to the forward op. If there is a
 `forecast`, it calls `forecast.record(slots)` at once, and `forecast.end_step` before backward.
@@ -22,20 +23,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from abnkit._pickles import pickled_stably
 from abnkit.functional.call import LayerCall
-from abnkit.functional.naming import describe
+from abnkit.functional.naming import WeakOwner, describe
 from abnkit.ops.backends import backend_for
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.schemas import CONSTANT, FEWEST_TO_INVERT, INVERTED, NOT_FINITE, OVER_CAPACITY
 from abnkit.remat.scope import may_be_run_again
 
-# A channel whose weight and bias change by less than this share of its weight, between them, keeps
-# its gain within GAIN_MARGIN of what it was.
+# If a channel's weight and bias together change by less than this share of the weight, the error
+# of inverting it grows by less than GAIN_MARGIN.
 _SMALL_CHANGE = 1 / 16
 
 
 def keep_limit_for(dtype: torch.dtype) -> float:
-    """The most by which inverting may magnify the output's rounding error; see docs/method.md."""
-    # Literals, because torch.compile(dynamic=True) makes symbols of global floats and trips.
+    """Returns the most by which inverting may magnify rounding errors. See docs/method.md."""
+    # These are literals, because torch.compile(dynamic=True) fails on floats that are global.
     limits = {torch.float16: 24.0, torch.bfloat16: 8.0, torch.float32: 256.0, torch.float64: 4096.0}
     return limits[dtype]
 
@@ -59,7 +60,7 @@ class _Slots(_HostCopy):
     _counts: tuple[int | None, bool] | None = None
 
     def counts(self) -> tuple[int | None, bool]:
-        """How many channels wanted a slot, or None if not finite, and whether any is inaccurate."""
+        """Returns how many channels needed room (None after inf or NaN), and if any lacked it."""
         if self._counts is None:
             slots = self.read().tolist()
             wanted = len(slots) - slots.count(INVERTED) - slots.count(CONSTANT)
@@ -70,14 +71,12 @@ class _Slots(_HostCopy):
 
 
 class Forecast:
-    """The capacity of one call, which that call's backward checks. Its autograd node holds it."""
+    """Checks in backward that one call had enough room. The call's autograd node holds it."""
 
     _slots: _Slots
 
     def __init__(self, history: "_History", owner: object) -> None:
-        self._history, self._kind = history, type(owner).__name__
-        # Weakly, since the collector cannot see a cycle through an autograd node.
-        self._owner = owner if isinstance(owner, str) else weakref.ref(owner)
+        self._history, self._owner = history, WeakOwner(owner)
 
     def record(self, slots: Tensor) -> None:
         self._slots = _Slots(slots)
@@ -89,7 +88,7 @@ class Forecast:
         wanted, is_inaccurate = self._slots.counts()
         # An overflow elsewhere in the step is for the loss scaler to deal with.
         if is_inaccurate and all(grad is None or grad.isfinite().all() for grad in grads):
-            owner = self._owner if isinstance(self._owner, str) else self._owner() or self._kind
+            owner = self._owner.get()
             raise RuntimeError(
                 f"{describe(owner)} has to keep the input of {wanted} channels of this batch, "
                 "far more than in its previous step, and had no room for them. Its gradients "
@@ -105,7 +104,7 @@ class _History:
         self.watch, self.device, self.channels = _watches[device], device, channels
         self.records: deque[_Slots] = deque(maxlen=16)
         self.step_ended = False
-        self.changed = 0  # how many channels differ much between the next two
+        self.changed = 0  # the number of channels whose `new_values` are far from `used_values`
         self.used_values: Tensor | None = None  # (2, C): the weight and bias of the last step
         self.new_values: Tensor | None = None
         self._capacity: int | None = None
@@ -113,7 +112,7 @@ class _History:
         self._latest: weakref.ref[Forecast] | None = None
 
     def plan(self, call: LayerCall) -> tuple[int | None, Forecast]:
-        """The capacity is None if this call has to count and wait."""
+        """Returns the capacity, which is None if this call has to count, and its `Forecast`."""
         # Without a backward, a step ends when its graph is freed.
         is_dropped = not self.step_ended and self._latest is not None and self._latest() is None
         if call.weight is not (self._parameters[0]() if self._parameters else None):
@@ -129,7 +128,7 @@ class _History:
         return self._capacity, forecast
 
     def readable_parameters(self) -> list[Tensor] | None:
-        """The weight and bias, unless they have been freed, as FSDP does, or moved or resized."""
+        """Returns the weight and bias, unless they were freed (as by FSDP), moved or resized."""
         found = [reference() for reference in self._parameters]
         readable = [
             tensor
@@ -141,7 +140,7 @@ class _History:
         return readable if len(readable) == 2 else None
 
     def _follow(self, weight: Tensor | None, bias: Tensor | None) -> None:
-        """Only a parameter lasts from step to step. A new one makes the next call count."""
+        """Starts afresh with a new weight, if it is a parameter. Other tensors last one step."""
         if type(weight) is not nn.Parameter:
             return
         pair = weight, bias if type(bias) is nn.Parameter else weight
@@ -189,7 +188,7 @@ class _ParameterWatch:
 
 @torch.no_grad()
 def _stacked(pairs: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Float32 (2, all channels): the layers' weights above their biases."""
+    """Returns float32 (2, all channels), with the layers' weights above their biases."""
     tensors = [pair[row] for row in (0, 1) for pair in pairs]
     return torch.cat(tensors).float().view(2, -1)
 
@@ -200,7 +199,7 @@ _lock = threading.Lock()  # replicas plan their calls on several threads
 
 @pickled_stably
 class Capacities(dict[tuple[Any, ...], _History]):
-    """A layer's history for each kind of call. Replicas share it, and copies start afresh."""
+    """Holds a layer's history for each kind of call. Replicas share it, and copies start afresh."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Capacities, ()
@@ -217,7 +216,7 @@ _functional_capacities = WeakIdKeyDictionary()
 
 
 def plan_kept_channels(call: LayerCall) -> KeptChannels | None:
-    """None where the capacity cannot be known or changed, and the layer must save its input."""
+    """Returns None if the capacity cannot be known or changed. Then the layer saves its input."""
     x, options = call.x, call.options
     limit = keep_limit_for(x.dtype)
     if not is_concrete(x):

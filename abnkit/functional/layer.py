@@ -11,9 +11,8 @@ from abnkit.functional.call import LayerCall, Options, absolute_scale, needs_gra
 from abnkit.functional.checks import check_tensors, one_value_error
 from abnkit.functional.kept_channels import plan_kept_channels
 from abnkit.functional.native import run_if_ordinary
-from abnkit.functional.overwriting import is_overwritable
 from abnkit.functional.plain import plain_layer
-from abnkit.functional.saved_form import bits_to_save
+from abnkit.functional.saving import bits_to_save, is_overwritable
 from abnkit.functional.subclasses import is_subclass, run_on_subclasses
 from abnkit.ops.activations import ACTIVATIONS
 from abnkit.ops.backends import backend_for
@@ -37,7 +36,7 @@ def run_layer(call: LayerCall) -> Tensor:
     if not is_dense(x):
         call = call._replace(x=dense(x))
     plan = plan_call(call, differentiable=needs_gradient(call))
-    return apply_node(with_scale(call), plan)
+    return apply_node([with_scale(call)], [plan])[0]
 
 
 def with_tensors(call: LayerCall, tensors: tuple[Any, ...]) -> LayerCall:
@@ -61,7 +60,7 @@ def plan_call(call: LayerCall, differentiable: bool) -> Plan:
 
 
 def _may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
-    # Under torch.compile, overwriting a graph input gives a wrong gradient without a word.
+    # Under torch.compile, overwriting a graph input silently gives a wrong gradient.
     if not is_concrete(x) or not (residual is None or is_concrete(residual)):
         return False
     return is_overwritable(x, residual) and not may_be_run_again()
@@ -74,6 +73,8 @@ def scale_of(weight: Tensor | None, options: Options) -> Tensor | None:
 
 
 def warn_not_invertible(options: Options) -> None:
+    if torch.compiler.is_compiling():
+        return
     activation = ACTIVATIONS[options.activation]
     name = activation.name + (" with activation_param=0" if activation.inverse else "")
     # The text names no layer, so Python shows it once for a whole model.

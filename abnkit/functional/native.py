@@ -1,10 +1,10 @@
-"""The Python side of the C++ autograd node in kernels/node, which takes the ordinary calls.
+"""Hands ordinary calls to the C++ autograd node in kernels/node.
 
-Those are eager and local, on plain tensors, and under no saved-tensor hooks. It saves what the node
-in autograd.py saves, and runs the same ops. While a tape is running, the engine takes the call.
+A call is ordinary if it is eager, not synchronised, on plain tensors, and under no saved-tensor
+hooks. The node saves the same tensors and runs the same ops as the function in autograd.py. In a
+converted model or under `recompute`, the engine takes the call instead.
 """
 
-import weakref
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from abnkit.functional.call import LayerCall, Options, absolute_scale, needs_gra
 from abnkit.functional.checks import FLOAT_DTYPES, modified_error
 from abnkit.functional.gradients import Gradients, Part, Saved
 from abnkit.functional.kept_channels import plan_kept_channels
-from abnkit.functional.overwriting import is_overwritable
-from abnkit.functional.saved_form import bits_to_save, residual_to_save
+from abnkit.functional.naming import WeakOwner
+from abnkit.functional.saving import bits_to_save, is_overwritable, residual_to_save
 from abnkit.functional.subclasses import PLAIN_TYPES
 from abnkit.functional.taped import run_on_tape
 from abnkit.ops.backends import chosen
@@ -28,7 +28,7 @@ _KEY = "abnkit"  # in the node's metadata
 
 
 def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
-    """Returns None, with nothing written, for any other call. It is for eager code only."""
+    """Runs an ordinary eager call. For any other, it writes nothing and returns None."""
     if engine.current_tape() is not None and (out := run_on_tape(call, skipped)) is not None:
         return out
     x, residual, weight, bias, (mean, var, batches, _), options, invert, inplace, _ = call
@@ -67,9 +67,7 @@ def run_if_ordinary(call: LayerCall, skipped: Tensor | None) -> Tensor | None:
     )
     node: Any = None if out is None else out.grad_fn
     if node is not None:
-        # Weakly, since the collector cannot see a cycle through this node.
-        named = owner if type(owner) is str else weakref.ref(owner)
-        node.metadata[_KEY] = named, type(owner), options[1:], invert
+        node.metadata[_KEY] = WeakOwner(owner), options[1:], invert
         if forecast is not None:
             forecast.record(slots)
             node.register_prehook(forecast.end_step)
@@ -82,9 +80,8 @@ def _is_strided_float(x: Tensor) -> bool:
 
 def _running_call() -> tuple[Options, bool]:
     """Returns the options of the node whose backward is running, and whether it inverts."""
-    named, kind, settings, inverts = private.running_node().metadata[_KEY]
-    owner = named if type(named) is str else named()
-    return Options(kind.__name__ if owner is None else owner, *settings), inverts
+    owner, settings, inverts = private.running_node().metadata[_KEY]
+    return Options(owner.get(), *settings), inverts
 
 
 def _backward_in_python(grad: Tensor, *arguments: Any) -> Gradients:
@@ -97,6 +94,6 @@ def _raise_modified() -> None:
     raise modified_error(options.owner, inverts)
 
 
-# The node asks for these under this key, on any device.
+# The node calls these with the CPU's dispatch key, whatever the device.
 PYTHON_OPS.impl("backward_in_python", _backward_in_python, "CPU")
 PYTHON_OPS.impl("raise_modified", _raise_modified, "CPU")

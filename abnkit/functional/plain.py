@@ -1,18 +1,20 @@
-"""The layer as ordinary PyTorch operations, for what a custom op cannot serve.
+"""Computes the layer with ordinary PyTorch operations, where a custom op will not do.
 
-That is export and tracing, `torch.func`, forward-mode differentiation, and double backward.
+Export, tracing, `torch.func`, forward-mode differentiation and double backward need that.
 """
+
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from abnkit.functional.call import LayerCall, Options
-from abnkit.ops import Running, formulas
+from abnkit.functional.call import LayerCall
+from abnkit.ops import formulas
 from abnkit.ops.activations import ACTIVATIONS
 
 
 def plain_layer(call: LayerCall, table: Tensor | None = None) -> Tensor:
-    """In eval, the `table` of an earlier forward stands in for the running statistics."""
+    """Computes the layer. In eval, an earlier forward's `table` replaces the running statistics."""
     x, residual, weight, bias, running, options = call[:6]
     if options.training:
         moments = formulas.moments(x)
@@ -32,23 +34,24 @@ def plain_layer(call: LayerCall, table: Tensor | None = None) -> Tensor:
 
 
 def differentiable_gradients(
+    layer: Callable[..., Tensor],
     grad: Tensor,
-    inputs: tuple[Tensor | None, ...],
-    table: Tensor,
-    wanted: tuple[bool, ...],
-    options: Options,
+    inputs: Sequence[Tensor | None],
+    used_values: Sequence[Tensor | None],
+    wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, residual, weight and bias, with a graph of their own."""
+    """Runs `layer(*inputs)` again, and returns gradients that can be differentiated.
+
+    The `inputs` are x, the residual, and then the parameters. Those may have changed since
+    forward, so their `used_values` take their place.
+    """
     # Aliases keep the derivatives partial where one input was computed from another.
     aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    x, residual, weight, bias = aliases
-    assert x is not None
-    # The values are forward's, whatever has happened to the parameters since.
-    weight, bias = (
-        None if tensor is None else row + (tensor - tensor.detach())
-        for tensor, row in zip((weight, bias), table[2:], strict=True)
+    parameters = (
+        None if tensor is None or used is None else used + (tensor - tensor.detach())
+        for tensor, used in zip(aliases[2:], used_values, strict=True)
     )
-    out = plain_layer(LayerCall(x, residual, weight, bias, Running(), options), table)
+    out = layer(*aliases[:2], *parameters)
     pairs = list(zip(aliases, wanted, strict=True))
     targets = [alias for alias, is_wanted in pairs if is_wanted and alias is not None]
     found = iter(torch.autograd.grad(out, targets, grad, create_graph=True) if targets else ())

@@ -16,7 +16,7 @@ from abnkit.ops.scatter_reference import REDUCTIONS
 def scatter(
     src: Tensor, index: Tensor, size: int, reduce: Literal["sum", "mean", "max"] = "mean"
 ) -> Tensor:
-    """The sum, mean or maximum of the rows of `src` that share an index.
+    """Returns the sum, mean or maximum of the rows of `src` that share an index.
 
     Sums are taken in float64 and counts are integers, whatever the dtype. Results and gradients
     repeat bit for bit. Points that tie for a maximum share its gradient equally.
@@ -68,7 +68,7 @@ def _check_tensors(src: Tensor, index: Tensor) -> None:
 
 
 def _checked_size(size: int) -> int:
-    # Where it is not converted, a tracer's symbolic size stays symbolic.
+    # A tracer's symbolic size must not be converted, or it would become a constant.
     if type(size) not in (int, torch.SymInt):
         if isinstance(size, bool) or not hasattr(size, "__index__"):
             raise TypeError(f"abnkit.scatter: size must be an integer, got {type(size).__name__}")

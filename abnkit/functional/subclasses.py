@@ -13,13 +13,13 @@ PLAIN_TYPES = frozenset({NoneType, Tensor, nn.Parameter})
 
 
 def is_subclass(tensor: Any) -> bool:
-    """Whether it is a subclass with ordinary memory, which the kernels can read."""
+    """Returns whether it is a subclass with ordinary memory, which the kernels can read."""
     is_other = type(tensor) not in PLAIN_TYPES and issubclass(type(tensor), Tensor)
     return is_other and not has_own_dispatch(tensor)
 
 
 def run_on_subclasses(run: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
-    """Calls `run` on plain aliases, and has the subclass wrap the result."""
+    """Calls `run` on the tensors as plain ones, and lets the subclass wrap the result."""
 
     def activated_norm(*given: Any) -> Tensor:
         return run(*(Tensor.as_subclass(t, Tensor) if is_subclass(t) else t for t in given))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from abnkit import _torch_private as private
 from abnkit import ops
-from abnkit.functional.autograd import apply_node, apply_replicated_node, naming_failures
+from abnkit.functional.autograd import apply_node, naming_failures
 from abnkit.functional.call import LayerCall, needs_gradient
 from abnkit.functional.checks import check_tensors, one_value_error
 from abnkit.functional.layer import plan_call, run_layer, with_scale, with_tensors
@@ -29,7 +29,9 @@ from abnkit.sync.processes import Exchange
 from abnkit.sync.replicas import current_replica
 
 
-class _Arrival(NamedTuple):
+class _Share(NamedTuple):
+    """Holds what one replica, or one process, contributes to a synchronised call."""
+
     part: LayerCall
     moments: Tensor
     identity: Identity | None
@@ -37,13 +39,14 @@ class _Arrival(NamedTuple):
 
 
 def run_synced_layer(part: LayerCall, choice: GroupChoice, identity: Identity | None) -> Tensor:
-    """`run_layer` in training, by the joined batch's statistics. A function has no `identity`."""
+    """Trains on the statistics of the whole batch. `identity` is None for a functional call."""
     if is_alone(choice, identity) and not private.is_replica(part.options.owner):
         return run_layer(part)
     return _run_with_peers(part, choice, identity)
 
 
 def is_alone(choice: GroupChoice, identity: Identity | None) -> bool:
+    """Returns whether there is neither another rank nor another replica to synchronise with."""
     return (
         default_group() is None
         and choice.was_launched_alone()
@@ -83,12 +86,12 @@ def _run_with_peers(part: LayerCall, choice: GroupChoice, identity: Identity | N
     _refuse_what_cannot_sync(owner, in_replica=replica is not None)
     part = part._replace(x=dense(part.x))
     moments = ops.kernels_for(part.x).moments(part.x.detach())
-    arrival = _Arrival(part, moments, identity, torch.is_grad_enabled())
+    share = _Share(part, moments, identity, torch.is_grad_enabled())
     if replica is None:
         with naming_failures(owner):
-            return _run_joined(group, [arrival])[0]
+            return _run_joined(group, [share])[0]
     with replica.failing_together(), naming_failures(owner):
-        out = replica.meet(arrival, partial(_run_joined, group))
+        out = replica.combine(share, partial(_run_joined, group))
     # The replicas share one autograd node, which the engine does not see being made.
     node: Any = out.grad_fn
     if hasattr(node, "tables") and not node.inverts and engine.current_tape() is not None:
@@ -110,22 +113,22 @@ def _refuse_what_cannot_sync(owner: object, in_replica: bool) -> None:
         )
 
 
-def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> tuple[Tensor, ...]:
-    """Joins this process's parts, then the processes, and returns each part's output."""
-    _check_same_layer(arrivals)
-    parts = [arrival.part for arrival in arrivals]
-    first, moments = parts[0], arrivals[0].moments
+def _run_joined(group: "dist.ProcessGroup | None", shares: list[_Share]) -> tuple[Tensor, ...]:
+    """Merges the statistics over replicas and then over ranks, and returns each part's output."""
+    _check_same_layer(shares)
+    parts = [share.part for share in shares]
+    first, moments = parts[0], shares[0].moments
     if len(parts) > 1:
-        moments = merge(torch.stack([arrival.moments.to(first.x.device) for arrival in arrivals]))
+        moments = merge(torch.stack([share.moments.to(first.x.device) for share in shares]))
     differentiable = any(map(needs_gradient, parts))
 
     exchange = None
     if group is None:
         count = sum(part.x.numel() for part in parts) // first.x.size(1)
     else:
-        exchange = Exchange(group, arrivals[0].identity, first.x.device)
+        exchange = Exchange(group, shares[0].identity, first.x.device)
         moments, others_need_it = exchange.forward(moments, _is_float64(first), differentiable)
-        count = int(moments[0, 0]) if moments.is_cpu else -1  # a GPU would have to wait
+        count = int(moments[0, 0]) if moments.is_cpu else -1  # the host must not wait for a GPU
         if others_need_it and not differentiable and torch.is_grad_enabled():
             parts[0], differentiable = _with_a_node(first), True
     if count == 1:
@@ -143,31 +146,31 @@ def _run_joined(group: "dist.ProcessGroup | None", arrivals: list[_Arrival]) -> 
     ]
     first, *others = map(with_scale, parts)
     if not others:
-        return (apply_node(first, plans[0]),)
+        return apply_node([first], plans)
     # Only the first replica's running statistics outlive the call.
     calls = [first, *(call._replace(running=Running()) for call in others)]
     if (tape := engine.current_tape()) is None or plans[0].keep is not None:
-        return apply_replicated_node(calls, plans)
-    outs: tuple[Tensor, ...] = tape.call_with_hooks(partial(apply_replicated_node, calls, plans))
+        return apply_node(calls, plans)
+    outs: tuple[Tensor, ...] = tape.call_with_hooks(partial(apply_node, calls, plans))
     return outs
 
 
-def _check_same_layer(arrivals: list[_Arrival]) -> None:
-    def key(arrival: _Arrival) -> tuple[object, ...]:
-        part = arrival.part
-        return arrival.identity, arrival.grad_enabled, part.x.size(1), part.options[1:]
+def _check_same_layer(shares: list[_Share]) -> None:
+    def key(share: _Share) -> tuple[object, ...]:
+        part = share.part
+        return share.identity, share.grad_enabled, part.x.size(1), part.options[1:]
 
-    for number, arrival in enumerate(arrivals[1:], 1):
-        if key(arrival) != key(arrivals[0]):
+    for number, share in enumerate(shares[1:], 1):
+        if key(share) != key(shares[0]):
             raise RuntimeError(
-                f"{describe(arrivals[0].part.options.owner)} in replica 0 was paired with "
-                f"{describe(arrival.part.options.owner)} in replica {number}. Every replica must "
+                f"{describe(shares[0].part.options.owner)} in replica 0 was paired with "
+                f"{describe(share.part.options.owner)} in replica {number}. Every replica must "
                 "run the same sync layers in the same order, settings and grad mode"
             )
 
 
 def _is_float64(part: LayerCall) -> bool:
-    """It sets the message's size, so it goes by the layer: an empty batch may have any dtype."""
+    """Asks the layer first: all ranks must agree, and an empty batch may have any dtype."""
     known = next(t for t in (part.weight, part.running.mean, part.x) if t is not None)
     return known.dtype == torch.float64
 

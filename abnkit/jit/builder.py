@@ -25,7 +25,7 @@ _SETTINGS = (
     *("CC", "MAX_JOBS", "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
     *("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "PYTORCH_NVCC"),
 )
-# These say nothing of the tools or the sources.
+# These failures are no fault of the tools or the sources, so they are not remembered.
 _ACCIDENTS = re.compile("interrupted by user|KeyboardInterrupt|No space left|Disk quota exceeded")
 
 
@@ -47,7 +47,7 @@ class Tools:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with what a user would change to cure a failed build."""
+        """Returns a digest of everything that a user might change to fix a failed build."""
         programs = [self.compiler[0], *([self.toolkit.nvcc] if self.toolkit else [])]
         facts = (
             (self, sys.prefix, toolchain.version_text(*self.compiler)),
@@ -58,20 +58,20 @@ class Tools:
 
     @property
     def includes(self) -> dict[str, Path]:
-        """The toolkit's headers, by their links' names. /usr/include must stay last in a search."""
+        """Names a link for each folder of CUDA headers but /usr/include, which must stay last."""
         folders = self.toolkit.includes if self.toolkit else ()
         return {f"tools/include{i}": f for i, f in enumerate(folders) if f != Path("/usr/include")}
 
     def staged_in(self, folder: Path) -> dict[str, str]:
-        """Lays them out as torch expects, and returns the environment of a build in `folder`.
+        """Lays the tools out as torch expects, and returns the environment of a build in `folder`.
 
         Torch takes a compiler to be one word, knows one layout of a toolkit, and leaves some paths
         unquoted. So it gets scripts and links, by relative paths.
         """
         environment = {**os.environ, "PATH": toolchain.search_path(), "NINJA_STATUS": "[%f/%t] "}
         environment["CXX"] = _script(folder, "tools/bin/c++", self.compiler)
-        environment["TORCH_NO_COMPILER_WRAPPER"] = "1"  # which would turn off a ccache in CXX
-        environment.setdefault("CCACHE_BASEDIR", str(folder))  # whose name is new each time
+        environment["TORCH_NO_COMPILER_WRAPPER"] = "1"  # the wrapper would disable a ccache in CXX
+        environment.setdefault("CCACHE_BASEDIR", str(folder))  # each build has a new folder
         if self.toolkit is None:
             return environment
         environment["CUDA_HOME"] = "tools"

@@ -1,4 +1,4 @@
-"""Where built libraries live, and how they are published whole or not at all."""
+"""Stores built libraries, so that another process sees a whole library or none."""
 
 import hashlib
 import os
@@ -30,15 +30,15 @@ class Entry:
 
     @property
     def lock(self) -> Path:
-        # Beside the folder, so that removing the folder under the lock leaves the lock alone.
+        # The lock is beside the folder, so that its holder can remove the folder.
         return self.folder.with_name(self.folder.name + ".lock")
 
     def failure(self, fingerprint: str) -> Path:
-        """The log of a build that failed with those tools. Machines may share a cache."""
+        """Returns the log of a failed build. Machines with other tools may share the cache."""
         return self.folder / f"failed-{fingerprint}.log"
 
     def library(self) -> Path | None:
-        """The published library, if it is whole. Loading a truncated one would crash."""
+        """Returns the library if it is whole. Loading a truncated one would crash."""
         with suppress(OSError):
             for path in self.folder.glob("*.so"):
                 if path.stem == _digest(path):
@@ -74,7 +74,7 @@ def _is_writable(root: Path, mode: int = 0o777) -> bool:
 
 
 def writable_root() -> Path:
-    """The cache folder, or a private temporary one where that cannot be written."""
+    """Returns the cache folder, or a private temporary one if that cannot be written."""
     preferred = _preferred_root()
     if _is_writable(preferred):
         return preferred
@@ -92,12 +92,12 @@ def writable_root() -> Path:
 
 
 def entry_for(key: str) -> Entry:
-    """Where the library for `key` is, or else where it can be built."""
+    """Returns the entry that holds the library for `key`, or else one where it can be built."""
     preferred = Entry(_preferred_root() / key)
     return preferred if preferred.library() else Entry(writable_root() / key)
 
 
 def entries() -> list[Entry]:
-    """Our own folders in the cache, which may be a folder that holds other things too."""
+    """Lists abnkit's own folders in the cache, which may hold other things too."""
     folders = sorted(writable_root().iterdir())
     return [Entry(path) for path in folders if _ENTRY_NAME.fullmatch(path.name) and path.is_dir()]

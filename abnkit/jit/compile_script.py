@@ -1,4 +1,4 @@
-"""Run as a child process by builder.py, with the arguments of `load` as JSON.
+"""Builds one library. builder.py runs it as a child process, with `load`'s arguments as JSON.
 
 A child keeps changes to PATH, torch's memory of failed builds, and a library that crashes
 as it loads, out of the user's process. It must not import abnkit, which would build again.

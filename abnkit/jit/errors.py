@@ -1,2 +1,2 @@
 class BuildError(RuntimeError):
-    """The kernels cannot be had. The message gives the cause and the cure."""
+    """A library could not be built or loaded. The message says why, and what to do."""

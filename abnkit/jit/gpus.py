@@ -1,4 +1,4 @@
-"""Which GPUs to build for, found without initialising CUDA, which would break a later fork."""
+"""Finds the GPUs to build for. It does not initialise CUDA, which would break a later fork."""
 
 import ctypes
 import os
@@ -7,14 +7,14 @@ import torch
 
 
 def wanted_architectures() -> str:
-    """What to build for at import. Empty if torch has no CUDA, or no GPU is visible."""
+    """Returns what to build for at import, or "" if torch has no CUDA or no GPU is visible."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "all").strip() in ("", "-1")
     capabilities = [] if torch.version.cuda is None or hidden else nvml_capabilities()
     return architectures(capabilities) if capabilities else ""
 
 
 def nvml_capabilities() -> list[tuple[int, int]]:
-    """Of all the machine's cards, so that ranks which each see one share a build."""
+    """Covers all the machine's GPUs, so that ranks which each see only one share a build."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -34,11 +34,11 @@ def nvml_capabilities() -> list[tuple[int, int]]:
 
 
 def architectures(capabilities: list[tuple[int, int]]) -> str:
-    """In the form of TORCH_CUDA_ARCH_LIST, which overrides it. Empty if no card will do."""
+    """Returns TORCH_CUDA_ARCH_LIST if set, and else the usable GPUs in that variable's form."""
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     if requested not in ("", "native"):
         return requested
-    # CUDA 13 dropped Volta. An old display card must not fail the build for the others.
+    # CUDA 13 dropped Volta. An old display GPU must not fail the build for the others.
     oldest = (7, 0) if int((torch.version.cuda or "0").split(".")[0]) < 13 else (7, 5)
     usable = sorted({capability for capability in capabilities if capability >= oldest})
     return ";".join(f"{major}.{minor}" for major, minor in usable)

@@ -53,7 +53,7 @@ def clear_cache() -> int:
 
 
 def _build_once(spec: BuildSpec, entry: Entry, unusable: Path | None) -> Path:
-    """Of the processes that come at once, one builds. Later ones share its outcome too."""
+    """Lets one of several processes build. The others get its library, or its error."""
     with _locked(entry):
         library = entry.library()
         if library is not None and library != unusable:
@@ -67,7 +67,7 @@ def _build_once(spec: BuildSpec, entry: Entry, unusable: Path | None) -> Path:
 @contextmanager
 def _locked(entry: Entry) -> Iterator[None]:
     """The operating system releases this lock when its holder dies, however it dies."""
-    import filelock  # not needed for a warm import
+    import filelock  # an import that finds the library cached does not need it
 
     lock = filelock.FileLock(entry.lock)
     try:

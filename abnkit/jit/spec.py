@@ -1,4 +1,4 @@
-"""What to build: sources and flags, and the cache key that follows from them."""
+"""Describes each library's sources and flags, and derives its cache key from them."""
 
 import hashlib
 import platform
@@ -44,7 +44,7 @@ class BuildSpec:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """Sources and headers, read once, so that what is built is what was hashed."""
+        """Reads the sources and headers once, so that what is built is what was hashed."""
         paths = (path for folder in self.folders for path in (self.root / folder).rglob("*"))
         return {
             path.relative_to(self.root).as_posix(): path.read_bytes()
@@ -70,7 +70,7 @@ class BuildSpec:
 
 
 def best_instruction_set() -> str:
-    """The one that torch itself uses, so ATEN_CPU_CAPABILITY lowers both."""
+    """Returns the instruction set that torch uses, so ATEN_CPU_CAPABILITY lowers both."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "neon"
     capability = torch.backends.cpu.get_cpu_capability().lower()

@@ -12,14 +12,14 @@ from abnkit.jit.errors import BuildError
 
 
 def search_path() -> str:
-    """PATH, then the folders where this Python's packages put their programs."""
+    """Returns PATH, followed by the folders where this Python's packages put their programs."""
     user_scripts = sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))
     folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), user_scripts]
     return os.pathsep.join(filter(None, [os.environ.get("PATH", os.defpath), *folders]))
 
 
 def compiler() -> list[str]:
-    """The command in CXX, which may have a launcher or options, as "ccache g++" has."""
+    """Returns the command in CXX, which may have a launcher or options, as "ccache g++" has."""
     if found := command_in("CXX", "c++"):
         return found
     raise BuildError(
@@ -29,7 +29,7 @@ def compiler() -> list[str]:
 
 
 def command_in(variable: str, default: str = "") -> list[str]:
-    """With the program's full path. Empty if there is no such program."""
+    """Returns the variable's command with the program's full path, or [] if it is not found."""
     text = os.environ.get(variable, "").strip() or default
     readings = [[text]]  # a path may have spaces
     with suppress(ValueError):

@@ -23,29 +23,29 @@ _HEADERS = ("cuda_runtime.h", "crt/host_config.h", "nv/target")  # each comes in
 class Toolkit:
     nvcc: str
     release: str  # such as "13.0"
-    home: Path  # by nvcc's own account, since `nvcc` may be a wrapper
+    home: Path  # as nvcc reports it, since `nvcc` may be a wrapper
     includes: tuple[Path, ...]
     runtime: Path  # libcudart, which a wheel has only under its versioned name
 
     def gencode_flags(self, architectures: str) -> list[str]:
-        """For a plain list such as "8.0;12.1". Empty for other forms, which torch reads.
+        """Returns nvcc's flags for a list such as "8.0;12.1", and leaves other forms to torch.
 
-        A card that nvcc does not know gets the nearest older code, as PTX for the driver.
+        A GPU that nvcc does not know gets the nearest older code, as PTX for the driver to compile.
         """
         if not re.fullmatch(r"\d+\.\d(;\d+\.\d)*", architectures):
             return []
         listed = subprocess.run([self.nvcc, "--list-gpu-code"], capture_output=True, text=True)
         known = [int(number) for number in re.findall(r"sm_(\d+)\b", listed.stdout)]
         flags = set()
-        for card in (int(name.replace(".", "")) for name in architectures.split(";")):
-            code = max((number for number in known if number <= card), default=card)
-            kind = "sm" if code == card else "compute"
+        for gpu in (int(name.replace(".", "")) for name in architectures.split(";")):
+            code = max((number for number in known if number <= gpu), default=gpu)
+            kind = "sm" if code == gpu else "compute"
             flags.add(f"-gencode=arch=compute_{code},code={kind}_{code}")
         return sorted(flags)
 
 
 def find_toolkit() -> Toolkit:
-    """CUDA_HOME's if it will do, else one of torch's own release, else one of its major version."""
+    """Prefers the toolkit in CUDA_HOME, then torch's own release, then its major version."""
     wanted = torch.version.cuda
     if wanted is None:
         raise BuildError("this torch was built without CUDA. Install a CUDA build of torch")
@@ -64,10 +64,12 @@ def find_toolkit() -> Toolkit:
     if usable:
         return usable[0]
     places = f"{f'under {home}, ' if home else ''}on PATH or among this Python's packages"
-    raise BuildError(f"{'; '.join(faults) or f'nvcc was not found {places}'}. {_cure(wanted)}")
+    raise BuildError(
+        f"{'; '.join(faults) or f'nvcc was not found {places}'}. {_how_to_install(wanted)}"
+    )
 
 
-def _cure(wanted: str) -> str:
+def _how_to_install(wanted: str) -> str:
     if int(wanted.split(".")[0]) >= 13:
         return f'Run `pip install "abnkit[cuda]"`, or set CUDA_HOME to a CUDA {wanted} toolkit'
     return (

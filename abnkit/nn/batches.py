@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def scatter(batch: Any, devices: Sequence[torch.device], dim: int) -> list[Any]:
-    """A share for each device, or for as many as there are samples. Scalars go to all."""
+    """Splits a batch over the devices, or over fewer if it is small. Each gets every scalar."""
     sizes: list[int] = []
 
     def measure(leaves: Sequence[Any]) -> None:
@@ -55,7 +55,7 @@ def _is_batched(leaf: object) -> bool:
 
 
 def _map_leaves(combine: Callable[[Sequence[Any]], Any], trees: Sequence[Any]) -> Any:
-    """One tree of the shape that all have, with `combine` of their leaves at each place."""
+    """Takes trees of one structure, and returns one whose leaves `combine` theirs."""
     first = trees[0]
     is_dataclass = dataclasses.is_dataclass(first) and not isinstance(first, type)
     if not (is_dataclass or isinstance(first, dict | list | tuple)):

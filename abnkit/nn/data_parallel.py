@@ -23,7 +23,7 @@ Device = int | str | torch.device
 
 @pickled_stably
 class DataParallel(nn.DataParallel[Module]):
-    """`nn.DataParallel` under which sync layers see the whole batch. It also runs on the CPU.
+    """An `nn.DataParallel` under which sync layers see the whole batch. It also runs on the CPU.
 
     Replicas run on threads, and inherit grad mode, inference mode, autocast and `recompute`. As in
     `nn.DataParallel`, only the first replica's changes to buffers last.
@@ -103,8 +103,9 @@ class DataParallel(nn.DataParallel[Module]):
     def _check_replicable(self) -> None:
         if plain_ops_needed() or current_replica() is not None:
             raise RuntimeError(
-                "abnkit.DataParallel runs its replicas on threads, out of reach of torch.export, "
-                "torch.jit.trace, torch.func and another DataParallel. Use its .module there"
+                "abnkit.DataParallel runs its replicas on threads, so it cannot run under "
+                "torch.export, torch.jit.trace, torch.func or another DataParallel. Use its "
+                ".module there"
             )
         for name, module in self.module.named_modules(prefix="module"):
             if isinstance(module, torch.jit.ScriptModule) or private.is_compiled(module):
@@ -130,17 +131,17 @@ def _device(given: Device) -> torch.device:
 
 
 def _as_id(device: torch.device) -> Any:
-    """A GPU's index, as `nn.DataParallel` stores it, or the CPU."""
+    """Returns a GPU's index, as `nn.DataParallel` stores it, or the CPU device."""
     return device if device.type == "cpu" else device.index
 
 
 def _callers_modes(devices: Sequence[torch.device]) -> Callable[[torch.device], Any]:
-    """A context manager that gives another thread the settings that this one has now."""
+    """Returns a context manager that gives another thread the settings that this one has now."""
     grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     cache, recompute = torch.is_autocast_cache_enabled(), same_recompute()
     kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
     autocasts = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
-    # Of all devices, since the first replica launches the sync layers' kernels for the rest.
+    # Every device's stream matters, since the first replica launches all sync layers' kernels.
     streams = [torch.cuda.current_stream(device) for device in devices if device.type == "cuda"]
 
     @contextmanager

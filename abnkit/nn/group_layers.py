@@ -1,4 +1,4 @@
-"""GroupNormAct and InstanceNormAct."""
+"""Defines the modules GroupNormAct and InstanceNormAct."""
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from abnkit.functional.groups import (
 
 @pickled_stably
 class SampleNormAct(nn.Module):
-    """What the two layers share.
+    """The base of both layers, which normalise each sample on its own.
 
     Neither is a subclass of the stock norm, since a tool that replaces those would drop the
     activation.
@@ -65,20 +65,20 @@ class SampleNormAct(nn.Module):
         return ", ".join([str(self.num_features), *(f"{n}={getattr(self, n)!r}" for n in names)])
 
     @property
-    def _fixed_channels(self) -> int:
-        """For the checks, where no tensor tells."""
+    def _expected_channels(self) -> int:
+        """The number of channels that an input must have, when no weight gives it."""
         return self.num_features
 
     def _groups(self) -> int | None:
         return None
 
     def _options(self, training: bool = True) -> Options:
-        """As `ABN._options`. The mode makes no difference here."""
+        """Takes `training` only to match `ABN._options`."""
         return group_options(self, self.eps, self.activation, self.activation_param)
 
 
 class GroupNormAct(SampleNormAct):
-    """GroupNorm, an optional residual and an activation in one kernel: `act(norm(x) + residual)`.
+    """Computes GroupNorm, a residual and an activation in one kernel: `act(norm(x) + residual)`.
 
     It takes `(N, C, ...)` in any float dtype, and keeps that dtype and the layout. It saves its
     input for backward, never its output. The first four arguments and the state dict are those of

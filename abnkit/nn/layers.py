@@ -1,4 +1,4 @@
-"""ABN and InPlaceABN."""
+"""Defines the modules ABN and InPlaceABN."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from abnkit.sync.pairing import Identity
 
 
 class ABN(NormState):
-    """BatchNorm, an optional residual and an activation in one kernel: `act(bn(x) + residual)`.
+    """Computes BatchNorm, a residual and an activation in one kernel: `act(bn(x) + residual)`.
 
     It takes `(N, C, ...)` in any float dtype and saves its input for backward, never its output.
     Arguments up to `track_running_stats`, and the state dict, are those of `nn.BatchNorm2d`.
@@ -29,12 +29,14 @@ class ABN(NormState):
         scale: "signed" multiplies by the weight, as BatchNorm does, and "abs" by
             `|weight| + eps`, as the `inplace_abn` package does. None is "signed", with a
             warning on loading negative weights that could be meant either way.
-        dtype: of the weight and bias. Running statistics are at least float32.
-        bias: False leaves it out, and keeps the weight.
+        dtype: the dtype of the weight and bias. Running statistics are at least float32.
+        bias: False leaves out the bias, and keeps the weight.
     """
 
     _identity: Identity | None = None  # only a layer that synchronises has one
     _group_choice: GroupChoice
+    _saves_output = False
+    _warned = False
 
     def __init__(
         self,
@@ -63,7 +65,9 @@ class ABN(NormState):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         running, training = running_for_call(self)
         options = self._options(training)
-        invert = self._inverts(options)
+        invert = self._saves_output
+        if invert and not options.invertible:
+            self._warn_not_invertible(options)
         inplace = invert and bool(self.inplace)
         call = LayerCall(x, residual, self.weight, self.bias, running, options, invert, inplace)
         return run_call(self, call, self._sync())
@@ -74,7 +78,10 @@ class ABN(NormState):
             self._group_choice = GroupChoice(group)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """Leaves `recurse=False` to the proxy, so that a walk over modules meets each one once."""
+        """Yields nothing for `recurse=False`, since the `NormProxy` child yields them then.
+
+        So a walk over all modules meets each parameter once, on a module that is a `_BatchNorm`.
+        """
         is_left = not recurse and not private.is_managed_by_a_wrapper(self)
         return iter(()) if is_left else super().parameters(recurse)
 
@@ -85,7 +92,7 @@ class ABN(NormState):
             super().add_module(name, module)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Keeps the proxy, which is never called. A SyncBatchNorm for it synchronises the layer."""
+        """Refuses to replace the proxy, but synchronises if a SyncBatchNorm would replace it."""
         if name != PROXY:
             super().__setattr__(name, value)
         elif private.is_replica(self):
@@ -111,15 +118,17 @@ class ABN(NormState):
         return ", ".join([str(self.num_features), *settings])
 
     @property
-    def _fixed_channels(self) -> int:
-        """For the checks, where no tensor tells."""
+    def _expected_channels(self) -> int:
+        """The number of channels that an input must have, when no weight or buffer gives it."""
         return self.num_features
 
-    def _inverts(self, options: Options) -> bool:
-        return False
+    def _warn_not_invertible(self, options: Options) -> None:
+        if not (torch.compiler.is_compiling() or self._warned):
+            self._warned = True
+            warn_not_invertible(options)
 
     def _sync(self) -> tuple[GroupChoice, Identity] | None:
-        # Not options.training, which is also true in eval if there are no running statistics.
+        # options.training would not do: without running statistics it is true in eval too.
         if self._identity is None or not self.training:
             return None
         return self._group_choice, self._identity
@@ -169,7 +178,7 @@ class InPlaceABN(ABN):
             That spares one allocation, and saves no more memory for backward.
     """
 
-    _warned = False
+    _saves_output = True
 
     def __init__(
         self,
@@ -196,12 +205,6 @@ class InPlaceABN(ABN):
             bias=bias,
         )
         self.inplace = inplace
-
-    def _inverts(self, options: Options) -> bool:
-        if not (options.invertible or torch.compiler.is_compiling() or self._warned):
-            self._warned = True
-            warn_not_invertible(options)
-        return True
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", inplace=True" if self.inplace else "")

@@ -1,4 +1,4 @@
-"""The mark in a state dict's metadata that says what its weights' signs mean.
+"""Records in a state dict's metadata whether the signs of its weights matter.
 
 `inplace_abn` stores weights whose sign it ignores, under the same keys as BatchNorm, so an
 unmarked checkpoint with negative weights could be either.

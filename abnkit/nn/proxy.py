@@ -1,4 +1,4 @@
-"""The child by which tools that look for `_BatchNorm` find a layer.
+"""Gives each layer a child module, through which tools that look for `_BatchNorm` find it.
 
 A layer cannot be a `_BatchNorm` itself, since tools such as `convert_sync_batchnorm` and Conv-BN
 fusers replace those, and would drop its activation.
@@ -31,7 +31,7 @@ class NormProxy(private.BatchNorm):
     def __init__(self, layer: nn.Module) -> None:
         vars(self).update(vars(nn.Module()))
         del vars(self)["training"]
-        # Weakly, so that a layer is freed as soon as it is dropped.
+        # The reference is weak, so that a layer is freed as soon as it is dropped.
         vars(self)["_layer"] = weakref.ref(layer)
 
     @property
@@ -64,7 +64,7 @@ class NormProxy(private.BatchNorm):
 
     def forward(self, input: Any) -> NoReturn:
         raise RuntimeError(
-            f"{PROXY} only shows tools the state of its {type(self.layer).__name__}. Call the layer"
+            f"{PROXY} only exposes the state of its {type(self.layer).__name__}. Call the layer"
         )
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""BatchNorm's parameters and buffers, with running statistics that never drop to 16 bits."""
+"""Holds BatchNorm's parameters and buffers, with running statistics that never drop to 16 bits."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,7 @@ from abnkit.ops.formulas import wide_dtype
 class NormState(nn.Module):
     """Holds the parameters and running statistics of a layer. See statistics.py."""
 
-    _version = 2  # as BatchNorm's, whose loader takes it to mean that num_batches_tracked is there
+    _version = 2  # this tells BatchNorm's loader that the state dict has num_batches_tracked
 
     num_features: int
     affine: bool
@@ -70,9 +70,9 @@ class NormState(nn.Module):
 
     @property
     def skipped_batches(self) -> int:
-        """Non-finite batches that the running statistics of some channel left out.
+        """The number of batches with inf or NaN that some channel's statistics left out.
 
-        Counted since the statistics were last reset or loaded.
+        Resetting or loading the statistics sets it to 0.
         """
         return 0 if self._skipped is None or self._skipped.is_meta else int(self._skipped[-1])
 

@@ -35,12 +35,12 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def has_own_forward(norm: nn.Module) -> bool:
-    """Whether it is a BatchNorm with its own `forward`, which may need 16-bit statistics."""
+    """Returns whether it is a BatchNorm whose own `forward` may need 16-bit statistics."""
     return isinstance(norm, private.BatchNorm) and type(norm).forward not in STOCK_FORWARDS
 
 
 def statistics_of(norm: nn.Module) -> Running:
-    """A subclass may have deleted them."""
+    """Returns the norm's running statistics, with None for any that a subclass has deleted."""
     buffers = private.buffers_of(norm)
     try:
         return Running(buffers["running_mean"], buffers["running_var"], buffers[_BATCHES])
@@ -57,16 +57,16 @@ def running_for_call(norm: Any) -> tuple[Running, bool]:
 
 
 def run_call(norm: Any, call: LayerCall, sync: tuple[GroupChoice, Identity] | None) -> Tensor:
-    """`call` has the statistics as the norm holds them. `sync` names whom to join."""
+    """Runs `call`, which has the norm's own statistics. `sync` says which ranks share them."""
     running, training, momentum = call.running, call.options.training, call.options.momentum
     if not (torch.compiler.is_compiling() or private.is_replica(norm)):
         # Once a first call has set these up, `_for_kernel` has nothing more to do.
         tracks = training and running.mean is not None
         skipped = norm._skipped if tracks else None
-        is_settled = not training or (
+        is_prepared = not training or (
             norm._uncounted == (not tracks or momentum == 0) and tracks == (skipped is not None)
         )
-        if is_settled and (sync is None or is_alone(*sync)):
+        if is_prepared and (sync is None or is_alone(*sync)):
             out = run_if_ordinary(call, skipped)
             if out is not None:
                 return out
@@ -81,7 +81,7 @@ def run_call(norm: Any, call: LayerCall, sync: tuple[GroupChoice, Identity] | No
 
 
 def place_counters(norm: Any) -> None:
-    """Makes `_skipped` match the statistics, which is all that loaders and sharders know of."""
+    """Gives `_skipped` the statistics' size and device, which loaders may have changed."""
     mean, skipped = statistics_of(norm).mean, norm._skipped
     with torch.inference_mode(False):
         if mean is None:
@@ -111,7 +111,7 @@ def keep_wide(norm: nn.Module, cast: Callable[[], object]) -> None:
             continue
         dtype = wide_dtype(new.dtype) if key in STATISTICS else torch.int64
         if new.dtype != dtype:
-            # From the old tensor, since the new one has been rounded already.
+            # Start from the old tensor, since the new one has been rounded already.
             buffers[key] = old.to(new.device, dtype)
     place_counters(norm)
 
@@ -133,7 +133,7 @@ def load_wide(norm: Any, state_dict: dict[str, Any], prefix: str, load: Callable
 
 
 def upgrade_from_version_1(norm: Any) -> None:
-    """A pickle of that version has the counters among the buffers, and no capacities."""
+    """Updates a norm from a pickle of format 1, which has its counters among the buffers."""
     if vars(norm).pop("_keep_budgets", None) is not None:
         norm._capacities = Capacities()
     if "_skipped" in (buffers := private.buffers_of(norm)):
@@ -162,16 +162,16 @@ def _for_kernel(norm: Any, running: Running, training: bool, momentum: float | N
 
 
 def _counters_for(norm: Any, mean: Tensor) -> Tensor | None:
-    """Returns None for a tracer, for a part of the statistics, and in replicas that do not last."""
+    """Returns None when tracing, for a slice of the statistics, and in replicas after the first."""
     if plain_ops_needed():
         return None
     if private.is_replica(norm):
         if (replica := current_replica()) is not None and replica.number > 0:
             return None
-    elif is_concrete(mean) and not _counts(norm._skipped, mean):
+    elif is_concrete(mean) and not _fits(norm._skipped, mean):
         place_counters(norm)
     skipped: Tensor | None = norm._skipped
-    return skipped if _counts(skipped, mean) else None
+    return skipped if _fits(skipped, mean) else None
 
 
 def _widened(statistic: Tensor, lasting: bool) -> Tensor:
@@ -182,7 +182,7 @@ def _widened(statistic: Tensor, lasting: bool) -> Tensor:
     return statistic
 
 
-def _counts(skipped: Tensor | None, mean: Tensor) -> bool:
+def _fits(skipped: Tensor | None, mean: Tensor) -> bool:
     if skipped is None or skipped.device != mean.device or skipped.numel() != mean.numel() + 1:
         return False
     return torch.compiler.is_compiling() or is_concrete(skipped) == is_concrete(mean)

@@ -1,4 +1,4 @@
-"""ABNSync and InPlaceABNSync."""
+"""Defines ABNSync and InPlaceABNSync, which share their statistics between ranks or replicas."""
 
 import torch
 

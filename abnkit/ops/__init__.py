@@ -1,4 +1,4 @@
-"""The only door to the kernels. schemas.py defines the ops."""
+"""The ops through which Python reaches the kernels. schemas.py defines them."""
 
 from abnkit.ops.dispatch import Running, forward, kernels_for
 

@@ -12,9 +12,12 @@ _aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Kink:
-    """For an input that is kept in 8 bits, one exact bit says which piece each value was on."""
+    """Describes an activation whose slope jumps, as ReLU's does at 0.
 
-    is_off: Callable[[Tensor], Tensor]  # (y) -> whether y is off the piece that passes gradient
+    Backward can then save one exact bit for each value, which says on which side of the jump it is.
+    """
+
+    is_off: Callable[[Tensor], Tensor]  # (y) -> the bit, which for ReLU is y <= 0
     slope: Callable[[Tensor, Tensor, float], Tensor]  # (off, approximate y, param) -> dz / dy
 
 
@@ -26,7 +29,7 @@ class Activation:
     inverse: Callable[[Tensor, float], Tensor] | None = None  # (z, param) -> y, for param > 0
     default_param: float | None = None  # None if it takes no parameter
     kink: Kink | None = None
-    straight: bool = False  # made of straight pieces, so the kink's bit gives the slope
+    piecewise_linear: bool = False  # then the kink's bit alone gives the slope
 
 
 def _inverse_elu(z: Tensor, alpha: float) -> Tensor:
@@ -35,7 +38,7 @@ def _inverse_elu(z: Tensor, alpha: float) -> Tensor:
 
 
 ACTIVATIONS = (
-    Activation("identity", lambda y, _: y, lambda grad, y, _: grad, lambda z, _: z, straight=True),
+    Activation("identity", lambda y, _: y, lambda grad, y, _: grad, lambda z, _: z),
     Activation(
         "leaky_relu",
         lambda y, slope: F.leaky_relu(y, slope),
@@ -43,7 +46,7 @@ ACTIVATIONS = (
         lambda z, slope: torch.where(z > 0, z, z / slope),
         default_param=0.01,
         kink=Kink(lambda y: y <= 0, lambda off, _, slope: torch.where(off, slope, 1.0)),
-        straight=True,
+        piecewise_linear=True,
     ),
     Activation(
         "elu",
@@ -61,14 +64,14 @@ ACTIVATIONS = (
         lambda y, _: F.relu(y),
         lambda grad, y, _: _aten.threshold_backward(grad, y, 0),
         kink=Kink(lambda y: y <= 0, lambda off, *_: ~off),
-        straight=True,
+        piecewise_linear=True,
     ),
     Activation(
         "relu6",
         lambda y, _: F.relu6(y),
         lambda grad, y, _: _aten.hardtanh_backward(grad, y, 0, 6),
         kink=Kink(lambda y: (y <= 0) | (y >= 6), lambda off, *_: ~off),
-        straight=True,
+        piecewise_linear=True,
     ),
     Activation("silu", lambda y, _: F.silu(y), lambda grad, y, _: _aten.silu_backward(grad, y)),
     Activation("gelu", lambda y, _: F.gelu(y), lambda grad, y, _: _aten.gelu_backward(grad, y)),

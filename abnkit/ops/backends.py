@@ -1,10 +1,9 @@
-"""Chooses each device's backend: the native kernels if they can be had, else the reference."""
+"""Chooses each device's backend: the native kernels if they build, and else the reference."""
 
 import os
 import threading
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +15,13 @@ from abnkit.jit import gpus, loader
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, best_instruction_set, cpu_spec, cuda_spec
 from abnkit.ops import reference
-from abnkit.ops.first_use import disagreement
 from abnkit.ops.node import node_for
-from abnkit.ops.schemas import SCHEMAS, define_ops
+from abnkit.ops.schemas import SCHEMAS, declared_ops
+from abnkit.ops.self_check import CheckCase, batch_norm_cases, first_difference
 
 
 class Kernels(NamedTuple):
-    """The ops of schemas.py."""
+    """One backend's implementation of the ops in schemas.py."""
 
     moments: Callable[..., Any]
     forward: Callable[..., Any]
@@ -38,11 +37,6 @@ class Kernels(NamedTuple):
     def of_module(cls, module: object) -> "Kernels":
         return cls(*(getattr(module, name) for name in SCHEMAS))
 
-    @classmethod
-    def of_namespace(cls, namespace: str) -> "Kernels":
-        define_ops(namespace)
-        return cls(*(getattr(getattr(torch.ops, namespace), name).default for name in SCHEMAS))
-
 
 @dataclass(frozen=True)
 class Backend:
@@ -51,8 +45,8 @@ class Backend:
     kernels: Kernels
     library: Path | None = None
     asynchronous: bool = False  # the host has to wait to read a result
-    node: Callable[..., Any] | None = None  # a layer's whole call; see node.py
-    saves_sides: bool = False  # a bit for each value spares backward the residual; see packing.py
+    node: Callable[..., Any] | None = None  # runs a layer's whole call in C++; see node.py
+    saves_sides: bool = False  # it saves a bit mask in place of a residual; see packing.py
 
 
 chosen: dict[torch.device, Backend] = {}
@@ -62,7 +56,7 @@ _choosing = threading.Lock()  # replicas may reach their GPUs at the same moment
 
 def native_backend(name: str, spec: BuildSpec, reason: str) -> Backend:
     library = loader.load(spec)
-    kernels = Kernels.of_namespace(spec.name)
+    kernels = Kernels(*declared_ops(spec.name, SCHEMAS))
     return Backend(name, reason, kernels, library, node=node_for(spec.name))
 
 
@@ -73,7 +67,7 @@ def reference_backend(reason: str) -> Backend:
 
 
 def checking_memory(op: Callable[..., Any]) -> Callable[..., Any]:
-    """As `check_allocated` in kernels/binding. Some of PyTorch's ops crash on freed storage."""
+    """Makes `op` refuse a tensor whose memory was freed, on which some of PyTorch's ops crash."""
 
     def checked(*arguments: Any) -> Any:
         for tensor in arguments:
@@ -87,11 +81,7 @@ def checking_memory(op: Callable[..., Any]) -> Callable[..., Any]:
 
 def backend_for(device: torch.device) -> Backend:
     if device not in chosen:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"abnkit has to check its kernels on {device} before a graph is captured there. "
-                f"Run a warm-up step first, or call abnkit.backend({str(device)!r})"
-            )
+        _refuse_capture(device)
         with _choosing:
             if device not in chosen:
                 chosen[device] = _choose(device)
@@ -99,10 +89,9 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What computes the layers on `device`.
+    """Returns the name of the backend that computes the layers on `device`.
 
-    One of "avx512", "avx2", "neon", "generic", "cuda" and "reference".
-    `abnkit doctor` says why.
+    It is "avx512", "avx2", "neon", "generic", "cuda" or "reference". `abnkit doctor` says why.
     """
     device = torch.device(device)
     if device.type == "cpu":
@@ -139,7 +128,7 @@ def _choose(device: torch.device) -> Backend:
     elif device.type == "cuda" and torch.version.cuda is not None:
         backend = _for_gpu(device)
     else:
-        backend = fall_back(f"abnkit has no kernels for {device}")
+        backend = _fall_back(f"abnkit has no kernels for {device}")
     return replace(backend, asynchronous=device.type == "cuda", saves_sides=backend.name == "cuda")
 
 
@@ -147,10 +136,10 @@ def _native_or_reference(name: str, spec: BuildSpec, reason: str) -> Backend:
     try:
         return native_backend(name, spec, reason)
     except BuildError as error:
-        return fall_back(f"its {name} kernels cannot be had: {error}")
+        return _fall_back(f"its {name} kernels could not be built or loaded: {error}")
 
 
-def fall_back(cause: str) -> Backend:
+def _fall_back(cause: str) -> Backend:
     if _requested() == "native":
         raise BuildError(f"ABNKIT_BACKEND=native, but {cause}.")
     warnings.warn(
@@ -162,7 +151,7 @@ def fall_back(cause: str) -> Backend:
 
 
 def _cuda_backend(architectures: str) -> Backend:
-    """One library serves every GPU, and a process can load only one."""
+    """Loads the one CUDA library that serves every GPU. A process cannot load a second."""
     global _cuda
     if _cuda is None:
         spec = cuda_spec(architectures)
@@ -171,23 +160,42 @@ def _cuda_backend(architectures: str) -> Backend:
 
 
 def _for_gpu(device: torch.device) -> Backend:
-    cards = range(torch.cuda.device_count())
-    capabilities = gpus.nvml_capabilities() or [torch.cuda.get_device_capability(i) for i in cards]
+    indices = range(torch.cuda.device_count())
+    capabilities = gpus.nvml_capabilities() or [*map(torch.cuda.get_device_capability, indices)]
     if not (architectures := gpus.architectures(capabilities)):
-        return fall_back(f"there is no GPU that CUDA {torch.version.cuda} kernels can run on")
+        return _fall_back(f"there is no GPU that CUDA {torch.version.cuda} kernels can run on")
     return checked_on(device, _cuda_backend(architectures))
 
 
 def checked_on(device: torch.device, backend: Backend) -> Backend:
-    """`backend` if it agrees with the reference on `device`, and else the reference."""
-    if backend.name == "reference":
+    """Returns `backend` if it agrees with the reference on `device`, and else the reference."""
+    if backend.name == "reference" or passes_self_check(
+        "BatchNorm", batch_norm_cases(), backend.kernels, reference, device
+    ):
         return backend
-    # On a thread of its own, clear of the caller's autocast, dispatch modes and profiler.
-    with ThreadPoolExecutor(1) as executor:
-        difference = executor.submit(disagreement, backend.kernels, device).result()
-    if difference is None:
-        return backend
-    return fall_back(
-        f"its kernels failed their self-check on {device}: {difference}. Check that "
-        "TORCH_CUDA_ARCH_LIST, if set, names this card, and run `abnkit doctor --rebuild`"
-    )
+    return reference_backend(f"the {backend.name} kernels failed their self-check")
+
+
+def passes_self_check(
+    name: str, cases: Iterable[CheckCase], kernels: object, trusted: object, device: torch.device
+) -> bool:
+    """Compares `kernels` with the `trusted` ones. If they differ, it warns or raises."""
+    _refuse_capture(device)
+    if difference := first_difference(cases, kernels, trusted, device):
+        _fall_back(
+            f"its {name} kernels failed their self-check on {device}: {difference}. Check that "
+            "TORCH_CUDA_ARCH_LIST, if set, names this GPU, and run `abnkit doctor --rebuild`"
+        )
+    return difference is None
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            f"abnkit has to check its kernels on {device} before a CUDA graph is captured there. "
+            "Run a warm-up step first"
+        )
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

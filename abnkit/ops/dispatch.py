@@ -9,7 +9,7 @@ from torch import Tensor
 from abnkit._torch_private import in_backward, in_function_transform, is_exporting
 from abnkit.ops import fake
 from abnkit.ops.backends import Kernels, backend_for
-from abnkit.ops.schemas import PURE_FORWARD, TAGS, define_ops
+from abnkit.ops.schemas import PURE_FORWARD, SCHEMAS, define_traceable_ops
 
 
 class Running(NamedTuple):
@@ -22,16 +22,16 @@ class Running(NamedTuple):
 
 
 class Uncounted(Running):
-    """Of a layer whose first pass did not track the batch, so that a recomputation has to."""
+    """Statistics that a checkpoint's recomputation must update, because forward did not."""
 
 
 def is_concrete(x: Tensor) -> bool:
-    """Whether `x` is an ordinary tensor in eager mode, and not a tracer's or a subclass's."""
+    """Returns whether `x` is an ordinary tensor in eager mode, and no fake tensor or subclass."""
     return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
 
 
 def plain_ops_needed() -> bool:
-    """Whether a tracer or a transform is active that no custom op can serve."""
+    """Returns whether export, `jit.trace` or `torch.func` is active, which take no custom op."""
     if is_exporting() or in_function_transform():
         return True
     return not torch.compiler.is_compiling() and bool(torch.jit.is_tracing())  # type: ignore[attr-defined]
@@ -61,7 +61,7 @@ def forward(
     capacity: int | None,
     bits: int = 0,
 ) -> tuple[Any, ...]:
-    """Returns out, table, kept and slots. Only a concrete `x` can be overwritten."""
+    """Returns out, table, kept and slots, as in schemas.py. It overwrites only a concrete `x`."""
     operands = (x, residual, weight, bias, moments)
     settings = (momentum, eps, activation, param, keep_limit, capacity, bits)
     if is_concrete(x):
@@ -78,7 +78,7 @@ def forward(
 
 
 def counted_once(running: Running, training: bool) -> Running:
-    """While a checkpoint recomputes, the running statistics have seen this batch already."""
+    """Returns no statistics while a checkpoint recomputes, since they have seen this batch."""
     return Running() if training and in_backward() and type(running) is Running else running
 
 
@@ -87,7 +87,7 @@ def _pure_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     running, training, settings = Running(*arguments[4:8]), arguments[8], arguments[9:]
     if training:
         running = Running(*(None if tensor is None else tensor.clone() for tensor in running))
-    # Not through `forward`, which would send a tensor subclass back here.
+    # This cannot call `forward`, which would send a tensor subclass back here.
     out, counted = torch.empty_like(x), counted_once(running, training)
     kernel = backend_for(x.device).kernels.forward
     results = out, *kernel(x, residual, weight, bias, moments, out, *counted, training, *settings)
@@ -98,15 +98,6 @@ def _on_backend(name: str) -> Callable[..., Any]:
     return lambda first, *rest: getattr(backend_for(first.device).kernels, name)(first, *rest)
 
 
-def _register_traceable_ops() -> None:
-    library = define_ops("abnkit")
-    library.define("pure_forward" + PURE_FORWARD, tags=TAGS)
-    implementations = {name: _on_backend(name) for name in Kernels._fields}
-    for name, run in {**implementations, "pure_forward": _pure_forward}.items():
-        library.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"abnkit::{name}", getattr(fake, name), lib=library)
-
-
-_register_traceable_ops()
-_TRACEABLE = Kernels.of_namespace("abnkit")
 _META = Kernels.of_module(fake)
+_TRACEABLE = Kernels(*define_traceable_ops(SCHEMAS, map(_on_backend, SCHEMAS), _META))
+define_traceable_ops({"pure_forward": PURE_FORWARD}, [_pure_forward], [fake.pure_forward])

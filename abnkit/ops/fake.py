@@ -1,4 +1,4 @@
-"""The shapes and dtypes of the ops' results, for the meta device and for tracing."""
+"""Gives the shapes and dtypes of the ops' results, for the meta device and for tracing."""
 
 from typing import Any
 
@@ -58,19 +58,31 @@ def backward_sums(grad: Tensor, saved: Tensor, *_: Any) -> Tensor:
     return moments(saved)
 
 
-def backward(
-    grad: Tensor, saved: Tensor, residual: Tensor | None, *arguments: Any
-) -> tuple[Tensor | None, ...]:
-    kept, (wanted, *dtypes) = arguments[1], arguments[-3:]
+def backward(grad: Tensor, saved: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
+    kept = arguments[1]
     adds = residual is not None or (kept is not None and kept.dtype == torch.uint8)
-    own = grad.dtype if saved.dtype == torch.uint8 else saved.dtype
+    return _gradients(grad, saved, adds, *arguments[-3:])
+
+
+def group_forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
+    slope, groups, writes = arguments[3], arguments[4], arguments[-1]
     return (
-        torch.empty_like(saved, dtype=own) if wanted[0] else None,
-        torch.empty_like(saved, dtype=own) if wanted[1] and adds else None,
-        *(
-            None if dtype is None else saved.new_empty(saved.size(1), dtype=dtype)
-            for dtype in dtypes
-        ),
+        torch.empty_like(x) if writes else None,
+        x.new_empty((2, x.size(0), groups), dtype=torch.float64),
+        x.new_empty((2 if slope is None else 3, x.size(1)), dtype=torch.float64),
+    )
+
+
+def group_backward(grad: Tensor, x: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
+    return _gradients(grad, x, residual is not None or x.dtype == torch.uint8, *arguments[-4:])
+
+
+def _gradients(grad: Tensor, saved: Tensor, adds: bool, wanted: Any, *dtypes: Any) -> Any:
+    full = grad.dtype if saved.dtype == torch.uint8 else saved.dtype
+    return (
+        torch.empty_like(saved, dtype=full) if wanted[0] else None,
+        torch.empty_like(saved, dtype=full) if wanted[1] and adds else None,
+        *(None if kind is None else saved.new_empty(saved.size(1), dtype=kind) for kind in dtypes),
     )
 
 

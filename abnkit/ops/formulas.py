@@ -1,11 +1,11 @@
-"""BatchNorm in plain, differentiable PyTorch operations, on any layout."""
+"""Computes BatchNorm with plain, differentiable PyTorch operations, on any layout."""
 
 import torch
 from torch import Tensor
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that arithmetic and running statistics use for tensors of `dtype`."""
+    """Returns the dtype that arithmetic and running statistics use for tensors of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -18,7 +18,7 @@ def channel_sum(x: Tensor) -> Tensor:
 
 
 def moments(x: Tensor) -> Tensor:
-    """Float64 (3, C): count, mean, and the sum of squared deviations."""
+    """Returns float64 (3, C): each channel's count, mean, and sum of squared deviations."""
     wide = x.to(wide_dtype(x.dtype))
     count = x.new_full((x.size(1),), x.numel() // x.size(1), dtype=torch.float64)
     divisor = count.clamp(min=1)
@@ -30,7 +30,7 @@ def moments(x: Tensor) -> Tensor:
 
 
 def batch_statistics(batch: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Mean and inv_std from moments."""
+    """Returns the mean and inv_std, given the result of `moments`."""
     count, mean, m2 = batch
     inv_std = torch.rsqrt(m2 / count.clamp(min=1) + eps)
     # An overflowed variance would give 0, and with it a finite, wrong output.
@@ -45,7 +45,7 @@ def pre_activation(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """weight * (x - mean) * inv_std + bias + residual, in the wide dtype."""
+    """Returns `weight * (x - mean) * inv_std + bias + residual`, in float32 or float64."""
     wide = x.to(wide_dtype(x.dtype))
     centre = mean.detach().to(wide.dtype)
     scale = inv_std if weight is None else inv_std * weight
@@ -57,7 +57,7 @@ def pre_activation(
 
 
 def gradient_sums(normalised: Tensor, grad_y: Tensor) -> Tensor:
-    """Float64 (3, C): count, and the gradients of bias and weight."""
+    """Returns float64 (3, C): the count, and the gradients of bias and weight."""
     total = channel_sum(grad_y)
     count = torch.full_like(total, grad_y.numel() // grad_y.size(1))
     return torch.stack([count, total, channel_sum(grad_y * normalised)])
@@ -66,7 +66,7 @@ def gradient_sums(normalised: Tensor, grad_y: Tensor) -> Tensor:
 def input_gradient(
     normalised: Tensor, grad_y: Tensor, table: Tensor, sums: Tensor | None
 ) -> Tensor:
-    """Without `sums` the statistics are constants, as in eval."""
+    """Returns grad_x. Without `sums` the statistics are constants, as in eval."""
     direct = grad_y
     if sums is not None:
         count, bias_sum, weight_sum = sums
@@ -83,7 +83,7 @@ def update_running(
     skipped: Tensor | None,
     momentum: float | None,
 ) -> None:
-    """Takes the moments into each channel where they are finite. Never waits for the device."""
+    """Updates the channels whose `batch` moments are finite. It never waits for the device."""
     count, mean, m2 = batch.detach()
     unbiased = m2 / (count - 1)
     largest = torch.finfo(running_var.dtype).max

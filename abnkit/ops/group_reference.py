@@ -1,4 +1,4 @@
-"""The ops of groups.py in plain PyTorch. `statistics_of` and `output` are differentiable."""
+"""Implements the ops of groups.py in plain PyTorch. `statistics_of` and `output` have gradients."""
 
 import math
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def affine_of(
 
 
 def as_table(affine: Tensor) -> Tensor:
-    """For BatchNorm's ops on codes, which take only weight and bias from it."""
+    """Returns a table for BatchNorm's 8-bit ops, which read only its weight and bias."""
     return affine.repeat(2, 1)
 
 
@@ -42,7 +42,7 @@ def output(
     activation: int,
     param: float,
 ) -> Tensor:
-    """In the wide dtype."""
+    """Returns the layer's output, in float32 or float64."""
     _, y = _normalise(x, residual, statistics, affine)
     if len(affine) == 3:
         return torch.where(y > 0, y, y * per_channel(affine[2], y))
@@ -60,7 +60,7 @@ def gradients(
     param: float,
     training: bool,
 ) -> tuple[Tensor | None, ...]:
-    """Of x, residual, weight, bias and slope, in wide dtypes."""
+    """Returns the gradients of x, residual, weight, bias and slope, in float32 or float64."""
     grad_slope = None
     if scales is not None:
         operands = x, residual, as_table(affine), scales, None
@@ -155,7 +155,7 @@ def backward(
 def _normalise(
     x: Tensor, residual: Tensor | None, statistics: Tensor, affine: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The normalised input, and the pre-activation."""
+    """Returns the normalised input, and the activation's input."""
     wide, mean, inv_std = x.to(formulas.wide_dtype(x.dtype)), statistics[0], statistics[1]
     centre = mean.detach().to(wide.dtype)
     normalised = (wide - _spread(centre, wide)) * _spread(inv_std, wide)
@@ -165,7 +165,7 @@ def _normalise(
 
 
 def _spread(by_group: Tensor, like: Tensor) -> Tensor:
-    """From (samples, groups) to what broadcasts over `like`."""
+    """Turns a (samples, groups) tensor into one that broadcasts over `like`."""
     (samples, groups), channels = by_group.shape, like.size(1)
     by_channel = by_group.to(like.dtype).unsqueeze(2).expand(samples, groups, channels // groups)
     return by_channel.reshape(samples, channels, *[1] * (like.dim() - 2))

@@ -1,39 +1,38 @@
-"""The ops of group and instance norms, which every backend provides.
+"""Declares the ops of group and instance norms, which every backend provides.
 
-Tensors are as in schemas.py. A call is described by two float64 tables, which later ops read in
-place of the parameters:
+Tensors are as in schemas.py. Forward returns two float64 tables, which later ops read in place of
+the parameters:
 
-statistics   (2, N, groups): mean and inv_std. With 1 for N, the whole batch shares them, which is
-             how a BatchNorm comes by these kernels' PReLU.
-affine       (2, C): weight and bias. A third row is a PReLU's slope, which replaces the `param`
-             of leaky_relu.
+statistics   (2, N, groups) holds mean and inv_std. If N is 1, the whole batch shares them. That
+             lets a BatchNorm that is followed by a PReLU use these kernels.
+affine       (2, C) holds weight and bias. A third row is a PReLU's slope, which replaces the
+             `param` of leaky_relu.
 
 group_forward(...) -> out, statistics, affine
-    `out` is `act(norm(x) + residual)`, or None unless it `writes`.
+    `out` is `act(norm(x) + residual)` if `writes` is true, and else None.
 group_write(...) -> scales, codes
     Writes the output for the tables to `out`. With 8 `bits`, it packs as `group_pack` does.
 group_rebuild(...) -> out
-    The output of the forward that gave the tables, bit for bit.
+    Returns the output of the forward that gave the tables, bit for bit.
 group_pack(...) -> out, codes, scales
-    `group_rebuild`, and the 8-bit form of packing.py. The codes hold normalised values, so
-    BatchNorm's `unpack` reads them, with the table that `as_table` gives.
+    Does the same, and also returns the input in the 8-bit form of packing.py. The codes hold
+    normalised values, so BatchNorm's `unpack` can read them, with the table from `as_table`.
 group_backward(...) -> grad_x, grad_residual, grad_weight, grad_bias, grad_slope
-    The first two if `wanted`, and the others, each (C), if given a dtype. Unless `training`, the
-    statistics are constants. With `scales`, `x` is the codes, as in BatchNorm's `backward`.
+    Returns the first two if `wanted`, and the others, each (C), if they are given a dtype. Unless
+    `training`, the statistics are constants. If `scales` are given, `x` is the codes.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from abnkit.ops import fake, group_reference
 from abnkit.ops.backends import checking_memory
 from abnkit.ops.dispatch import is_concrete
 from abnkit.ops.families import OpFamily
-from abnkit.ops.group_first_use import disagreement
-from abnkit.ops.schemas import TAGS
+from abnkit.ops.schemas import define_traceable_ops
+from abnkit.ops.self_check import group_norm_cases
 
 _OPERANDS = "Tensor x, Tensor? residual, Tensor statistics, Tensor affine"
 _ACTIVATION = "int activation, float param"
@@ -68,42 +67,12 @@ def group_kernels_for(x: Tensor) -> GroupKernels:
     return _FAKE if x.is_meta else FAMILY.on(x.device)
 
 
-def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor | None, ...]:
-    slope, groups, writes = arguments[3], arguments[4], arguments[-1]
-    return (
-        torch.empty_like(x) if writes else None,
-        x.new_empty((2, x.size(0), groups), dtype=torch.float64),
-        x.new_empty((2 if slope is None else 3, x.size(1)), dtype=torch.float64),
-    )
+def _on_backend(name: str) -> Callable[..., Any]:
+    return lambda first, *rest: getattr(FAMILY.on(first.device), name)(first, *rest)
 
 
-def _fake_backward(
-    grad: Tensor, x: Tensor, residual: Tensor | None, *arguments: Any
-) -> tuple[Tensor | None, ...]:
-    wanted, *dtypes = arguments[-4:]
-    is_coded = x.dtype == torch.uint8
-    inputs = wanted[0], wanted[1] and (residual is not None or is_coded)
-    full = grad.dtype if is_coded else x.dtype
-    return (
-        *(torch.empty_like(x, dtype=full) if wants else None for wants in inputs),
-        *(None if dtype is None else x.new_empty(x.size(1), dtype=dtype) for dtype in dtypes),
-    )
-
-
-def _register_traceable_ops() -> None:
-    def on_backend(index: int) -> Callable[..., Any]:
-        return lambda first, *rest: FAMILY.on(first.device)[index](first, *rest)
-
-    library = FAMILY.library("abnkit")
-    for index, name in enumerate(SCHEMAS):
-        library.impl(name, on_backend(index), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"abnkit::{name}", _FAKE[index], lib=library)
-
-
-_FAKE = GroupKernels(_fake_forward, fake.write, fake.rebuild, fake.pack, _fake_backward)
-_REFERENCE = GroupKernels(
-    *(checking_memory(getattr(group_reference, name)) for name in GroupKernels._fields)
-)
-FAMILY = OpFamily("group norm", SCHEMAS, TAGS, GroupKernels, _REFERENCE, disagreement)
-_register_traceable_ops()
-_TRACEABLE = FAMILY.native("abnkit")
+_NAMES = GroupKernels._fields
+_FAKE = GroupKernels(fake.group_forward, fake.write, fake.rebuild, fake.pack, fake.group_backward)
+_REFERENCE = GroupKernels(*(checking_memory(getattr(group_reference, name)) for name in _NAMES))
+_TRACEABLE = GroupKernels(*define_traceable_ops(SCHEMAS, map(_on_backend, _NAMES), _FAKE))
+FAMILY = OpFamily("group norm", SCHEMAS, GroupKernels, _REFERENCE, group_norm_cases)

@@ -1,4 +1,7 @@
-"""The two layouts that the kernels take: planar (N, C, S) and interleaved (rows, C)."""
+"""Handles the two layouts that the kernels take, which together are called dense.
+
+Planar is PyTorch's contiguous layout, (N, C, positions). Interleaved is channels-last, (rows, C).
+"""
 
 import torch
 from torch import Tensor
@@ -11,7 +14,7 @@ def is_dense(x: Tensor) -> bool:
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x` if it is planar or interleaved, else a copy in whichever of the two it is closer to."""
+    """Returns `x` if it is dense, and else a copy in the dense layout that is closer to its own."""
     if is_dense(x):
         return x
     if x.dim() > 2 and x.stride(1) == 1 and x.size(1) > 1:
@@ -20,7 +23,7 @@ def dense(x: Tensor) -> Tensor:
 
 
 def outer_and_inner(x: Tensor) -> tuple[int, int]:
-    """The sizes before and after the channels, in memory order."""
+    """Returns the sizes before and after the channels, in memory order."""
     count = x.numel() // x.size(1)
     if count == 0:
         return 0, 1
@@ -28,14 +31,14 @@ def outer_and_inner(x: Tensor) -> tuple[int, int]:
 
 
 def as_three_dims(x: Tensor) -> Tensor:
-    """A dense tensor viewed as (outer, channels, inner)."""
+    """Views a dense tensor as (outer, channels, inner)."""
     outer, inner = outer_and_inner(x)
     in_memory_order = x if x.is_contiguous() else x.movedim(1, -1)
     return in_memory_order.view(outer, x.size(1), inner)
 
 
 def kept_like(kept: Tensor, saved: Tensor) -> Tensor:
-    """The kept channels in `saved`'s layout, which a hook that offloaded it may have changed."""
+    """Returns the kept channels in `saved`'s layout, which a saved-tensor hook may have changed."""
     outer, inner = outer_and_inner(saved)
     if kept.size(0) == outer:
         return kept

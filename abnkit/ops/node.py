@@ -11,13 +11,13 @@ from abnkit.jit import loader
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import KERNELS, BuildSpec
 
-# It only decides and dispatches, and its headers take long to optimise further.
+# -O1 is enough, since the node only dispatches, and its headers take long to optimise further.
 NODE_SPEC = BuildSpec("abnkit_node", KERNELS, ("node",), ("-O1", "-fvisibility=hidden", "-DNDEBUG"))
-PYTHON_OPS = torch.library.Library("abnkit_node", "IMPL")  # what the node calls back
+PYTHON_OPS = torch.library.Library("abnkit_node", "IMPL")  # the node calls back into these
 
 
 def node_for(namespace: str) -> Callable[..., Any] | None:
-    """The op `layer` on that backend's kernels, or None if the node cannot be built."""
+    """Returns the node's op `layer`, bound to a backend, or None if the node cannot be built."""
     if not _is_loaded():
         return None
     return partial(torch.ops.abnkit_node.layer.default, torch.ops.abnkit_node.attach(namespace))
@@ -29,8 +29,8 @@ def _is_loaded() -> bool:
         loader.load(NODE_SPEC)
     except BuildError as error:
         warnings.warn(
-            f"abnkit's layers take more time on the host, because their C++ autograd node cannot "
-            f"be had: {error}. Results are the same.",
+            f"abnkit's layers take more time on the host, because their C++ autograd node could "
+            f"not be built or loaded: {error}. Results are the same.",
             stacklevel=1,
         )
         return False

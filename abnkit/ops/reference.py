@@ -1,4 +1,4 @@
-"""The ops of schemas.py in plain PyTorch, for any device and for machines without a compiler.
+"""Implements the ops of schemas.py in plain PyTorch, for any device and with no compiler.
 
 They give the kernels' results and save the same tensors for backward, but they are slower and
 make full-size temporaries.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abnkit.ops import formulas, packing
 from abnkit.ops.activations import ACTIVATIONS, CODES
-from abnkit.ops.formulas import channel_sum, moments, per_channel
+from abnkit.ops.formulas import channel_sum, per_channel
 from abnkit.ops.layout import as_three_dims
 from abnkit.ops.schemas import (
     CONSTANT,
@@ -23,17 +23,7 @@ from abnkit.ops.schemas import (
     OVER_CAPACITY,
 )
 
-__all__ = [
-    "backward",
-    "backward_sums",
-    "forward",
-    "moments",
-    "pack",
-    "rebuild",
-    "statistics",
-    "unpack",
-    "write",
-]
+moments = formulas.moments
 
 
 def forward(
@@ -84,7 +74,7 @@ def forward(
     if bits == 8:
         kept, slots = _encode(x, y, table, activation)
     elif bits == 1:
-        kept = packing.pack_sides(y, x, activation)
+        kept = packing.pack_mask(y, x, activation)
     else:
         kept = as_three_dims(x).index_select(1, order)
     out.copy_(ACTIVATIONS[activation].value(y, param))
@@ -130,7 +120,7 @@ def write(
     out.copy_(ACTIVATIONS[activation].value(y, param))
     if bits == 8:
         return _encode(x, y, table, activation)
-    return packing.pack_sides(y, x, activation) if bits else None, None
+    return packing.pack_mask(y, x, activation) if bits else None, None
 
 
 def rebuild(
@@ -146,10 +136,9 @@ def rebuild(
 
 def pack(
     x: Tensor, residual: Tensor | None, table: Tensor, activation: int, param: float
-) -> tuple[Tensor, ...]:
-    y = formulas.pre_activation(x, residual, *table)
-    scales, codes = _encode(x, y, table, activation)
-    out = torch.empty_like(x).copy_(ACTIVATIONS[activation].value(y, param))
+) -> tuple[Tensor | None, ...]:
+    out = torch.empty_like(x)
+    scales, codes = write(x, residual, table, activation, param, out, bits=8)
     return out, codes, scales
 
 
@@ -179,7 +168,7 @@ def _affine(
 
 
 def _assign_slots(gain: Tensor, limit: float, capacity: int | None) -> tuple[Tensor, Tensor]:
-    """Each channel's slot, and each slot's channel."""
+    """Returns each channel's slot, and each slot's channel."""
     wanted = gain > limit
     order = torch.where(wanted, gain, 0).argsort(descending=True, stable=True)
     rank = order.argsort()
@@ -208,7 +197,7 @@ def recover(
     activation: int,
     param: float,
 ) -> tuple[Tensor, Tensor]:
-    """The normalised input, and the gradient before the activation."""
+    """Returns the normalised input, and the gradient of the activation's input."""
     act = ACTIVATIONS[activation]
     mean, inv_std, weight, bias = table
 
@@ -221,11 +210,11 @@ def recover(
             normalised, off = packing.decode(saved, kept, activation)
         else:
             normalised = formulas.pre_activation(saved, None, mean, inv_std)
-            off = packing.sides_of(kept, saved)
+            off = packing.unpack_mask(kept, saved)
         y = _affine(normalised, residual, table, grad.dtype)
         if act.kink is not None:
             slope = act.kink.slope(off, y, param)
-            is_gate = slope.dtype == torch.bool  # which stops even a gradient that is not finite
+            is_gate = slope.dtype == torch.bool  # a ReLU stops even a gradient that is not finite
             return normalised, grad.float().where(slope, 0) if is_gate else grad.float() * slope
     elif kept is None or slots is None:
         normalised, y = from_input(saved)

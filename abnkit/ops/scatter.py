@@ -1,26 +1,27 @@
-"""The two scatter ops that every backend provides, and the traceable `abnkit::` ops over them.
+"""Declares the two scatter ops that every backend provides, and the traceable ops over them.
 
-`src` is (P, C), `index` is int64 (P), and `reduction` indexes REDUCTIONS. A backend takes
-contiguous tensors. Its kernels drop every point that is out of range; `abnkit::scatter` refuses
-them first.
+`src` is (P, C), `index` is int64 (P), and `reduction` is an index into REDUCTIONS. A backend takes
+contiguous tensors. Its kernels drop every point that is out of range, and `abnkit::scatter` raises
+an error for such a point before it calls them.
 
 scatter(...) -> out, counts
     `out` is (size, C). `counts`, int64 (size), is the number of points in each voxel.
 
 scatter_backward(...) -> grad_src
-    The mean takes `counts`, max takes `src`, and the sum takes neither.
+    The mean needs `counts`, the maximum needs `src`, and the sum needs neither.
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from abnkit.ops import backends, scatter_reference
-from abnkit.ops.scatter_first_use import disagreement
+from abnkit.ops import scatter_reference
+from abnkit.ops.backends import is_capturing
+from abnkit.ops.families import OpFamily
+from abnkit.ops.schemas import define_traceable_ops
+from abnkit.ops.self_check import scatter_cases
 
 SCHEMAS = {
     "scatter": "(Tensor src, Tensor index, SymInt size, int reduction) -> (Tensor, Tensor)",
@@ -36,58 +37,15 @@ class ScatterKernels(NamedTuple):
 
 
 _REFERENCE = ScatterKernels(scatter_reference.scatter, scatter_reference.scatter_backward)
-_chosen: dict[tuple[torch.device, str], ScatterKernels] = {}
-
-
-def kernels_on(device: torch.device) -> ScatterKernels:
-    name = backends.backend_for(device).name
-    if (device, name) not in _chosen:
-        kernels = _REFERENCE if name == "reference" else native_kernels(f"abnkit_{name}")
-        _chosen[device, name] = checked_on(device, kernels) if name == "cuda" else kernels
-    return _chosen[device, name]
-
-
-def native_kernels(namespace: str) -> ScatterKernels:
-    _define_ops(namespace)
-    ops = getattr(torch.ops, namespace)
-    return ScatterKernels(ops.scatter.default, ops.scatter_backward.default)
-
-
-def checked_on(device: torch.device, kernels: ScatterKernels) -> ScatterKernels:
-    """`kernels` if they agree with the reference on `device`, and else the reference."""
-    if _is_capturing(device):
-        raise RuntimeError(
-            f"abnkit.scatter has to check its kernels on {device} before a graph is captured "
-            "there. Run a warm-up step first"
-        )
-    # On a thread of its own, clear of the caller's autocast, dispatch modes and profiler.
-    with ThreadPoolExecutor(1) as executor:
-        difference = executor.submit(disagreement, kernels, device).result()
-    if difference is None:
-        return kernels
-    backends.fall_back(f"its scatter kernels failed their self-check on {device}: {difference}")
-    return _REFERENCE
-
-
-@cache
-def _define_ops(namespace: str) -> torch.library.Library:
-    """The cache keeps the declarations alive."""
-    library = torch.library.Library(namespace, "FRAGMENT")
-    for name, schema in SCHEMAS.items():
-        library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    return library
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+FAMILY = OpFamily("scatter", SCHEMAS, ScatterKernels, _REFERENCE, scatter_cases)
 
 
 def _check_range(index: Tensor, size: int) -> None:
     if index.numel() == 0:
         return
     extremes = torch.stack(index.aminmax())
-    if _is_capturing(index.device):
-        scatter_reference.rows_of(extremes, size)  # the host cannot look, so the device asserts
+    if is_capturing(index.device):
+        scatter_reference.rows_of(extremes, size)  # the host cannot read it, so the GPU checks it
         return
     lowest, highest = extremes.tolist()
     if lowest < -1 or highest >= size:
@@ -100,14 +58,14 @@ def _check_range(index: Tensor, size: int) -> None:
 
 def _scatter(src: Tensor, index: Tensor, size: int, reduction: int) -> tuple[Tensor, Tensor]:
     _check_range(index, size)
-    return kernels_on(src.device).scatter(src.contiguous(), index.contiguous(), size, reduction)
+    return FAMILY.on(src.device).scatter(src.contiguous(), index.contiguous(), size, reduction)
 
 
 def _scatter_backward(
     grad: Tensor, index: Tensor, counts: Tensor | None, src: Tensor | None, reduction: int
 ) -> Tensor:
     dense = (None if t is None else t.contiguous() for t in (grad, index, counts, src))
-    return kernels_on(grad.device).scatter_backward(*dense, reduction)
+    return FAMILY.on(grad.device).scatter_backward(*dense, reduction)
 
 
 def _fake_scatter(src: Tensor, index: Tensor, size: int, reduction: int) -> tuple[Tensor, Tensor]:
@@ -130,14 +88,6 @@ def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, 
     return kernels.scatter_backward(grad, *ctx.saved_tensors, ctx.reduction), None, None, None
 
 
-def _register_traceable_ops() -> None:
-    library = _define_ops("abnkit")
-    library.impl("scatter", _scatter, "CompositeExplicitAutograd")
-    library.impl("scatter_backward", _scatter_backward, "CompositeExplicitAutograd")
-    torch.library.register_fake("abnkit::scatter", _fake_scatter, lib=library)
-    torch.library.register_fake("abnkit::scatter_backward", _fake_scatter_backward, lib=library)
-    torch.library.register_autograd("abnkit::scatter", _gradient, setup_context=_save, lib=library)
-
-
-_register_traceable_ops()
-TRACEABLE = native_kernels("abnkit")
+_FAKES = _fake_scatter, _fake_scatter_backward
+TRACEABLE = ScatterKernels(*define_traceable_ops(SCHEMAS, (_scatter, _scatter_backward), _FAKES))
+torch.library.register_autograd("abnkit::scatter", _gradient, setup_context=_save)

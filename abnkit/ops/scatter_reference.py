@@ -1,4 +1,4 @@
-"""The ops of scatter.py in plain PyTorch. They can be differentiated, exported and vmapped."""
+"""Implements the ops of scatter.py in plain PyTorch, for autograd, export and vmap too."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ SUM, MEAN, MAX = range(3)
 
 
 def rows_of(index: Tensor, size: int) -> Tensor:
-    """Each point's row, in a table whose first row takes the dropped points.
+    """Returns each point's row, in a table whose first row collects the dropped points.
 
-    `gather` refuses an index out of range, on any device, with no wait for the host.
+    `gather` refuses an index that is out of range, on any device, and the host does not wait.
     """
     return torch.arange(size + 1, device=index.device).gather(0, index + 1)
 

@@ -1,4 +1,4 @@
-"""This package's uses of PyTorch's private interface. tests/sync/test_private.py pins each."""
+"""Wraps the private parts of torch.distributed. tests/sync/test_private.py checks each."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 def unregistered_group(
     parent: "dist.ProcessGroup", ranks: list[int], device: torch.device, name: str
 ) -> "dist.ProcessGroup | None":
-    """A group of some of `parent`'s global `ranks`, with its timeout. None but on gloo and NCCL.
+    """Makes a group of some of `parent`'s global `ranks`, or None unless it is on gloo or NCCL.
 
-    Only they take part. `new_group` either needs every process, or names the group by how many
-    others each one has, which differs between ranks that have made subgroups.
+    It has `parent`'s timeout, and only those ranks call this. `new_group` would not do: it either
+    needs every process, or names the group by a count that differs between ranks with different
+    subgroups.
     """
     config = dict(pair.split(":") for pair in dist.get_backend_config(parent).split(","))
     kind = config.get(device.type)
@@ -41,7 +42,7 @@ def unregistered_group(
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The one whose forward is running."""
+    """Returns the DistributedDataParallel whose forward is running, if any."""
     return DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-any-return]
 
 

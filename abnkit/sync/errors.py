@@ -1,2 +1,2 @@
 class ExchangeError(RuntimeError):
-    """An exchange failed. The text reads on from the layer's name, which the caller knows."""
+    """An all-reduce failed. The caller puts the layer's name in front of the message."""

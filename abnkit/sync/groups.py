@@ -1,4 +1,4 @@
-"""Which processes share a layer's statistics."""
+"""Decides which processes share a layer's statistics."""
 
 import os
 from datetime import timedelta
@@ -16,7 +16,7 @@ from abnkit.sync.uneven_inputs import joined_among
 # None is the default group. The integer is what `new_group` gives the ranks that it leaves out.
 Group: TypeAlias = "dist.ProcessGroup | int | None"
 
-# torchrun, srun, Open MPI and MPICH. Slurm's SLURM_NTASKS is set outside srun too.
+# torchrun, srun, Open MPI and MPICH set these. SLURM_NTASKS would not do: it is set outside srun.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 _chosen: WeakValueDictionary[tuple[int, ...], Any] = WeakValueDictionary()
@@ -33,7 +33,7 @@ def default_group() -> "dist.ProcessGroup | None":
 
 
 def announced_ranks() -> str | None:
-    """The setting by which a launcher says that there are several ranks, if there is one."""
+    """Returns the variable by which a launcher says that there are several ranks, or None."""
     for name in _RANK_COUNTS:
         value = os.environ.get(name, "")
         if value:
@@ -43,7 +43,7 @@ def announced_ranks() -> str | None:
 
 @pickled_stably
 class GroupChoice:
-    """A layer's group, in a form that can be copied and pickled, as a process group cannot.
+    """Holds a layer's process group, which could not be copied or pickled by itself.
 
     A copy shares the group. A pickle holds a subgroup's ranks, and finds it again by those.
     """
@@ -63,14 +63,14 @@ class GroupChoice:
         self._ranks = ranks
 
     def was_launched_alone(self) -> bool:
-        """Remembered, since the environment is slow to read and a launcher sets it at the start."""
+        """Remembers a yes, since the environment is slow to read and launchers set it early."""
         if torch.compiler.is_compiling():
             return announced_ranks() is None
         self._alone = self._alone or announced_ranks() is None
         return self._alone
 
     def peers(self) -> "dist.ProcessGroup | None":
-        """The group to exchange with now, or None if this process has no one."""
+        """Returns the group to synchronise with now, or None if this process is alone in it."""
         group = world = default_group()
         if world is None or isinstance(self.group, int):
             return None
@@ -98,7 +98,7 @@ def _is_group(group: object) -> bool:
 
 
 def active_group(active: bool, *, timeout: timedelta | None = None) -> Group:
-    """The group of the ranks that pass True. Every rank must call it, and waits for the others.
+    """Returns the group of the ranks that pass True. Every rank must call it.
 
     A rank that passes False gets a placeholder, with which sync layers act locally. Each set of
     ranks gets its group once, with `timeout` as in `torch.distributed.new_group`.

@@ -1,4 +1,4 @@
-"""Tells whether all ranks brought the same layer to an exchange.
+"""Checks that all ranks are in the same layer when they exchange its sums in an all-reduce.
 
 A collective pairs calls by their order alone, so a rank that skips a layer would have its sums
 added to another layer's. Each rank therefore adds a label to its sums.
@@ -16,7 +16,7 @@ _MODULUS = 1 << 18  # keeps the sum of squares exact in float64, up to 131,072 r
 
 @pickled_stably
 class Identity:
-    """Stands for one layer. Its replicas share it, and a copy is another layer."""
+    """Identifies one layer. Its replicas share this, and a copy of the layer gets a new one."""
 
     made: ClassVar[int] = 0
 
@@ -30,7 +30,7 @@ class Identity:
 
 
 class History:
-    """A group's exchanges so far, which all of its ranks have seen alike."""
+    """Counts a group's exchanges, which all of its ranks see in the same order."""
 
     def __init__(self) -> None:
         self.exchanges = 0
@@ -38,22 +38,26 @@ class History:
 
 
 class Label(NamedTuple):
+    """Says which layer and pass an all-reduce belongs to."""
+
     backward: bool
-    size: int  # of the sums
-    exchange: int  # forward, the layer's first in this group; backward, that of the call's forward
+    size: int  # the number of sums
+    exchange: (
+        int  # the number of the layer's first exchange, or in backward, of this call's forward
+    )
     serial: int = 0  # the layer's place among the sync layers that its process has made
-    made: int = 0
+    made: int = 0  # how many sync layers that process has made
 
     def encoded(self) -> list[int]:
         fields = [field % _MODULUS for field in self]
         return [*fields, *(field * field for field in fields)]
 
     def fits(self, total: Sequence[float], ranks: int) -> bool:
-        """Given the sum of all ranks' encoded labels. Every rank comes to the same answer."""
+        """Returns whether all ranks sent this label, given their sum. All get the same answer."""
         equal = [ranks * own == value for own, value in zip(self.encoded(), total, strict=True)]
-        # Numbers that have my mean and my mean square are all mine.
+        # Numbers whose mean is x, and whose mean square is x², all equal x.
         *same_call, same_serial, same_made = (
             a and b for a, b in zip(equal, equal[len(self) :], strict=False)
         )
-        # Serials say nothing if a rank has made layers of its own, for a teacher or an average.
+        # Serials cannot be compared if a rank has made extra layers, as for an EMA of the model.
         return all(same_call) and (same_serial or not same_made)

@@ -1,4 +1,4 @@
-"""The two all-reduces of one call of a layer."""
+"""Adds up a layer's per-channel sums over the ranks, once in forward and once in backward."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,21 +8,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abnkit.sync.channels import channel_for
+from abnkit.sync.dedicated_groups import dedicated_group
 from abnkit.sync.errors import ExchangeError
 from abnkit.sync.moments import from_sums_, merge, to_sums_
 from abnkit.sync.pairing import History, Identity, Label
 from abnkit.sync.uneven_inputs import joined_among
 
-# Gloo aborts the process if the ranks' tensors differ in size. Padded to the sums of this many
-# channels, unlike layers get as far as comparing their labels.
+# Gloo aborts the process if the ranks' tensors differ in size. So messages are padded to this many
+# channels, and ranks that are in different layers get to compare their labels and raise an error.
 _PADDED_CHANNELS = 2048
 
 _histories: WeakKeyDictionary["dist.ProcessGroup", History] = WeakKeyDictionary()
 
 
 class Exchange:
-    """On gloo, whose results reach the host anyway, it checks them. Elsewhere it never waits."""
+    """Runs the forward and backward all-reduce of one call.
+
+    On gloo, whose results reach the host anyway, it checks that all ranks are in the same layer. On
+    other backends it never makes the host wait.
+    """
 
     def __init__(
         self, group: "dist.ProcessGroup", identity: Identity | None, device: torch.device
@@ -30,17 +34,17 @@ class Exchange:
         self._identity = identity
         self._checked = f"{device.type}:gloo" in dist.get_backend_config(group)
         with _explaining("forward"):
-            self._group = group = channel_for(group, device, joined_among(group))
+            self._group = group = dedicated_group(group, device, joined_among(group))
         if group not in _histories:
             _histories[group] = History()
         self._history = _histories[group]
         self._number = self._history.exchanges + 1
 
     def forward(self, moments: Tensor, exact: bool, needs_backward: bool) -> tuple[Tensor, bool]:
-        """The joined moments, and whether any rank is known to need the backward exchange.
+        """Returns the moments over all ranks, and whether any rank is known to need backward.
 
-        `moments` is used up. With `exact`, each rank's get a row of their own: sums of squares
-        in float64 are ample for float32 results, but not for float64 ones.
+        It overwrites `moments`. With `exact`, each rank sends them in a row of its own, because
+        sums of squares in float64 are accurate enough for float32 results but not for float64 ones.
         """
         if exact:
             message = moments.new_zeros(self._group.size(), *moments.shape)
@@ -85,7 +89,7 @@ class Exchange:
 
     def _all_reduce(self, message: Tensor, label: Label) -> None:
         with _explaining(_direction(label)):
-            # By position: with `group=` a failure is logged, which needs a registered group.
+            # With `group=` as a keyword, torch would log a failure, which needs a registered group.
             dist.all_reduce(message, dist.ReduceOp.SUM, self._group)
 
 

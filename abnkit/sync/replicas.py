@@ -1,4 +1,4 @@
-"""Runs replicas on threads, and lets them meet."""
+"""Runs replicas on threads, and lets them wait for each other in a sync layer."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,12 @@ Result = TypeVar("Result")
 
 
 class _Abandoned(BaseException):
-    """Unwinds a replica after another has failed. The model's `except Exception` lets it by."""
+    """Stops a replica after another has failed. A model's `except Exception` does not catch it."""
 
 
-class _Team:
+class _SharedState:
+    """Holds the state that the threads of one forward pass share."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.changed = threading.Condition()
@@ -25,7 +27,7 @@ class _Team:
         self.failure: BaseException | None = None
 
     def wait_for(self, ready: Callable[[], bool]) -> None:
-        """Called with the lock held."""
+        """Waits until `ready()`, or until a replica fails or returns. The caller holds the lock."""
         self.changed.wait_for(lambda: ready() or self.failure is not None or bool(self.returned))
         if self.failure is not None:
             raise _Abandoned
@@ -43,33 +45,33 @@ class _Team:
 
 
 class Replica(NamedTuple):
-    team: _Team
+    shared: _SharedState
     number: int
 
-    def meet(self, part: Part, join: Callable[[list[Part]], Sequence[Result]]) -> Result:
+    def combine(self, part: Part, join: Callable[[list[Part]], Sequence[Result]]) -> Result:
         """Waits for every replica's part, and returns this one's share of `join(parts)`."""
-        team = self.team
-        with team.changed:
-            team.parts[self.number] = part
-            team.changed.notify_all()
-            # Always replica 0, not the last to arrive: autograd orders nodes by a counter of the
-            # thread that made them, and the order of backward decides its rounding.
+        shared = self.shared
+        with shared.changed:
+            shared.parts[self.number] = part
+            shared.changed.notify_all()
+            # Replica 0 always does the work, so that results repeat: autograd orders nodes by a
+            # counter of the thread that made them, and that order decides backward's rounding.
             if self.number == 0:
-                team.wait_for(lambda: len(team.parts) == team.size)
-                parts = [team.parts.pop(number) for number in range(team.size)]
-                team.results = dict(enumerate(join(parts)))
-                team.changed.notify_all()
-            team.wait_for(lambda: self.number in team.results)
-            result: Result = team.results.pop(self.number)
+                shared.wait_for(lambda: len(shared.parts) == shared.size)
+                parts = [shared.parts.pop(number) for number in range(shared.size)]
+                shared.results = dict(enumerate(join(parts)))
+                shared.changed.notify_all()
+            shared.wait_for(lambda: self.number in shared.results)
+            result: Result = shared.results.pop(self.number)
         return result
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Ends every replica on an error, which the model might catch and leave them waiting."""
+        """Stops all replicas on an error, since the model might catch it and leave them waiting."""
         try:
             yield
         except BaseException as error:
-            self.team.fail(error)
+            self.shared.fail(error)
             raise
 
 
@@ -82,40 +84,40 @@ def current_replica() -> Replica | None:
 
 def run_replicas(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
     """Runs each task on a thread. Once all have ended, raises the first exception, if any."""
-    team = _Team(len(tasks))
+    shared = _SharedState(len(tasks))
     results: dict[int, Result] = {}
     ended = threading.Semaphore(0)
 
     def work(number: int) -> None:
-        _thread.replica = Replica(team, number)
+        _thread.replica = Replica(shared, number)
         try:
             results[number] = tasks[number]()
         except BaseException as error:
             error.add_note(f"Raised in replica {number} of abnkit.DataParallel.")
-            team.fail(error)
-        with team.changed:
-            team.returned.append(number)
-            team.changed.notify_all()
+            shared.fail(error)
+        with shared.changed:
+            shared.returned.append(number)
+            shared.changed.notify_all()
         ended.release()
 
     threads = [
         threading.Thread(target=work, args=(number,), name=f"abnkit replica {number}")
-        for number in range(team.size)
+        for number in range(shared.size)
     ]
     try:
         for thread in threads:
             thread.start()
-        # Not join(): once interrupted, it can take a running thread for a finished one.
+        # join() would not do: once interrupted, it can take a running thread for a finished one.
         for _ in threads:
             ended.acquire()
-    except BaseException as error:  # Ctrl-C, or no more threads to be had
-        team.fail(error)
+    except BaseException as error:  # Ctrl-C, or a thread could not start
+        shared.fail(error)
     for thread in threads:
         if thread.is_alive():
             thread.join()
-    if team.failure is not None:
+    if shared.failure is not None:
         try:
-            raise team.failure
+            raise shared.failure
         finally:
-            team.failure = None  # its traceback holds the team, and every replica's activations
-    return [results[number] for number in range(team.size)]
+            shared.failure = None  # its traceback holds every replica's activations
+    return [results[number] for number in range(shared.size)]

@@ -1,7 +1,7 @@
 """Lets sync layers go on under `DistributedDataParallel.join()`, among the ranks that have data.
 
-A rank that has run out only runs DDP's join hook, which has no way to take part in more. So that
-hook is extended: in each step, every rank says whether it still has data.
+A rank whose data has run out is said to have joined. It runs only DDP's join hook, which knows
+nothing of sync layers. So that hook is extended: in each step, every rank says whether it has data.
 
 NCCL needs every rank to start its collectives in one order. So this one runs on DDP's own group,
 right after the last that DDP starts before forward. The host waits for it, and so for all of those,
@@ -35,7 +35,7 @@ def joined_among(group: "dist.ProcessGroup") -> frozenset[int]:
 
 @functools.cache
 def extend_join_hook() -> None:
-    """Once a sync layer exists. A model with none keeps PyTorch's hook."""
+    """Patches DDP when the first sync layer is made. Models with none keep PyTorch's hook."""
     original = DistributedDataParallel.join_hook
 
     @functools.wraps(original)
@@ -72,7 +72,7 @@ def _sync_layers(ddp: DistributedDataParallel) -> list[Any]:
 
 
 def _catch_up(ddp: DistributedDataParallel, is_last_joiner: bool) -> None:
-    """Gives all ranks the statistics of the last, as DDP does only if it broadcasts buffers."""
+    """Gives all ranks the last rank's statistics. DDP does that only if it broadcasts buffers."""
     last = _gather_flags(ddp, is_last_joiner)
     for layer in () if all(last) else _sync_layers(ddp):
         group = getattr(layer, "process_group", None) or layer._group_choice.group
@@ -84,7 +84,7 @@ def _catch_up(ddp: DistributedDataParallel, is_last_joiner: bool) -> None:
 
 @pickled_stably
 class JoinedRanksHook:
-    """Finds the joined ranks before forward. A model saved inside `join()` takes it along."""
+    """Finds the joined ranks before forward. It is pickled with a model saved inside `join()`."""
 
     def __call__(self, module: nn.Module, _: object) -> None:
         _find_joined_ranks(module)

@@ -13,7 +13,7 @@ from abnkit.jit.spec import BuildSpec
 from abnkit.ops import backends
 from tests.processes import ROOT
 
-# (multiprocessors, shared bytes). Few of the first, so that small tensors reach every path.
+# Each has (multiprocessors, shared bytes). With few of the first, small tensors reach every path.
 CARDS = {"emulated-on-chip": (4, 227 << 10), "emulated-streaming": (3, 16 << 10)}
 
 FLAGS = (
@@ -37,7 +37,7 @@ class Machine(ctypes.Structure):
 
 @cache
 def emulated_backend(name="emulated", root=ROOT):
-    """The backend, and the machine that it runs on."""
+    """Returns the backend, and the settings and counters of the GPU that it emulates."""
     if platform.system() != "Linux" or "clang" in toolchain.version_text(*toolchain.compiler()):
         pytest.skip("the emulation needs GCC on Linux")
     spec = BuildSpec(

@@ -1,4 +1,4 @@
-"""No two threads of a launch touch one byte, if one writes it, without a barrier between them."""
+"""Two threads of a launch must have a barrier between them, if one writes what the other uses."""
 
 import pytest
 import torch
@@ -8,18 +8,18 @@ from abnkit.ops.activations import CODES
 from tests.emulation.card import checking_races
 from tests.oracle import OverwritingABN, check_layer, randomise, sample
 
-# Each has several splits where it is streamed.
-WALKS = {
+# Each shape takes another path through memory, and spans several blocks when it is streamed.
+SHAPES = {
     "columns": (300, 72),
     "folded lines": (3301, 3),
     "small planes": (45, 8, 7, 7),
     "folded small planes": (91, 3, 7, 7),
     "ragged rows": (3, 2, 53, 53),
 }
-every_walk = pytest.mark.parametrize("shape", WALKS.values(), ids=WALKS)
+every_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
-@every_walk
+@every_shape
 @pytest.mark.parametrize(
     ("kind", "activation"), [(ABN, "relu"), (OverwritingABN, "leaky_relu"), (OverwritingABN, "elu")]
 )
@@ -30,7 +30,7 @@ def test_layers(emulated, shape, kind, activation):
         check_layer(layer, sample(shape, torch.float16), sample(shape, torch.float16))
 
 
-@every_walk
+@every_shape
 def test_counters_and_overwriting_in_the_launch_that_settles_the_statistics(emulated, shape):
     channels = shape[1]
     x, skipped = sample(shape, mean=3), torch.zeros(channels + 1, dtype=torch.int64)
@@ -46,7 +46,7 @@ def test_counters_and_overwriting_in_the_launch_that_settles_the_statistics(emul
     torch.testing.assert_close(running.mean, means + 1 + skipped[:-1])
 
 
-@every_walk
+@every_shape
 def test_8_bits(emulated, shape):
     x = sample(shape, torch.bfloat16).requires_grad_()
     with checking_races():

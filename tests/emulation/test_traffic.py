@@ -1,4 +1,4 @@
-"""How often the CUDA kernels launch and pass over memory, by the emulated card's own count."""
+"""Counts the CUDA kernels' launches and passes over memory, on the emulated GPU."""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -18,8 +18,8 @@ RELU = (CODES["relu"], 1.0)
 
 class Traffic(NamedTuple):
     launches: int
-    passes: float  # over x, made 16 bytes at a time
-    narrow: float  # passes' worth of all else, scratch aside
+    passes: float  # the passes over x that move 16 bytes at a time
+    narrow: float  # all other traffic but the workspace's, in passes over x
     scratch: float
     bytes_a_lane: float  # in each load or store of a warp; 16 at best
 

@@ -1,4 +1,4 @@
-"""Float64 `F.group_norm` plus the activation, and a harness that holds a layer to it."""
+"""Compares a layer with float64 `F.group_norm` and the activation."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ from tests.oracle import KINKS, TOLERANCES, activate, assert_close, exact
 
 
 def randomised(layer):
-    """Weights of both signs and one of 0, and biases that are not 0."""
+    """Gives the layer weights of both signs and one of 0, and biases that are not 0."""
     if layer.weight is not None:
         with torch.no_grad():
             layer.weight.copy_(torch.rand(len(layer.weight), device="cpu") + 0.5)[::3] *= -1
@@ -17,7 +17,7 @@ def randomised(layer):
 
 
 def stock(layer, x, residual=None, weight=None, bias=None):
-    """The output and the pre-activation."""
+    """Returns the activation's output and its input."""
     groups = getattr(layer, "num_groups", x.size(1))
     y = F.group_norm(x.contiguous(), groups, weight, bias, layer.eps)
     y = y if residual is None else y + residual
@@ -25,7 +25,7 @@ def stock(layer, x, residual=None, weight=None, bias=None):
 
 
 def check_layer(layer, x, residual=None, *, call=None, grad=lambda grad: grad):
-    """Runs forward and backward, and holds every result to the oracle. Returns the output."""
+    """Runs forward and backward, compares every result with float64, and returns the output."""
     given = {"x": x, "residual": residual}
     inputs = {k: v.detach().requires_grad_() for k, v in given.items() if v is not None}
     out = (layer if call is None else call)(*inputs.values())

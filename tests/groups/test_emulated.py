@@ -1,4 +1,4 @@
-"""What only the emulated card can tell of the CUDA kernels: traffic, blocks and races."""
+"""Checks the group norms' CUDA kernels for traffic and races, on the emulated GPU."""
 
 import pytest
 import torch

@@ -189,7 +189,7 @@ def test_bad_kernels_give_way_to_the_reference(best, monkeypatch):
     good = groups.FAMILY.on(CPU)
     bad = good._replace(backward=lambda grad, *rest: good.backward(grad * 1.01, *rest))
     monkeypatch.setenv("ABNKIT_BACKEND", "auto")
-    with pytest.warns(UserWarning, match="grad_x of silu on planar torch.float32 .* is off by"):
+    with pytest.warns(UserWarning, match="grad_x of silu on contiguous torch.float32 .* is off by"):
         assert groups.FAMILY.checked_on(CPU, bad) is not bad
     monkeypatch.setenv("ABNKIT_BACKEND", "native")
     with pytest.raises(BuildError, match="group norm kernels failed"):

@@ -1,4 +1,4 @@
-"""The capacity for kept channels on a device that the host must not wait for."""
+"""Tests the room for kept channels on a device that the host must not wait for."""
 
 import copy
 from contextlib import nullcontext
@@ -109,8 +109,8 @@ def test_parameters_that_are_freed_or_pruned_are_not_read():
     check_layer(pruned, sample((4, 1, 5, 5)))
 
 
-def after_a_calm_step(dtype, layout):
-    """A layer with room for 2 channels, an input, and a residual that needs none kept."""
+def after_an_ordinary_step(dtype, layout):
+    """Returns a layer with room for 2 channels, and an input and residual that need none."""
     layer = randomise(InPlaceABN(70, inplace=True))
     x, residual = sample(SHAPE, dtype, layout), sample(SHAPE, dtype, layout)
     check_layer(layer, x, residual)
@@ -121,7 +121,7 @@ def after_a_calm_step(dtype, layout):
 @pytest.mark.parametrize("node", NODES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_data_that_needs_more_room_fails_its_own_backward(node, layout):
-    layer, x, residual = after_a_calm_step(torch.float16, layout)
+    layer, x, residual = after_an_ordinary_step(torch.float16, layout)
     model, large = nn.ModuleDict({"norm": layer}), residual.clone()
     large[:, 10:15] *= torch.tensor([100, 100, 900, 900, 100]).view(5, 1, 1)
     with NODES[node]():
@@ -135,7 +135,7 @@ def test_data_that_needs_more_room_fails_its_own_backward(node, layout):
 
 
 def test_an_overflowed_step_is_left_to_the_loss_scaler():
-    layer, x, residual = after_a_calm_step(torch.float16, "planar")
+    layer, x, residual = after_an_ordinary_step(torch.float16, "planar")
     residual[0] = torch.inf
     layer(x, residual).square().sum().backward()
     assert not layer.weight.grad.isfinite().any()

@@ -19,7 +19,7 @@ SHAPE = (2, 4, 3, 3)
         (sample((2, 5, 3, 3)), None, {}, r"\(N, 4, \.\.\.\).*got \(2, 5, 3, 3\)"),
         (torch.ones(4), None, {}, r"got \(4,\)"),
         (torch.ones(SHAPE, dtype=torch.int64), None, {}, "torch.int64"),
-        (sample((1, 4, 1, 1)), None, {}, "more than one value a channel"),
+        (sample((1, 4, 1, 1)), None, {}, "more than 1 value per channel"),
         (sample(SHAPE), sample((1, 4, 3, 3)), {}, "residual has shape"),
         (sample(SHAPE), 1.0, {}, "residual must be a tensor"),
         (sample(SHAPE), torch.ones(SHAPE, device="meta"), {}, "residual is on meta"),

@@ -85,7 +85,8 @@ def test_statistics_dropped(make, deleted):
     if deleted:
         del layer.running_mean, layer.running_var
     layer = copy.deepcopy(layer).float().double()
-    layer.reset_parameters()
+    if isinstance(layer, abnkit.ABN):  # a BatchNorm, converted or not, refuses this
+        layer.reset_parameters()
     layer.load_state_dict(stock.state_dict())
     stock.num_batches_tracked = layer.num_batches_tracked = None
     assert_same(stock, layer)

@@ -31,7 +31,7 @@ every_kind = pytest.mark.parametrize("kind", [ABN, InPlaceABN, OverwritingABN])
 
 
 def bytes_allocated(run, device):
-    """By the allocator's own count."""
+    """Returns the bytes that `run` allocates, by the allocator's own count."""
     if device.type == "cuda":
         before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
         run()
@@ -42,7 +42,7 @@ def bytes_allocated(run, device):
 
 
 def held(layer, layout="planar"):
-    """Which tensors the graph alone keeps alive, and whether the layer wrote over its input."""
+    """Returns which tensors the graph keeps alive, and whether the layer wrote over its input."""
     x, residual = (sample(SHAPE, layout=layout).requires_grad_() + 0 for _ in range(2))
     before, out = x.detach().clone(), layer(x, residual)
     overwrote, loss = out is x and not torch.equal(x, before), out.sum()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 def restrided(x, how):
-    """The same values with other strides, through differentiable steps."""
+    """Returns the same values with other strides, through differentiable steps."""
     if how in LAYOUTS:
         return in_layout(x, how)
     if how == "unaligned":

@@ -88,8 +88,7 @@ def test_the_traceable_op(best):
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, partial(nn.GroupNorm, 2)])
 def test_a_converted_model_saves_as_much(best, settings, norm):
     model = blocks()
-    for block in model[:2]:
-        block.bn, block.bn2 = norm(4), norm(4)
+    model[0].bn, model[0].bn2 = norm(4), norm(4)  # the other block keeps its BatchNorms
     (stock, converted), x = pair(model, **settings), images(4, 4, 16, 16)
     for _ in range(3):
         assert_close(step(converted, x, untagged), step(stock, x, untagged))

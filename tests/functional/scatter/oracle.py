@@ -1,4 +1,4 @@
-"""Scatter as a loop over voxels of torch's own float64 reductions."""
+"""Computes scatter as a loop over voxels, with torch's own float64 reductions."""
 
 import torch
 
@@ -22,7 +22,7 @@ def looped(src, index, size, reduce):
 
 
 def step(src, index, size, reduce, grad, scatter=None):
-    """The result, and the gradient of `src`."""
+    """Returns the result, and the gradient of `src`."""
     src = src.detach().requires_grad_()
     out = (scatter or abnkit.scatter)(src, index, size, reduce)
     return out.detach(), torch.autograd.grad(out, src, grad)[0]

@@ -31,23 +31,23 @@ def test_each_point_is_read_once_in_whole_packs(emulated):
 
 
 def test_first_use_trusts_right_kernels(emulated):
-    kernels = ops.kernels_on(CPU)
-    assert ops.checked_on(CPU, kernels) is kernels
+    kernels = ops.FAMILY.on(CPU)
+    assert ops.FAMILY.checked_on(CPU, kernels) is kernels
 
 
 def _no_kernel_image(*_):
     raise RuntimeError("no kernel image")
 
 
-@pytest.mark.parametrize("fault", ["no kernel image", "gradient .* is wrong"])
+@pytest.mark.parametrize("fault", ["no kernel image", "gradient .* is off by"])
 def test_first_use_falls_back_from_wrong_kernels(best, monkeypatch, fault):
     monkeypatch.delenv("ABNKIT_BACKEND", raising=False)
-    right = ops.kernels_on(CPU)
+    right = ops.FAMILY.on(CPU)
     backward = (
         _no_kernel_image if "image" in fault else lambda *a: right.scatter_backward(*a) * 1.01
     )
     with pytest.warns(UserWarning, match=f"scatter kernels failed their self-check.*{fault}"):
-        chosen = ops.checked_on(CPU, right._replace(scatter_backward=backward))
+        chosen = ops.FAMILY.checked_on(CPU, right._replace(scatter_backward=backward))
     assert chosen.scatter.__module__ == "abnkit.ops.scatter_reference"
 
 

@@ -29,7 +29,7 @@ def test_index_out_of_range_where_the_host_cannot_look(monkeypatch, value):
     index = torch.tensor([0, value, 1])
     with pytest.raises(RuntimeError, match="out of bounds"):
         torch.func.grad(lambda src: abnkit.scatter(src, index, 4).sum())(SRC)
-    monkeypatch.setattr(ops, "_is_capturing", lambda device: True)
+    monkeypatch.setattr(ops, "is_capturing", lambda device: True)
     assert abnkit.scatter(SRC, INDEX, 2).tolist() == [[1, 1], [1, 1]]
     with pytest.raises(RuntimeError, match="out of bounds"):
         abnkit.scatter(SRC, index, 4)
@@ -38,7 +38,7 @@ def test_index_out_of_range_where_the_host_cannot_look(monkeypatch, value):
 @pytest.mark.parametrize("reduction", [SUM, MEAN, MAX])
 def test_kernels_drop_what_is_out_of_range(native, reduction):
     src, index = cloud(400, 3, 4)
-    kernels, grad = ops.kernels_on(src.device), torch.randn(4, 3)
+    kernels, grad = ops.FAMILY.on(src.device), torch.randn(4, 3)
 
     def results():
         out, counts = kernels.scatter(src, index, 4, reduction)
@@ -108,4 +108,4 @@ def test_size_may_be_any_integer(best, size):
 )
 def test_kernels_refuse_operands_that_do_not_fit(best, op, arguments):
     with pytest.raises(RuntimeError, match="abnkit: "):
-        getattr(ops.kernels_on(SRC.device), op)(*arguments)
+        getattr(ops.FAMILY.on(SRC.device), op)(*arguments)

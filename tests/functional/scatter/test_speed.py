@@ -1,4 +1,4 @@
-"""The benchmark compares like with like."""
+"""The function that the benchmark compares scatter with computes the same result."""
 
 import pytest
 import torch

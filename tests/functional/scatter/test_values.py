@@ -5,8 +5,7 @@ import torch
 
 import abnkit
 from abnkit.ops import backends
-from tests.conftest import NATIVE
-from tests.functional.scatter.conftest import backend_named
+from tests.conftest import NATIVE, load_backend
 from tests.functional.scatter.oracle import (
     DTYPES,
     REDUCTIONS,
@@ -124,7 +123,7 @@ def test_native_backends_give_the_same_bits(native, dtype, reduce, monkeypatch):
     src, index = cloud(700, 19, 6, dtype)
     grad = torch.randn(6, 19).to(dtype)
     runs = [step(src, index, 6, reduce, grad) for _ in range(3)]  # the emulation's three orders
-    monkeypatch.setitem(backends.chosen, torch.device("cpu"), backend_named(NATIVE[-1]))
+    monkeypatch.setitem(backends.chosen, torch.device("cpu"), load_backend(NATIVE[-1]))
     expected = step(src.cpu(), index.cpu(), 6, reduce, grad.cpu())
     assert all(same_bits(*pair) for run in runs for pair in zip(run, expected, strict=True))
 

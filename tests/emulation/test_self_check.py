@@ -1,4 +1,4 @@
-"""The check that a GPU's kernels pass before they are used."""
+"""A GPU's kernels are compared with the reference before they are used."""
 
 import dataclasses
 
@@ -26,7 +26,7 @@ def test_bad_kernels_give_way_to_the_reference(best, monkeypatch, fault):
 
     bad = dataclasses.replace(good, kernels=good.kernels._replace(backward=backward))
     details = (
-        "grad_x of planar torch.float32 .* is off by" if fault == "wrong" else "no kernel image"
+        "grad_x of contiguous torch.float32 .* is off by" if fault == "wrong" else "no kernel image"
     )
     monkeypatch.setenv("ABNKIT_BACKEND", "auto")
     with pytest.warns(UserWarning, match=details):

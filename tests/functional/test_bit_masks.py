@@ -1,4 +1,4 @@
-"""On a GPU, a layer with a residual and a rectifier saves a bit for each value in its place."""
+"""On a GPU, a layer with a residual and a ReLU saves a bit mask in place of the residual."""
 
 import weakref
 from contextlib import nullcontext
