@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 FULL := .venv-full
-# A process for each core, each with one thread unless a test asks for more.
-PYTEST := -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+# Each core gets a process with one thread. One that finishes early takes tests from the others.
+# Without cached bytecode, every process would compile abnkit and the tests again.
+TEST_ENV := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+PYTEST := -m pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 CARD := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o '^GPU')
-# An old driver or card may not run this torch. Then the error shows, and the demo takes the CPU.
+# An old driver or GPU may not run this torch. Then the error shows, and the demo takes the CPU.
 DEVICE = $$($(BIN)/python -c 'import torch; torch.ones(1, device="cuda").item()' && echo cuda || echo cpu)
 
 .PHONY: demo check test test-full test-gpu lint bench notebooks
@@ -14,10 +16,10 @@ demo: $(VENV)/installed $(if $(CARD),$(VENV)/installed-cuda)
 	$(BIN)/abnkit compare $(if $(CARD),--device $(DEVICE)) $(ARGS)
 
 check: lint
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -q -m "not slow and not exhaustive" $(ARGS)
+	$(TEST_ENV) $(BIN)/python $(PYTEST) -q -m "not slow and not exhaustive" $(ARGS)
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m "not exhaustive" $(ARGS)
+	$(TEST_ENV) $(BIN)/python $(PYTEST) -m "not exhaustive" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -27,7 +29,7 @@ lint: $(VENV)/installed-dev
 
 # Every test, on the newest supported torch, as a CUDA build (about 6 GB), with others' models.
 test-full: $(FULL)/installed
-	OMP_NUM_THREADS=1 $(FULL)/bin/python $(PYTEST) $(ARGS)
+	$(TEST_ENV) $(FULL)/bin/python $(PYTEST) $(ARGS)
 
 # In the Python that you train with, which needs only torch, ninja, numpy and pytest.
 test-gpu:
@@ -64,5 +66,5 @@ $(VENV)/installed-dev: $(VENV)/installed requirements-dev.txt
 $(FULL)/installed: requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(FULL)
 	$(FULL)/bin/pip install torch==2.14.1 torchvision==0.29.1 timm transformers accelerate lightning \
-		diffusers monai tensorboard -r requirements-dev.txt -e '.[cuda]'
+		diffusers monai tensorboard expecttest -r requirements-dev.txt -e '.[cuda]'
 	touch $@

@@ -7,8 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 import abnkit
-from tests.processes import ROOT, run
-from tests.sync.ranks import child_environment
+from tests.processes import ROOT, child_environment, run, run_forked
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ONE_RANK = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1}  # as torchrun would set them
@@ -21,13 +20,15 @@ def samples(page):
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples(page, tmp_path):
-    (tmp_path / "sample.py").write_text(samples(page))
-    code = "import runpy; its_globals = runpy.run_path('sample.py', run_name='__main__')"
-    launched = {}
-    if page.name == "distributed.md":
-        code = f"from tests.sync import exits; exits.forbid_stray_gloo_threads(); {code}"
-        launched = ONE_RANK | child_environment()
-    run(code, cwd=tmp_path, ABNKIT_BACKEND="native", **launched)
+    script = tmp_path / "sample.py"
+    script.write_text(f"{samples(page)}\nimport abnkit; assert abnkit.backend() != 'reference'")
+    if page.name != "distributed.md":
+        run_forked(script)
+        return
+    # This page is also about the order of imports, and about how a process ends.
+    code = "from tests.sync import exits; exits.forbid_stray_gloo_threads(); import runpy; "
+    code += "its_globals = runpy.run_path('sample.py', run_name='__main__')"
+    run(code, cwd=tmp_path, ABNKIT_BACKEND="native", **ONE_RANK | child_environment())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

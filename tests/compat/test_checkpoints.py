@@ -28,7 +28,7 @@ def model_of(package, dtype=torch.float32):
 
 
 def as_that_package_saves(model):
-    """Without abnkit's marks."""
+    """Returns the state dict without abnkit's metadata."""
     state = OrderedDict((key, value.clone()) for key, value in model.state_dict().items())
     state._metadata = {name: {"version": 2} for name, _ in model.named_modules()}
     return state

@@ -2,7 +2,6 @@
 
 import copy
 import importlib.util
-import subprocess
 import sys
 import types
 import warnings
@@ -16,7 +15,6 @@ import abnkit
 from abnkit import compat
 from abnkit.compat.functions import inplace_abn, inplace_abn_sync
 from tests.oracle import Oracle, assert_close, check_layer, randomise, sample
-from tests.processes import ROOT
 from tests.sync.joined import check_joined
 from tests.sync.ranks import Ranks
 
@@ -43,12 +41,6 @@ def test_install_after_the_real_package(monkeypatch):
     with pytest.raises(RuntimeError, match="before those imports"):
         compat.install()
     assert "inplace_abn.functions" not in sys.modules
-
-
-def test_import_installs_nothing_and_loads_no_compiler():
-    code = "import sys, abnkit; abnkit.compat.install; "
-    code += "assert not {'inplace_abn', 'torch._dynamo'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, timeout=120)
 
 
 @every

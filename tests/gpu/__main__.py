@@ -1,6 +1,6 @@
-"""Proves the CUDA kernels on the card at hand: `python -m tests.gpu` from a checkout.
+"""Tests the CUDA kernels and the engine on this GPU. Run `python -m tests.gpu` in a checkout.
 
-Needs only torch, ninja, numpy and pytest. Writes a results file that names the card.
+It needs only torch, ninja, numpy and pytest, and writes a results file that names the GPU.
 """
 
 import argparse
@@ -20,21 +20,21 @@ import abnkit
 from abnkit.jit import toolchain
 from abnkit.jit.toolkit import USUAL_HOME, find_toolkit
 from abnkit.lab.common import results
+from abnkit.remat import engine
 from tests.processes import ROOT
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
 # Only these import nothing optional.
 FOLDERS = [
-    f"tests/{name}"
-    for name in ("gpu", "nn", "groups", "ops", "remat", "functional", "sync/test_nccl.py")
-]
+    f"tests/{name}" for name in ("gpu", "nn", "groups", "ops", "engine", "remat", "functional")
+] + ["tests/sync/test_nccl.py"]
 # The checks at first use cover every dtype, layout, plan and reduction, on small tensors.
 SMALL_CASES = """
 import abnkit, torch
 from abnkit.ops.groups import FAMILY
-from abnkit.ops.scatter import kernels_on
+from abnkit.ops import scatter
 assert abnkit.backend("cuda") == "cuda"
-assert kernels_on(torch.device("cuda", 0)).scatter.namespace == "abnkit_cuda"
+assert scatter.FAMILY.on(torch.device("cuda", 0)).scatter.namespace == "abnkit_cuda"
 assert FAMILY.on(torch.device("cuda", 0)).forward.namespace == "abnkit_cuda"
 """
 
@@ -71,7 +71,7 @@ def sanitizer_stages():
 
 
 def benchmark_stage(command, seconds):
-    """For a command that takes `--out DIR` and writes one JSON file there."""
+    """Runs a command that takes `--out DIR`, and adds the JSON file that it writes there."""
     with tempfile.TemporaryDirectory() as folder:
         record = stage([sys.executable, *command, "--out", folder], seconds)
         for path in Path(folder).glob("*.json"):
@@ -103,6 +103,8 @@ def main():
         sys.exit("There is no GPU that this torch can use.")
     if abnkit.backend("cuda") != "cuda":
         sys.exit("The CUDA kernels are not in use; the warning above says why.")
+    if not engine.load():  # here, so that its build does not count against a stage's time
+        sys.exit(f"The engine could not be built: {engine.failure}")
 
     results.prepare_folder(options.out)
     record = {"environment": results.environment(torch.device("cuda", 0)), "stages": {}}

@@ -20,7 +20,7 @@ PASSES = 8
 
 
 def targets(rows):
-    """Returns the geometric means that docs/gpu.md sets targets for."""
+    """Returns the geometric means that docs/building.md sets targets for."""
     ratios = {"speed over cuDNN": [], "share of copy bandwidth": [], "speed over compile": []}
     for (case, _, dtype, shape), group in grouped(
         rows, ["case", "layout", "dtype", "shape"]

@@ -1,4 +1,4 @@
-"""What only a real card can show. The layer tests run on it too, as their `cuda` backend."""
+"""Tests what only a real GPU can show. The layer tests run on it too, as their `cuda` backend."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from tests.processes import run
 
 pytestmark = pytest.mark.gpu
 
-# Held on chip; held on chip past the 48 KiB that need opting in; streamed.
+# The first fits in shared memory, the second needs over 48 KiB of it, and the third is streamed.
 SHAPES = [(8, 512, 7, 7), (32, 256, 14, 14), (4, 3, 257, 255)]
 
 

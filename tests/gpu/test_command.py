@@ -1,4 +1,4 @@
-"""As much of the GPU command as runs without a GPU."""
+"""Tests as much of `python -m tests.gpu` as runs without a GPU."""
 
 import sys
 
@@ -38,4 +38,5 @@ def test_needs_no_optional_package():
     code = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
     code += "import tests.gpu.__main__, tests.gpu.benchmark, pytest\n"
     code += f"sys.exit(pytest.main({arguments}))"
-    assert "test_graph_capture" in run(code, cwd=ROOT)[0]
+    collected = run(code, cwd=ROOT)[0]
+    assert "test_graph_capture" in collected and "tests/engine/" in collected

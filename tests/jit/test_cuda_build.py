@@ -1,62 +1,74 @@
-"""Everything about building for a GPU that can be seen without one."""
+"""Checks as much of building for a GPU as can be checked without one."""
 
+import dataclasses
 import re
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
 from abnkit.jit import gpus
-from abnkit.jit.spec import cuda_spec
+from abnkit.jit.spec import BuildSpec, cuda_spec
+from tests.jit.compilers import compiler_output
 from tests.processes import run
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 
 
+SPEC = cuda_spec("")
+# The kernels include nothing from binding/, so a change there does not compile them again.
+KERNEL_SPEC = dataclasses.replace(SPEC, folders=("cuda", "common"))
+KERNELS = [name for name in SPEC.sources if name.endswith(".cu")]
+
+
 @needs_nvcc
-@pytest.mark.parametrize("card", ["sm_75", "sm_90", "sm_120"])
-def test_kernels_compile_without_warnings_or_spills(card, tmp_path):
-    if card not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split():
-        pytest.skip(f"this nvcc does not know {card}")
-    spec = cuda_spec("")
+@pytest.mark.parametrize("gpu", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("source", KERNELS)
+def test_kernels_compile_without_warnings_or_spills(gpu, source):
+    if gpu not in subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split():
+        pytest.skip(f"this nvcc does not know {gpu}")
     strict = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror", "-Xptxas=-v"]
+    command = ["nvcc", *SPEC.cuda_flags, *strict, f"-arch={gpu}", "-c", SPEC.root / source]
+    report = compiler_output(command, KERNEL_SPEC)
+    # A stack frame is an array that did not fit in registers.
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", report)) == {"0"}, report
 
-    def compile_one(name):
-        command = ["nvcc", *spec.cuda_flags, *strict, f"-arch={card}", "-c", spec.root / name]
-        command += ["-o", tmp_path / f"{Path(name).stem}.o"]
-        return subprocess.run(command, capture_output=True, text=True)
 
-    with ThreadPoolExecutor(2) as executor:
-        results = list(executor.map(compile_one, [s for s in spec.sources if s.endswith(".cu")]))
-    assert len(results) >= 5  # one for each dtype, and more
-    for result in results:
-        assert result.returncode == 0, result.stderr
-        # A stack frame is an array that did not fit in registers.
-        assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", result.stderr)) == {"0"}, (
-            result.stderr
-        )
+def test_every_dtype_has_kernels():
+    assert {Path(name).stem for name in KERNELS} >= {"float16", "bfloat16", "float32", "float64"}
 
 
 @needs_nvcc
 def test_scatter_kernels_have_no_atomics():
-    spec = cuda_spec("")
-    command = ["nvcc", *spec.cuda_flags, "-ptx", spec.root / "cuda" / "scatter.cu", "-o", "-"]
-    ptx = subprocess.check_output(command, text=True)
+    command = ["nvcc", *SPEC.cuda_flags, "-ptx", SPEC.root / "cuda" / "scatter.cu", "-o", "-"]
+    ptx = compiler_output(command, KERNEL_SPEC)
     assert "ld.global.v4" in ptx
     assert not re.search(r"\b(atom|red)\.", ptx)
 
 
 @needs_nvcc
 @pytest.mark.parametrize("binding", ["cuda_binding.cpp", "scatter_binding.cpp"])
-def test_binding_compiles_without_warnings(tmp_path, binding):
-    spec = cuda_spec("")
+def test_binding_compiles_without_warnings(binding):
     command = ["nvcc", "-std=c++20", "-isystem", Path(torch.__file__).parent / "include"]
     command += ["-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE", "-DABN_NAMESPACE=abnkit_cuda"]
-    command += ["-Xcompiler=-Wall,-Wextra,-Werror", "-c", spec.root / "cuda" / binding]
-    subprocess.run([*command, "-o", tmp_path / "binding.o"], check=True)
+    command += ["-Xcompiler=-Wall,-Wextra,-Werror", "-c", SPEC.root / "cuda" / binding]
+    compiler_output(command, SPEC)
+
+
+def test_only_a_success_on_the_same_sources_is_reused(tmp_path, monkeypatch):
+    monkeypatch.setenv("ABNKIT_CACHE", str(tmp_path / "cache"))
+    source, runs = tmp_path / "src" / "one.cpp", tmp_path / "runs"
+    source.parent.mkdir()
+    command = ["sh", "-c", f"echo >> {runs}; grep good {source}"]
+    for text, total in [("good", 1), ("good", 1), ("bad", 2), ("bad", 3), ("good again", 4)]:
+        source.write_text(text)
+        with pytest.raises(AssertionError) if text == "bad" else nullcontext():
+            spec = BuildSpec("one", tmp_path, ("src",), ())
+            assert compiler_output(command, spec).strip() == text
+        assert len(runs.read_text()) == total
 
 
 @pytest.mark.skipif(
@@ -75,7 +87,7 @@ class Nvml:  # one H100
         return 0
 ctypes.CDLL = lambda name, *a, **k: Nvml() if "nvidia-ml" in str(name) else real(name, *a, **k)
 from abnkit.ops import backends, scatter
-ops = (*backends._cuda.kernels, *scatter.native_kernels("abnkit_cuda"))
+ops = (*backends._cuda.kernels, *scatter.FAMILY.native("abnkit_cuda"))
 registered = torch._C._dispatch_has_kernel_for_dispatch_key
 print(backends._cuda.reason, torch.cuda.is_initialized(),
       {registered(op.name(), "CUDA") for op in ops})

@@ -1,4 +1,4 @@
-"""What `make demo` installs and runs, with stand-ins for the card and the environment."""
+"""Checks what `make demo` installs and runs, with a fake GPU and environment."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Building, with real processes and the real compiler, on a library that compiles in a second."""
+"""Builds a library that compiles in a second, with real processes and the real compiler."""
 
 import dataclasses
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from abnkit.jit import cache, loader
+from abnkit.jit import builder, cache, loader
 from abnkit.jit.errors import BuildError
 from abnkit.jit.spec import BuildSpec, cpu_spec
 from tests.processes import finish, start
@@ -80,14 +80,11 @@ def test_builds_once_with_progress_then_needs_no_tools(tiny):
     assert tiny.builds(answer="7")
 
 
-def test_torch_upgrade_rebuilds(tiny):
-    assert tiny.builds()
-    assert tiny.builds("import torch; torch.version.git_version = 'a later commit'")
-
-
 def test_key_covers_flags_torch_and_machine(tiny, monkeypatch):
     keys = [tiny.spec.key, dataclasses.replace(tiny.spec, flags=("-O3",)).key]
     monkeypatch.setattr(torch, "__version__", "9.0")
+    keys.append(tiny.spec.key)
+    monkeypatch.setattr(torch.version, "git_version", "a later commit")
     keys.append(tiny.spec.key)
     monkeypatch.setattr(platform, "machine", lambda: "riscv64")
     keys.append(tiny.spec.key)
@@ -144,19 +141,28 @@ def test_failure_is_shared_by_those_who_waited_and_by_later_imports(tiny, tmp_pa
     assert not log.exists()
 
 
-@pytest.mark.parametrize("cure", ["rebuild", "log", "source", "compiler", "MAX_JOBS", "accident"])
-def test_failed_build_is_tried_again(tiny, tmp_path, monkeypatch, cure):
-    broken = tmp_path / "broken"
-    broken.write_text("No space left on device" if cure == "accident" else "error: out of luck")
-    body = f'case "$*" in *tiny.cpp*) cat {broken} && exit 1;; esac\nexec c++ "$@"'
+@pytest.mark.parametrize("fix", ["rebuild", "log", "source", "compiler", "MAX_JOBS", "accident"])
+def test_failed_build_is_tried_again(tiny, tmp_path, monkeypatch, fix):
+    """The build itself is faked. The test above has a real one fail and then succeed."""
+    errors = ["No space left on device" if fix == "accident" else "error: out of luck"]
+
+    def fail_once(spec, folder, tools, log, started):
+        log.write_text("".join(errors))
+        if errors:
+            return bool(errors.pop())
+        return subprocess.call(
+            ["c++", "-shared", "-o", f"{spec.name}.so", *spec.sources], cwd=folder
+        )
+
+    monkeypatch.setattr(builder, "_compile", fail_once)
+    body = 'exec c++ "$@"'
     monkeypatch.setenv("CXX", str(script(tmp_path / "c++", body)))
-    with pytest.raises(BuildError, match="cut short" if cure == "accident" else "out of luck"):
+    with pytest.raises(BuildError, match="cut short" if fix == "accident" else "out of luck"):
         loader.load(tiny.spec)
-    broken.unlink()
-    if cure != "accident":
+    if fix != "accident":
         with pytest.raises(BuildError, match="out of luck"):
             loader.load(tiny.spec)
-    cures = {
+    fixs = {
         "rebuild": lambda: loader.rebuild(tiny.spec),
         "log": lambda: next(tiny.cache.glob("*/failed-*.log")).unlink(),
         "source": lambda: tiny.set_header("#define ANSWER 7"),
@@ -164,7 +170,7 @@ def test_failed_build_is_tried_again(tiny, tmp_path, monkeypatch, cure):
         "MAX_JOBS": lambda: monkeypatch.setenv("MAX_JOBS", "7"),
         "accident": lambda: None,
     }
-    cures[cure]()
+    fixs[fix]()
     assert loader.load(tiny.spec) == tiny.library()
 
 

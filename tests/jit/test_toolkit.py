@@ -18,7 +18,7 @@ from tests.jit.test_loader import script
 NVCC = shutil.which("nvcc")
 TARGET = f"targets/{platform.machine()}-linux"
 HEADERS = ("cuda_runtime.h", "crt/host_config.h", "nv/target")
-# The home, and within it the folder of `include`, and the runtime.
+# Each has a toolkit's home, and within that the folder that holds `include`, and the runtime.
 LAYOUTS = {
     "wheel": ("packages/nvidia/cu13", ".", "lib/libcudart.so.13"),
     "conda": ("conda", TARGET, f"{TARGET}/lib/libcudart.so.13"),
@@ -28,7 +28,7 @@ LAYOUTS = {
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """On a machine with no toolkit but those that the test installs."""
+    """Hides the machine's toolkits, and returns a function that installs a fake one."""
     for name in ("CUDA_HOME", "CUDA_PATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")

@@ -1,4 +1,4 @@
-"""The ops themselves: their schemas and fakes, their guards, and the steps that sync will use."""
+"""Tests the ops themselves: their schemas, fakes and checks, and the steps that sync layers use."""
 
 import re
 
@@ -8,6 +8,7 @@ import torch
 from abnkit import ABN, ops
 from abnkit.jit.spec import KERNELS
 from abnkit.ops.activations import ACTIVATIONS, CODES
+from tests.conftest import BEST
 from tests.oracle import LAYOUTS, Oracle, assert_close, randomise, sample
 
 SHAPE = (4, 6, 5, 5)
@@ -37,8 +38,10 @@ def test_opcheck(backend, layout, dtype, keep_limit):
         (traceable.backward_sums, saved),
         (traceable.backward, (*saved, None, True, [True, True], None, bias.dtype)),
     ]
+    # Tracing runs only the fakes, so it is the same for every backend.
+    checks = {} if backend == BEST else {"test_utils": ("test_schema", "test_faketensor")}
     for op, arguments in calls:
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op.default, arguments, **checks).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

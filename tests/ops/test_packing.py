@@ -1,4 +1,4 @@
-"""The packed forms, op by op."""
+"""Tests each op on bit masks, which the kernels call sides, and on 8-bit codes."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Holds a rank's share of a batch to the oracle on the whole of it."""
+"""Compares a rank's share of a batch with float64 BatchNorm on the whole batch."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -54,7 +54,7 @@ def check_joined(layer, x, sizes, residual=None, *, layout="planar", call=None, 
     out.backward(mine(grad))
 
     def whole(tensor):
-        """Every rank's share, so that a tolerance means what it does for one process."""
+        """Gathers every rank's share, so that a tolerance means what it does for one process."""
         padded = torch.zeros(x.shape, dtype=torch.float64)
         share(padded, sizes, group).copy_(tensor.detach())
         return on_all_ranks(padded, group).sum(0)
@@ -77,12 +77,12 @@ def check_joined(layer, x, sizes, residual=None, *, layout="planar", call=None, 
 
 
 def joined_batch(kind, sizes, tail, dtype=torch.float32, layout="planar", mean=1.0, **options):
-    """A whole check: a layer all in `dtype`, one channel of which cannot be inverted."""
+    """Checks a layer in `dtype`, one of whose channels cannot be inverted."""
     layer = randomise(kind(tail[0], **options)).to(device(), dtype)
     if layer.affine:
         layer.weight.data[1] = 0
     x = sample((sum(sizes), *tail), dtype, mean=mean)
-    # Ranks whose means differ, or local statistics would be nearly right.
+    # The ranks' means must differ, or local statistics would be nearly right.
     x += torch.linspace(-2, 2, len(x)).view(-1, *[1] * len(tail)).to(dtype)
     for residual in (None, sample(x.shape, dtype)):
         check_joined(layer, x, sizes, residual, layout=layout)
@@ -138,7 +138,7 @@ class StockTwin(nn.Module):
         return x
 
     def check(self, model, dtype=torch.float32):
-        """Holds the model's gradients and buffers to this one's."""
+        """Compares the model's gradients and buffers with this one's."""
         output_tolerance, gradient_tolerance = TOLERANCES[dtype]
         for (name, ours), truth in zip(model.named_parameters(), self.parameters(), strict=True):
             assert_close(ours.grad, truth.grad, gradient_tolerance, f"gradient of {name}")

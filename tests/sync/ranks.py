@@ -1,4 +1,4 @@
-"""Real ranks for tests. They outlive one test, because starting them is most of its cost."""
+"""Runs functions on real ranks, which outlive one test because starting them is slow."""
 
 import multiprocessing
 import os
@@ -18,21 +18,16 @@ import torch
 import torch.distributed as dist
 
 from abnkit.ops import backends
-from tests.processes import ROOT
+from tests.processes import child_environment, fork_server
 
 DIED = "died"
-
-
-def child_environment():
-    """Finds this checkout, and keeps all traffic on the loopback interface."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class Ranks:
     """`run(function, *arguments)` calls it on every rank, and returns the ranks' results.
 
-    With `backend=None` the function calls `join()` itself. `device="cuda"` deals out the cards.
+    With `backend=None` the function calls `join()` itself.
+    `device="cuda"` spreads the ranks over the GPUs.
     """
 
     def __init__(self, size, backend="gloo", device="cpu", group_timeout=60):
@@ -69,8 +64,7 @@ class Ranks:
 
     def _start(self):
         # An import that so much as counts the GPUs can make CUDA unusable after a fork.
-        context = multiprocessing.get_context("spawn" if self._on_gpus else "forkserver")
-        context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "abnkit"])
+        context = multiprocessing.get_context("spawn") if self._on_gpus else fork_server()
         self._folder = tempfile.TemporaryDirectory()
         with mock.patch.dict(os.environ, child_environment()):
             for rank in range(self.size):
@@ -102,7 +96,7 @@ _here = {"device": torch.device("cpu")}
 
 
 def device():
-    """This rank's."""
+    """Returns this rank's device."""
     return _here["device"]
 
 

@@ -1,4 +1,4 @@
-"""The threads of `nn.DataParallel`, on a machine that may have no GPU."""
+"""Runs the threads of `nn.DataParallel` on a machine that may have no GPU."""
 
 from contextlib import nullcontext
 from unittest import mock

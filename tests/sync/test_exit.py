@@ -5,13 +5,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from abnkit import InPlaceABNSync
 from abnkit.lab.studies.ranks import run_on_ranks
-from tests.processes import run
 from tests.sync.exits import forbid_stray_gloo_threads, gloo_threads
-
-
-def test_importing_abnkit_leaves_the_lifetime_of_groups_alone():
-    code = "import sys, abnkit; assert 'torch.distributed.nn.functional' not in sys.modules"
-    run(code)
 
 
 def leave_a_model_in_a_cycle():

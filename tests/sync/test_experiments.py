@@ -11,8 +11,7 @@ import pytest
 
 from abnkit.lab.common.errors import InputError
 from abnkit.lab.common.torchrun import process_group
-from tests.processes import ROOT
-from tests.sync.ranks import child_environment
+from tests.processes import ROOT, child_environment
 
 
 def torchrun(script, *arguments, ranks=2):

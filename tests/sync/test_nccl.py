@@ -1,4 +1,4 @@
-"""Sync on the cards present. NCCL takes one rank a card, so one card also gets two gloo ranks."""
+"""Tests sync on this machine's GPUs. NCCL takes one rank per GPU, so one GPU gets two on gloo."""
 
 from unittest import mock
 
