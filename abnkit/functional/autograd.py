@@ -37,8 +37,11 @@ class Plan(NamedTuple):
 
 def apply_node(calls: Sequence[LayerCall], plans: Sequence[Plan]) -> tuple[Tensor, ...]:
     """Runs one call, or one for each replica, and returns their outputs."""
-    settings = [(call.running, call.options, plans[i]) for i, call in enumerate(calls)]
-    tensors = [tensor for call in calls for tensor in call[:4]]
+    settings: list[Any] = []
+    tensors: list[Tensor | None] = []
+    for number, call in enumerate(calls):
+        settings.append((call.running, call.options, plans[number]))
+        tensors.extend(call[:4])
     outs: tuple[Tensor, ...] = ActivatedBatchNorm.apply(settings, *tensors)
     if torch.compiler.is_compiling():
         return outs[:1]
@@ -57,23 +60,28 @@ class ActivatedBatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, settings: Sequence[tuple[Running, Options, Plan]], *tensors: Any
     ) -> tuple[Tensor, ...]:
-        outs, saved = [], []
-        for number, each in enumerate(settings):
-            out, for_backward = _forward(tensors[4 * number : 4 * number + 4], *each)
+        outs, overwritten, forecasts = [], [], []
+        saved: list[Any] = []
+        for number, (running, options, plan) in enumerate(settings):
+            out, own = _forward(tensors[4 * number : 4 * number + 4], running, options, plan)
             outs.append(out)
-            saved.append(for_backward)
-        ctx.options, plans = settings[0][1], [each[2] for each in settings]
-        ctx.save_for_backward(*[tensor for each in saved for tensor in each])
+            saved.extend(own)
+            if plan.overwrite:
+                overwritten.append(out)
+            if plan.keep is not None and plan.keep.forecast is not None:
+                forecasts.append(plan.keep.forecast)
+        _, ctx.options, plan = settings[0]
+        ctx.save_for_backward(*saved)
         if torch.compiler.is_compiling():
             # The compiler can only learn a data-dependent size from a result.
-            kept = outs[0].new_empty(0) if saved[0].kept is None else saved[0].kept
+            kept = out.new_empty(0) if own.kept is None else own.kept
             ctx.mark_non_differentiable(kept)
-            return outs[0], kept
-        ctx.mark_dirty(*[out for out, plan in zip(outs, plans, strict=True) if plan.overwrite])
-        ctx.inverts, ctx.exchange = plans[0].keep is not None, plans[0].exchange
-        ctx.forecasts = [plan.keep.forecast for plan in plans if plan.keep and plan.keep.forecast]
-        if len(saved) > 1:  # synced.py gives these to the engine
-            ctx.tables = [each.table for each in saved]
+            return out, kept
+        if overwritten:
+            ctx.mark_dirty(*overwritten)
+        ctx.inverts, ctx.exchange, ctx.forecasts = plan.keep is not None, plan.exchange, forecasts
+        if len(outs) > 1:  # synced.py gives these to the engine
+            ctx.tables = [Saved(*each).table for each in _split(saved, len(outs))]
         return tuple(outs)
 
     @staticmethod
@@ -81,13 +89,17 @@ class ActivatedBatchNorm(torch.autograd.Function):
         wanted = ctx.needs_input_grad[1:]
         if torch.compiler.is_compiling():
             return None, *Saved(*ctx.saved_tensors).gradients(grads[0], ctx.options, wanted)
-        saved = _split(unmodified_tensors(ctx, ctx.inverts), len(grads))
+        saved, options = unmodified_tensors(ctx, ctx.inverts), ctx.options
         for forecast in ctx.forecasts:
             forecast.end_step(grads)
-        parts = [Part(g, Saved(*each), ctx.options) for g, each in zip(grads, saved, strict=True)]
-        if ctx.exchange is None and len(parts) == 1:
-            return None, *local_backward(parts[0], wanted, ctx.inverts)
-        return None, *joined_backward(parts, _split(wanted, len(parts)), ctx.exchange)
+        if len(grads) > 1:
+            pairs = zip(grads, _split(saved, len(grads)), strict=True)
+            parts = [Part(grad, Saved(*each), options) for grad, each in pairs]
+            return None, *joined_backward(parts, _split(wanted, len(grads)), ctx.exchange)
+        part = Part(grads[0], Saved(*saved), options)
+        if ctx.exchange is not None:
+            return None, *joined_backward([part], [wanted], ctx.exchange)
+        return None, *local_backward(part, wanted, ctx.inverts)
 
 
 def _forward(
@@ -176,6 +188,6 @@ def naming_failures(owner: object) -> Iterator[None]:
         raise RuntimeError(f"{describe(owner)} {error}") from error.__cause__
 
 
-def _split(items: tuple[Any, ...], parts: int) -> list[tuple[Any, ...]]:
+def _split(items: Sequence[Any], parts: int) -> list[Any]:
     size = len(items) // parts
     return [items[start : start + size] for start in range(0, len(items), size)]

@@ -25,8 +25,9 @@ class WeakOwner:
     __slots__ = ("_layer", "_name")
 
     def __init__(self, owner: object) -> None:
-        self._layer = None if isinstance(owner, str) else weakref.ref(owner)
-        self._name = owner if isinstance(owner, str) else type(owner).__name__
+        is_name = type(owner) is str
+        self._layer = None if is_name else weakref.ref(owner)
+        self._name = owner if is_name else type(owner).__name__
 
     def get(self) -> object:
         """Returns the layer if it is still alive, and else a name."""

@@ -54,22 +54,21 @@ def record_versions(out: Tensor, tensors: Iterable[Tensor | None]) -> None:
     Such hooks, which checkpoints use too, turn autograd's own check off.
     """
     node: Any = out.grad_fn if is_concrete(out) else None
-    if node is not None and private.saved_tensor_hooks() is not None:
-        aliases = [_empty_alias(t) for t in tensors if t is not None and is_concrete(t)]
-        node.versions = [(alias, private.version(alias)) for alias in aliases]
-
-
-def _empty_alias(tensor: Tensor) -> Tensor:
-    """Returns a tensor that shares `tensor`'s version counter, but keeps no memory alive."""
-    alias = tensor.detach()
-    alias.data = tensor.new_empty(0)
-    return alias
+    if node is None or private.saved_tensor_hooks() is None:
+        return
+    node.versions = []
+    for tensor in tensors:
+        if tensor is not None and is_concrete(tensor):
+            alias = tensor.detach()
+            alias.data = tensor.new_empty(0)  # it still shares the version counter, but no memory
+            node.versions.append((alias, private.version(alias)))
 
 
 def unmodified_tensors(ctx: Any, saved_output: bool) -> tuple[Any, ...]:
     """Returns `ctx.saved_tensors`, or raises an error that names the layer if one has changed."""
-    if any(private.version(alias) != old for alias, old in getattr(ctx, "versions", ())):
-        raise modified_error(ctx.options.owner, saved_output)
+    for alias, version in getattr(ctx, "versions", ()):
+        if private.version(alias) != version:
+            raise modified_error(ctx.options.owner, saved_output)
     try:
         return tuple(ctx.saved_tensors)
     except RuntimeError as error:

@@ -150,9 +150,8 @@ def test_failed_build_is_tried_again(tiny, tmp_path, monkeypatch, fix):
         log.write_text("".join(errors))
         if errors:
             return bool(errors.pop())
-        return subprocess.call(
-            ["c++", "-shared", "-o", f"{spec.name}.so", *spec.sources], cwd=folder
-        )
+        command = ["c++", "-shared", "-o", f"{spec.name}.so", *spec.sources]
+        return subprocess.call(command, cwd=folder)
 
     monkeypatch.setattr(builder, "_compile", fail_once)
     body = 'exec c++ "$@"'
