@@ -1,6 +1,5 @@
 """Runs a layer's call on the engine's tape, and does in Python what the engine cannot."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from abnkit.functional.call import LayerCall, Options, absolute_scale
 from abnkit.functional.gradients import Gradients, Part, Saved
 from abnkit.functional.group_autograd import GroupCall, group_backward
 from abnkit.functional.kept_channels import Forecast, plan_kept_channels
+from abnkit.functional.naming import WeakOwner
 from abnkit.functional.subclasses import PLAIN_TYPES
 from abnkit.ops import Running
 from abnkit.ops.activations import ACTIVATIONS, CODES
@@ -27,9 +27,7 @@ class Callbacks:
     """The engine calls these for one norm. `NormBackward` in kernels/engine has the usual path."""
 
     def __init__(self, owner: object) -> None:
-        # Weakly, since the collector cannot see a cycle through the engine.
-        self._owner = owner if isinstance(owner, str) else weakref.ref(owner)
-        self._kind = type(owner).__name__
+        self._owner = WeakOwner(owner)
 
     def invert(
         self,
@@ -105,10 +103,8 @@ class Callbacks:
         return torch.where(before > 0, grad, grad * by_channel), grad_slope.view(-1)
 
     def _options(self, settings: _Settings) -> Options:
-        owner = self._owner if isinstance(self._owner, str) else self._owner()
         training, eps, activation, param = settings
-        named = self._kind if owner is None else owner
-        return Options(named, training, None, eps, activation, param, False)
+        return Options(self._owner.get(), training, None, eps, activation, param, False)
 
 
 def new_site(owner: object, inverts: bool = False) -> Any:

@@ -16,9 +16,9 @@ from abnkit.remat.search import Solution, quickest
 
 MOST_PLANS = 32
 _CLOSE = 1.015  # peaks within this ratio count as equal
-# A plan that leaves more of its limit unused is made again. Sizes that may never come again are
-# not worth a search so soon.
-_SLACK, _SLACK_AT_FIRST = 1.15, 1.5
+# A plan is searched for again if another may be better by this ratio. Sizes that may never come
+# again are not worth a search so soon.
+_SLACK_OF_A_GUESS, _SLACK, _SLACK_OF_NEW_SIZES = 1.03, 1.15, 1.5
 # The first steps may tune convolutions or set up libraries, so these can lower a correction too.
 TRIAL_STEPS = 2
 
@@ -41,10 +41,10 @@ class StepPlan:
     schedule: Any  # the engine's form of the solution's
     limit: float
     excess: float | None  # if it is the least that was found, its peak over the graph's floor then
-    is_guess: bool = False  # no step of its shape had been measured when it was made
+    is_guess: bool = False  # its schedule was chosen with no measurement to trust
     measurements: int = 0
     calm_steps: int = 0  # in a row, that have stayed well below its peak
-    is_stale: bool = False  # its graph has been corrected since its schedule was chosen
+    is_stale: bool = False  # a correction has moved its peak since its schedule was chosen
 
 
 @pickled_stably
@@ -103,7 +103,7 @@ class Planner:
             limit = self._limit(graph, allowed)
             for old in similar:
                 plan = replace(_on(old, graph, limit), batch=batch, trace=trace, measurements=0)
-                if _suits(plan, _SLACK_AT_FIRST):
+                if _suits(plan, _SLACK_OF_NEW_SIZES):
                     break
             else:
                 # A model whose steps keep changing cannot afford the whole search each time.
@@ -118,32 +118,36 @@ class Planner:
         self.latest = plan, readings.peak
         is_trial = plan.measurements < TRIAL_STEPS
         if not is_trial and readings.peak <= _CLOSE * plan.solution.peak:
-            calm_steps = plan.calm_steps + 1 if _SLACK * readings.peak < plan.solution.peak else 0
+            is_calm = readings.peak < 0.95 * plan.solution.peak
+            calm_steps = plan.calm_steps + 1 if is_calm else 0
             if calm_steps < self._patience:
                 return self._store(replace(plan, calm_steps=calm_steps))
             # What raised the corrections has not come back. If it does, the next wait is longer.
             self._patience *= 4
-            return self._store(replace(plan, calm_steps=0, measurements=TRIAL_STEPS - 1))
+            return self._store(
+                replace(plan, is_guess=True, calm_steps=0, measurements=TRIAL_STEPS - 1)
+            )
         schedule = plan.solution.schedule
         graph = after_backward(plan.graph, schedule, Readings.of(readings), only_up=not is_trial)
         self.latest = replace(plan, graph=graph), readings.peak
         guessed, plan = plan.solution.peak, _on(plan, graph, self._limit(graph, allowed))
-        if plan.is_guess and plan.excess and not 1 / _CLOSE < plan.solution.peak / guessed < _CLOSE:
+        is_new = not guessed / _CLOSE <= plan.solution.peak <= guessed * _CLOSE
+        if plan.is_guess and plan.excess and is_new:
             plan = replace(plan, excess=1.0)  # the search has aimed at the wrong moment
-        return self._store(replace(plan, measurements=plan.measurements + 1, is_stale=True))
+        is_stale = plan.is_stale or is_new
+        return self._store(replace(plan, measurements=plan.measurements + 1, is_stale=is_stale))
 
     def revise(self, plan: StepPlan, allowed: float | None) -> StepPlan:
         """Searches again, if the plan no longer suits its graph or its limit."""
         limit = self._limit(plan.graph, allowed)
-        if (
-            plan.is_stale
-            or not plan.limit / _SLACK <= limit <= plan.limit * _SLACK
-            or plan.solution.peak > _CLOSE * limit
-        ):
-            plan = replace(plan, limit=limit, is_stale=False)
-            if not _suits(plan, _SLACK):
-                found = _search(plan.batch, plan.graph, plan.trace, limit, None, plan.solution)
-                plan = replace(found, is_guess=plan.is_guess, measurements=plan.measurements)
+        is_as_before = plan.limit / _SLACK <= limit <= plan.limit * _SLACK and not plan.is_stale
+        if is_as_before and plan.solution.peak <= _CLOSE * limit:
+            return self._store(plan)
+        slack = _SLACK_OF_A_GUESS if plan.is_guess and plan.is_stale else _SLACK
+        plan = replace(plan, limit=limit, is_stale=False)
+        if not _suits(plan, slack):
+            found = _search(plan.batch, plan.graph, plan.trace, limit, None, plan.solution)
+            plan = replace(found, is_guess=plan.is_guess, measurements=plan.measurements)
         return self._store(plan)
 
     def _limit(self, graph: Graph, allowed: float | None) -> float:
@@ -168,13 +172,8 @@ def _suits(plan: StepPlan, slack: float) -> bool:
     peak = plan.solution.peak
     if peak <= _CLOSE * plan.limit:
         return not plan.solution.seconds or plan.limit <= slack * peak
-    # Another search is worth its time only if the peak has moved away from the floor.
-    margin = _CLOSE if slack == _SLACK else 1.1
-    return (
-        plan.excess is not None
-        and plan.limit < plan.graph.floor * plan.excess
-        and peak <= margin * plan.excess * plan.graph.floor
-    )
+    least = plan.graph.floor * (plan.excess or 0)  # what a search can be expected to find
+    return plan.limit < least and peak <= min(slack, 1.1) * least
 
 
 def _search(

@@ -10,11 +10,7 @@ from unittest.mock import patch
 
 from abnkit.lab.studies import ranks
 from abnkit.lab.sweeps import supervisor
-from tests.sync.ranks import child_environment
-
-# The server imports these once and computes nothing, so it is as safe to fork as a new Python.
-# tests/sync/ranks.py shares the server, and has the same list.
-_PRELOADED = ["torch", "torch._dynamo", "pytest", "abnkit"]
+from tests.processes import fork_server
 
 
 @contextmanager
@@ -27,11 +23,8 @@ def forked_launches():
 
 
 def _run_in_a_fork(work, variables, poll=object):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
-    child = context.Process(target=_work, args=(work, os.environ | variables))
-    with patch.dict(os.environ, child_environment()):  # which the server keeps, if it starts now
-        child.start()
+    child = fork_server().Process(target=_work, args=(work, os.environ | variables))
+    child.start()
     child.join()
     poll()
     assert child.exitcode == 0

@@ -263,7 +263,7 @@ def test_one_spike_does_not_tighten_the_plan_for_good():
     for _ in range(16):
         step(model, x)
         counts.append(replays(model))
-    assert counts[2] == counts[-1] < counts[5]
+    assert counts[-1] < 1.1 * counts[2] < 0.9 * counts[5]
 
 
 def test_auto_leaves_room_for_the_gradients(monkeypatch):
