@@ -1,6 +1,7 @@
 """A budget on a GPU: its allocator, streams, random generator and graphs."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import abnkit
 from abnkit.lab.models import build_model
+from tests.remat.budget import test_floors as floors
 from tests.remat.budget.models import (
     MODELS,
     Gated,
@@ -16,8 +18,11 @@ from tests.remat.budget.models import (
     peak_bytes,
     replays,
     residual,
+    stacked,
+    train,
     twins,
 )
+from tests.remat.budget.test_measured import MIB, ROWS, SURPRISES, Stages, peaks_and_warnings, step
 from tests.rewrite.same import assert_close
 
 pytestmark = pytest.mark.gpu
@@ -91,3 +96,37 @@ def test_a_captured_step_replays_with_new_data_and_new_random_values(budget):
         assert_close(
             *([[p.grad for p in m.parameters()], [*m.buffers()]] for m in (planned, stock))
         )
+
+
+@pytest.mark.parametrize("name", SURPRISES)
+def test_a_measured_size_holds(name):
+    """A higher peak from before must not be taken for this step's."""
+    model, x = Stages(SURPRISES[name]).cuda(), torch.randn(ROWS, 64, device="cuda")
+    step(model, x)
+    abnkit.convert(model, budget="10MiB")
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(2):
+            step(model, x)
+    ((peak, said),) = peaks_and_warnings(model, [x])
+    assert 8 * MIB < peak < 10.3 * MIB and not said
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_dropout_beside_cudnns_own(budget):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gated, self.lstm = stacked(Gated)(), nn.LSTM(8, 8, 2, dropout=0.5)
+
+        def forward(self, x):
+            return self.lstm(self.gated(x).flatten(0, 1))[0]
+
+    with torch.device("cuda"):
+        assert_steps_agree(*twins(Recurrent(), budget), lambda m, x: [train(m, x), train(m, x)])
+
+
+def test_cross_entropy():
+    with torch.device("cuda"):
+        stock, planned = twins(floors.Classifier(*floors.PIXELS[:2], label_smoothing=0.1))
+        assert_steps_agree(stock, planned, floors.train, shapes=[floors.PIXELS[2]] * 2)
+    assert floors.is_absorbed(planned)
