@@ -20,6 +20,7 @@ CONVOLUTIONS = (
 )
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _LISTING = {"children", "named_children", "_modules", "getattr", "vars", "__dict__"}
+_TENSOR_NAMES = {"torch", "weight", "bias", "running_mean", "running_var"}
 _WALKING = {"modules", "named_modules", "get_submodule"}
 _MANAGING = re.compile(r"init|reset|freeze|frozen|optimizer|decay|^train$|^eval$|^extra_repr$")
 
@@ -67,19 +68,29 @@ def _functions_of(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
     if vars(module).get("forward") is not installed_on(module):
         members.append(("forward", vars(module).get("forward")))
     for name, member in members:
-        parts = ("fget", "func", "__func__")  # of a property, a partial method or a bound one
-        function = next((getattr(member, key) for key in parts if hasattr(member, key)), member)
-        if not isinstance(function, FunctionType):
+        function = _function_in(member)
+        if not isinstance(function, FunctionType) or function is nn.Module.forward:
             continue
         is_torchs = str(inspect.unwrap(function).__module__).startswith("torch.")
         if not is_torchs or (name == "forward" and function is type(module).forward):
             yield name, function
 
 
+def _function_in(member: Any) -> Any:
+    """Looks into a property, a partial method or a bound one."""
+    parts = ("fget", "func", "__func__")
+    return next((getattr(member, key) for key in parts if hasattr(member, key)), member)
+
+
 def _only_manages(name: str, function: FunctionType) -> bool:
     """A method that is given an input counts as a use, whatever its name."""
-    required = function.__code__.co_argcount - len(function.__defaults__ or ())
-    return name == "__init__" or (required <= 1 and _MANAGING.search(name) is not None)
+    return name == "__init__" or not (_takes_input(function) or _MANAGING.search(name) is None)
+
+
+def _takes_input(function: FunctionType) -> bool:
+    code = inspect.unwrap(function).__code__
+    required = code.co_argcount - len(inspect.unwrap(function).__defaults__ or ())
+    return required > 1 or bool(code.co_flags & inspect.CO_VARARGS)
 
 
 def _read(module: nn.Module, function: FunctionType, is_forward: bool) -> Method:
@@ -101,8 +112,12 @@ def _read(module: nn.Module, function: FunctionType, is_forward: bool) -> Method
             used.add(second.argval)
     used |= names - {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
 
+    callees = {child for name, child in children.items() if name in called}
+    # A method with no tensor in hand, such as one that sets a flag on each child, computes nothing.
+    if not (is_forward or callees or _takes_input(function) or names & _TENSOR_NAMES):
+        return Method(function, names, set(), set(), is_forward)
     # A framework's base class, which has no forward, cannot know what the children compute.
-    knows_children = is_forward or _has_forward(module, function)
+    knows_children = (is_forward and _takes_input(function)) or _has_forward(module, function)
     is_listed = bool(names & _LISTING) or (is_forward and (passes_self or _lists(module, names)))
     found = [c for name, c in children.items() if name in used or (is_listed and knows_children)]
     for name in (used | called) & vars(module).keys():  # a plain list of layers, say
@@ -115,7 +130,6 @@ def _read(module: nn.Module, function: FunctionType, is_forward: bool) -> Method
             reached.add(part)
             is_open = isinstance(part, _CONTAINERS) or bool(names & _LISTING)
             found += [child for name, child in part.named_children() if is_open or name in names]
-    callees = {child for name, child in children.items() if name in called}
     return Method(function, names, callees, reached, is_forward)
 
 
@@ -131,7 +145,7 @@ def _lists(module: nn.Module, names: set[str]) -> bool:
 
 def _has_forward(module: nn.Module, function: FunctionType) -> bool:
     """Whether the class that defines `function` has a forward of its own, or inherits one."""
-    owners = (kind for kind in type(module).__mro__ if function in vars(kind).values())
+    owners = (k for k in type(module).__mro__ if function in map(_function_in, vars(k).values()))
     return (
         getattr(next(owners, type(module)), "forward", nn.Module.forward) is not nn.Module.forward
     )

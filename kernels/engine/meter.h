@@ -53,6 +53,7 @@ class Meter {
   void add_value(int64_t workspace) {
     readings.forward.emplace_back(std::max(std::exchange(forward_peak_, 0), take_peak()),
                                   workspace);
+    level_after_op_ = counter->level();
   }
 
   void end_forward() {

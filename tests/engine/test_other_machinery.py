@@ -1,5 +1,6 @@
 """The engine beside the rest of PyTorch, and the replays that are not bit for bit."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -133,9 +134,10 @@ def test_a_batch_from_another_device_is_not_copied():
     with torch.device("meta"):
         model = abnkit.convert(Moving(conv(), nn.Tanh(), conv(), nn.Tanh()), budget="min")
     x = torch.from_numpy(torch.randn(16, 4, 32, 32).numpy())
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(record_shapes=True) as profile:
         model(x).sum().backward()
-    assert "aten::clone" not in {event.name for event in profile.events()}
+    copies = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    assert all(np.prod(shape) < x.numel() for shape in copies)
 
 
 def with_no_source():

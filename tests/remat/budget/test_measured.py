@@ -220,9 +220,8 @@ def test_a_tighter_budget_never_takes_more():
 
 
 def test_a_long_chain_of_small_tensors_is_replayed_too():
-    with torch.device("meta"):
-        model, x = abnkit.convert(stage(3000), budget=0.5), torch.empty(64, 64)
-    model(x)
+    model = abnkit.convert(nn.Sequential(*[nn.Tanh()] * 8000), budget=0.5)
+    model(torch.ones(16, 16, requires_grad=True))
     plan = abnkit.summary(model).plan
     assert plan.peak_bytes <= 0.51 * plan.stock_peak_bytes
 
