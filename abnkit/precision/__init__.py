@@ -1,4 +1,4 @@
-"""Precision policies, and instruments that find where 16 bits fail in any PyTorch model."""
+"""Trains any PyTorch model in mixed precision, and finds where 16 bits fail in it."""
 
 from abnkit.precision.compare.comparing import compare_precision
 from abnkit.precision.monitor.monitoring import monitor_precision

@@ -1,5 +1,6 @@
-"""This package's uses of PyTorch's private interface. tests/precision/test_private.py pins them."""
+"""Wraps the private parts of PyTorch that this package uses. test_private.py checks each one."""
 
+import os
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -15,9 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = ["BatchNormBase", "scoped_library", "tree_leaves", "tree_map", "without_modes"]
 
 RUN_BACKWARD = _engine_run_backward.__code__
-BACKWARD_NAME = _engine_run_backward.__name__  # in `torch.autograd`, for `backward` and `grad`
-APPLY = "_apply"  # the method through which a module is cast or moved
-BUFFERS = "_buffers"  # the attribute that holds a module's own
+BACKWARD_NAME = _engine_run_backward.__name__  # `torch.autograd.backward` and `grad` call it.
+APPLY = "_apply"  # Every cast or move of a module goes through this method.
+BUFFERS = "_buffers"  # This attribute holds a module's own buffers.
 
 current_node = torch._C._current_autograd_node
 current_backward_pass = torch._C._current_graph_task_id
@@ -32,11 +33,11 @@ class DispatchMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the wrapper would add microseconds to every op
+        return False  # The wrapper that keeps the compiler out would add microseconds to every op.
 
 
 class BackgroundMode(TorchDispatchMode):
-    """A mode that hooks turn on and off. Compiled code stays compiled under it."""
+    """Hooks turn this mode on and off. Compiled code stays compiled under it."""
 
     supports_higher_order_operators = True
 
@@ -45,18 +46,28 @@ class BackgroundMode(TorchDispatchMode):
         return True
 
     def start(self) -> None:
-        """Stays off under another mode, since the end of that mode's block would remove this."""
+        """Turns it on, unless another mode is on, whose block would remove this one at its end."""
         if not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(self)
 
     def stop(self) -> bool:
-        """Returns whether it was on. Modes that have been entered since then stay on."""
+        """Turns it off, and returns whether it was on. Any other modes stay on."""
         if not (modes := _get_current_dispatch_mode_stack()) or self not in modes:
             return False
         for mode in reversed([torch._C._pop_torch_dispatch_stack(None) for _ in modes]):
             if mode is not self:
                 torch._C._push_on_torch_dispatch_stack(mode)
         return True
+
+
+def _stop_background_modes() -> None:
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, BackgroundMode):
+            mode.stop()
+
+
+# The forked workers of a DataLoader would inherit the mode, and nothing would turn it off there.
+os.register_at_fork(after_in_child=_stop_background_modes)
 
 
 def node_number(node: Any) -> int:
@@ -69,13 +80,18 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def is_composite(op: Any) -> bool:
+    """Tells whether the op is made of others. A mode sees such an op only under inference_mode."""
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
 def has_memory(tensor: torch.Tensor) -> bool:
     """Tells whether it has a storage. `torch.func`'s wrappers and autograd's zeros have none."""
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def run_op(op: Any, args: Any, kwargs: Any, calls_others: bool = True) -> Any:
-    """Runs an op from a mode. A mode turns autocast off, so it goes back on for inner ops."""
+    """Runs an op from inside a mode. Modes turn autocast off, so this restores it for inner ops."""
     if not calls_others:
         return op(*args, **kwargs)
     keys = (torch._C.DispatchKey.AutocastCPU, torch._C.DispatchKey.AutocastCUDA)
@@ -109,11 +125,12 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
-def remove_forward_hook(module: torch.nn.Module, key: int) -> None:
-    """Removes a hook from the module's present dicts, which its handle may not know."""
+def remove_forward_hooks(module: torch.nn.Module, keys: set[int]) -> None:
+    """Removes hooks by their ids. A handle would not know the dicts of a copied module."""
     for name, hooks in vars(module).items():
         if name.startswith(("_forward_hooks", "_forward_pre_hooks")):
-            hooks.pop(key, None)
+            for key in keys & hooks.keys():
+                del hooks[key]
 
 
 def call_in_progress(module: torch.nn.Module) -> tuple[Any, Any] | None:
@@ -143,5 +160,5 @@ def is_sharded_unit(module: torch.nn.Module) -> bool:
 
 
 def flattened_parameters(flat: Any) -> list[torch.Tensor]:
-    """Returns the parameters inside a flat one of FSDP's, if it has `use_orig_params`."""
+    """Returns the parameters inside one of FSDP's flat parameters, under `use_orig_params`."""
     return list(flat._params or ())

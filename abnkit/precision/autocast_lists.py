@@ -29,9 +29,9 @@ _MACROS = {
     "DIFFERENT_REDISPATCH_SIGNATURE": "float32",
     "PROMOTE": "widest",
 }
-# The header leaves these out. The CPU's recurrent kernel stands for cuDNN's.
+# The header leaves these ops out. The CPU's RNN kernel is treated like cuDNN's.
 _UNLISTED = {"binary_cross_entropy": "refused", "mkldnn_rnn_layer": "16 bits"}
-if hasattr(torch.ops.aten, "linalg_matrix_sqrth"):  # new in torch 2.14
+if hasattr(torch.ops.aten, "linalg_matrix_sqrth"):  # It is new in torch 2.14.
     _UNLISTED["linalg_matrix_sqrth"] = "float32"
 # A GPU runs these in their input's dtype, for which the CPU has no kernel in some torch versions.
 _NO_16_BIT_KERNEL = ("avg_pool3d", "trace")
@@ -91,7 +91,7 @@ def _register(rules: dict[str, str]) -> None:
         for name in cpus | rules.keys():
             rule = "rounded" if name in _NO_16_BIT_KERNEL else rules.get(name)
             if rule == "16 bits" and name in cpus:
-                continue  # the same on both, and the CPU's own caches its casts of weights
+                continue  # The CPU has the same rule, and its own kernel caches the cast weights.
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             kernel = torch.library.fallthrough_kernel if rule is None else partial(_run, op, rule)

@@ -1,22 +1,23 @@
 """Casts a model to a policy's dtype, and what goes in and out of it."""
 
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from abnkit._pickles import pickled_stably
 from abnkit.nn import ABN
-from abnkit.precision._private import BatchNormBase
+from abnkit.precision._private import BatchNormBase, tensor_tables
 from abnkit.precision.trees import map_tensors
 
 HALVES = (torch.float16, torch.bfloat16)
-# These take 16-bit input with float32 parameters. On CUDA the others do not.
+# These norms take 16-bit input with float32 parameters. On CUDA the other norms do not.
 _MIXING_NORMS = (BatchNormBase, ABN)
 _OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 BOUNDARY = "_abnkit_boundary"
-REGION = "_abnkit_float32"  # see regions.py; `revert` knows this name too
+REGION = "_abnkit_float32"  # `keep_float32` sets this attribute, and `revert` reads it too.
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> None:
@@ -25,27 +26,20 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
     norms: list[nn.Module] = [module for module in model.modules() if isinstance(module, kinds)]
     regions = {m: vars(m)[REGION] for m in model.modules() if REGION in vars(m)}
     inside = {module for kept in regions for module in kept.modules()}
-    wide = [*dict.fromkeys([*norms, *inside])]
-    _refuse_to_recast_buckets(model, dtype, wide)
-    # Put back afterwards, so that they make no trip through 16 bits.
-    parameters = [
-        (p, p.data.float())
-        for m in wide
-        for p in m.parameters(recurse=False)
-        if p.is_floating_point()
-    ]
-    buffers = [
-        (norm, name, buffer.float())
-        for norm in wide
-        for name, buffer in norm.named_buffers(recurse=False)
-        if buffer.is_floating_point()
+    wide = {p for module in (*norms, *inside) for p in module.parameters(recurse=False)}
+    floats = (p for p in model.parameters() if p.is_floating_point())
+    changing = {p for p in floats if p.dtype != (torch.float32 if p in wide else dtype)}
+    refuse_under_ddp(model, changing, "policy.prepare(model)")
+    # The norms get these values back after the cast, so that 16 bits do not round them.
+    saved = [
+        (table, name, tensor.data.float())
+        for table in chain(*map(tensor_tables, norms))
+        for name, tensor in table.items()
+        if tensor is not None and tensor.is_floating_point()
     ]
     cast_weights(model, dtype)
-    for parameter, values in parameters:
-        parameter.grad = None
-        parameter.data = values
-    for norm, name, values in buffers:
-        setattr(norm, name, values)
+    for table, name, values in saved:
+        table[name].grad, table[name].data = None, values
 
     for kept, region in regions.items():
         region.note_cast(kept, dtype, staying=norms)
@@ -63,28 +57,25 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Casts the real weights only, since `model.to(dtype)` would drop imaginary parts."""
+    """Casts all but complex weights, whose imaginary parts `model.to(dtype)` would drop."""
     {torch.float16: model.half, torch.bfloat16: model.bfloat16}.get(dtype, model.float)()
 
 
-def _refuse_to_recast_buckets(model: nn.Module, dtype: torch.dtype, norms: list[nn.Module]) -> None:
-    wide = {id(p) for norm in norms for p in norm.parameters(recurse=False)}
-    wrapped = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
-    for parameter in (p for module in wrapped for p in module.parameters()):
-        wanted = torch.float32 if id(parameter) in wide else dtype
-        if parameter.is_floating_point() and parameter.dtype != wanted:
+def refuse_under_ddp(model: nn.Module, changing: set[Tensor], call: str) -> None:
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel) and changing & {*module.parameters()}:
             raise ValueError(
                 "DistributedDataParallel has fixed the dtypes of this model's gradients. "
-                "Call policy.prepare(model) first, and wrap the result."
+                f"Call {call} first, and wrap the result."
             )
 
 
 @pickled_stably
 class _Boundary:
-    """Hooks that cast a module's inputs and outputs. They survive copying and pickling."""
+    """Casts a module's inputs and outputs in hooks, which survive copying and pickling."""
 
     dtypes: tuple[torch.dtype, torch.dtype] | None = None
-    suspended = False  # inside a module that is kept in float32
+    suspended = False  # It is set inside a module that is kept in float32.
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self.dtypes is None or self.suspended:

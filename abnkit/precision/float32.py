@@ -32,7 +32,7 @@ def float32_op(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             f"abnkit.float32_op wraps a function, and would hide the parameters of this "
             f"{type(fn).__name__} from the model. Wrap the function that its forward calls"
         )
-    if _is_autograd_function(fn):
+    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         return float32_op(fn.apply)  # type: ignore[attr-defined]
     if not callable(fn):
         raise TypeError(f"abnkit.float32_op takes a function, got {type(fn).__name__}")
@@ -48,10 +48,6 @@ def float32_op(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return result
 
     return wrapped
-
-
-def _is_autograd_function(fn: object) -> bool:
-    return isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
 
 
 def _autocasts(device_type: str) -> bool:
@@ -81,15 +77,14 @@ def _call_in_float32(
     if not halves:
         return result
     dtype = next(iter(halves.values())).dtype
-    # An argument that is handed back is the caller's own tensor again.
-    results = {id(copies.get(id(tensor), tensor)): tensor for tensor in tensors}
+    # If `fn` returns one of its arguments, the caller gets its own tensor back.
+    originals = {id(copies.get(id(tensor), tensor)): tensor for tensor in tensors}
 
+    @functools.cache
     def narrowed(tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32:
-            return tensor
-        if id(tensor) not in results:
-            results[id(tensor)] = tensor.to(dtype)
-        return results[id(tensor)]
+        if id(tensor) in originals:
+            return originals[id(tensor)]
+        return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
 
     return map_tensors(result, narrowed)
 
@@ -97,7 +92,7 @@ def _call_in_float32(
 def _widened(tensor: Tensor) -> Tensor:
     if not torch.is_inference_mode_enabled():
         return tensor.float()
-    with torch.inference_mode(False), torch.no_grad():  # an inference tensor has no version
+    with torch.inference_mode(False), torch.no_grad():  # An inference tensor has no version.
         return tensor.float()
 
 

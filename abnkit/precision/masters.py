@@ -1,4 +1,4 @@
-"""Float32 copies of 16-bit parameters, which the optimizer updates in their place."""
+"""Keeps master weights, which are float32 copies that the optimizer updates for a 16-bit model."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from abnkit.precision.casting import HALVES
 class _Pair:
     parameter: Tensor
     master: Tensor
-    version: int  # of the parameter, when it last agreed with its master
+    version: int  # The parameter had this version when it last agreed with its master.
 
 
 class MasterWeights:
@@ -21,13 +21,13 @@ class MasterWeights:
 
     def __init__(self, optimizer: torch.optim.Optimizer, enabled: bool) -> None:
         self._optimizer, self._enabled = optimizer, enabled
-        # On the optimizer, since only this list leads from its masters back to the model.
+        # The optimizer holds the list, since nothing else leads from its masters back to the model.
         self._pairs: list[_Pair] = vars(optimizer).setdefault("_abnkit_masters", [])
         self._adopt_parameters()
 
     @torch.no_grad()
     def take_gradients(self) -> None:
-        self._adopt_parameters()  # `add_param_group` may have brought new ones
+        self._adopt_parameters()  # `add_param_group` may have added some.
         self._follow_edits()
         for pair in self._pairs:
             grad, pair.parameter.grad = pair.parameter.grad, None
@@ -55,14 +55,14 @@ class MasterWeights:
     @torch.no_grad()
     def load(self, values: list[Tensor]) -> None:
         if [value.shape for value in values] != [pair.master.shape for pair in self._pairs]:
-            raise ValueError("this state's master weights are of another model or policy")
+            raise ValueError("this state's master weights belong to another model or policy")
         for pair, value in zip(self._pairs, values, strict=True):
             pair.master.copy_(value)
         self.give_weights()
 
     @torch.no_grad()
     def _follow_edits(self) -> None:
-        """Weights that were loaded, clamped or broadcast since the last step replace masters."""
+        """Copies into the masters any weights that were loaded, clamped or broadcast meanwhile."""
         for pair in self._pairs:
             if version(pair.parameter) != pair.version:
                 same = pair.master.to(pair.parameter.dtype) == pair.parameter

@@ -1,4 +1,4 @@
-"""The precision policies O0 to O3, on top of `torch.amp`."""
+"""Defines the precision policies O0 to O3, on top of `torch.amp`."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +10,7 @@ from torch import nn
 
 from abnkit.precision.casting import HALVES, cast_model
 from abnkit.precision.stepper import Stepper, vendor_kernels
+from abnkit.precision.wrappers import check_is_module
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,8 +29,8 @@ class Policy:
 
     Args:
         level: "O0" is float32. "O1" is autocast. "O2" is a 16-bit model with float32 norms and
-            master weights. "O3" is all 16-bit, and "O3-norms" is that with float32 norms.
-            O1 and O2 scale the loss in float16.
+            float32 copies of the weights for the optimizer. "O3" is all 16-bit, and "O3-norms"
+            is that with float32 norms. In float16, O1 and O2 scale the loss against underflow.
         dtype: torch.float16 or torch.bfloat16. O0 ignores it.
         cudnn: False turns cuDNN off, and on a CPU oneDNN.
     """
@@ -59,8 +60,7 @@ class Policy:
 
     def prepare(self, model: Model) -> Model:
         """Casts the model in place and returns it. A 16-bit one takes and returns float32."""
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Policy.prepare takes an nn.Module, got {type(model).__name__}")
+        check_is_module("Policy.prepare", model)
         dtype = torch.float32 if self.level in ("O0", "O1") else self.dtype
         cast_model(model, dtype, float32_norms=self.level in ("O2", "O3-norms"))
         return model
@@ -72,7 +72,7 @@ class Policy:
             yield
 
     def stepper(self, optimizer: torch.optim.Optimizer, *, loss_scale: float = 2.0**16) -> Stepper:
-        """Runs backward and `optimizer` for a prepared model. `loss_scale` is the first one."""
+        """Returns what runs backward and `optimizer`. The scaling starts from `loss_scale`."""
         scaled = self.level in ("O1", "O2") and self.dtype == torch.float16
         return Stepper(
             optimizer,

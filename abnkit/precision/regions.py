@@ -7,20 +7,20 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import pairwise
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import never_compiled
-from abnkit.precision._private import APPLY, remove_forward_hook
-from abnkit.precision.casting import HALVES, REGION, suspend_boundary
+from abnkit.precision._private import APPLY, remove_forward_hooks
+from abnkit.precision.casting import HALVES, REGION, refuse_under_ddp, suspend_boundary
 from abnkit.precision.trees import map_tensors, tensors_of
-from abnkit.precision.wrappers import callable_parts, unwrapped
+from abnkit.precision.wrappers import callable_parts, check_is_module, hook_call, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,13 +33,12 @@ def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
     They run with autocast off, on float32 inputs, and any 16-bit weights of theirs become float32.
     Under autocast their results stay float32. In a 16-bit model they are cast back, unless the
     next module of a Sequential is kept too. A later cast of the model leaves them in float32, so
-    call this first to keep a buffer's digits. `abnkit.revert` undoes it.
+    call this first if a buffer must not be rounded. `abnkit.revert` undoes it.
 
     Args:
-        names: from `named_modules()`, or glob patterns such as "*.attention". "" is the model.
+        names: names from `named_modules()`, or patterns such as "*.attention". "" is the model.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"keep_float32 takes an nn.Module, got {type(model).__name__}")
+    check_is_module("keep_float32", model)
     chosen = [part for module in _modules_named(model, names) for part in callable_parts(module)]
     earlier = [module for module in model.modules() if REGION in vars(module)]
     kept = _outermost(model, {*chosen, *earlier})
@@ -61,7 +60,7 @@ def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        # For each running region, the devices whose autocast it stopped, and its result's dtype.
+        # Each running call has the devices whose autocast it turned off, and its result's dtype.
         self.calls: list[tuple[list[str], torch.dtype | None]] = []
 
 
@@ -74,7 +73,7 @@ def in_float32_region() -> bool:
 
 @pickled_stably
 class KeptMethod:
-    """Replaces a method on one kept module, such as `generate`, which fires none of its hooks."""
+    """Makes a method such as `generate` run in float32, though it fires no hook of its module."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
         # A strong reference would make a cycle, which holds the weights after `del model`.
@@ -110,15 +109,15 @@ class KeptMethod:
 
 @pickled_stably
 class Float32Region:
-    """Hooks on one module and its parts. They survive copying, pickling and `convert`."""
+    """Keeps one module in float32 with hooks, which survive copying, pickling and `convert`."""
 
-    _part_hooks: tuple[int, ...] = ()  # their keys; a pickle of an earlier release has none
-    # Whether the next, or the previous, module of a Sequential is kept too. Pickles hold the names.
+    _part_hooks: tuple[int, ...] = ()  # These are the ids of the hooks on its submodules.
+    # These say whether the next, or the previous, module of a Sequential is kept too.
     hands_on = takes_over = False
 
     def __init__(self, module: nn.Module, outside: torch.dtype | None) -> None:
-        self.outside = outside  # the model's dtype, if it has 16 bits
-        self._narrow: dict[str, torch.dtype] = {}  # what each widened tensor was
+        self.outside = outside  # This is the dtype of the rest of the model, if that is 16-bit.
+        self._narrow: dict[str, torch.dtype] = {}  # `revert` gives each tensor back this dtype.
         for path, part in module.named_modules():
             if (inner := vars(part).get(REGION)) is not None:
                 self._narrow |= {_joined(path, key): was for key, was in inner._narrow.items()}
@@ -129,23 +128,16 @@ class Float32Region:
                 self._narrow[name] = tensor.dtype
                 _cast(tensor, torch.float32)
         vars(module)[REGION] = self
-        self._handles = [
-            module.register_forward_pre_hook(self.before, prepend=True, with_kwargs=True),
-            module.register_forward_hook(self.after, always_call=True),
-        ]
-        for part in list(module.modules())[1:]:  # `generate` calls a model's encoder directly
+        self._handles = hook_call(module, self.before, self.after)
+        for part in list(module.modules())[1:]:  # `generate` calls the encoder directly.
             if not isinstance(part, torch.jit.ScriptModule):
-                self._part_hooks += (
-                    part.register_forward_pre_hook(
-                        self.before_part, prepend=True, with_kwargs=True
-                    ).id,
-                    part.register_forward_hook(self.after_part, always_call=True).id,
-                )
+                handles = hook_call(part, self.before_part, self.after_part)
+                self._part_hooks += tuple(handle.id for handle in handles)
 
-    @never_compiled  # the compiler would drop the switching of autocast
+    @never_compiled  # The compiler would not switch autocast off.
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         for name, method in _kept_methods(module):
-            if method.module() is not module:  # this is a replica or a shallow copy
+            if method.module() is not module:  # The module is a replica or a shallow copy.
                 vars(module)[name] = KeptMethod(module, name)
         batch = self._enter((args, kwargs), is_forward=True)
         if any(weight.dtype in HALVES for weight in module.parameters(recurse=False)):
@@ -157,7 +149,7 @@ class Float32Region:
 
     @never_compiled
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if not _entered.calls:  # an earlier hook has raised
+        if not _entered.calls:  # An earlier hook has raised.
             return None
         casting, dtype = _entered.calls.pop()
         for device in casting:
@@ -165,8 +157,8 @@ class Float32Region:
         return None if dtype is None else _recast(output, (torch.float32,), dtype)
 
     def before_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Acts only on a call that has not come through the kept module's `forward`."""
-        if torch.compiler.is_compiling():  # a graph break at each part would be slow
+        """Enters float32 for a submodule or a method that is called from outside the module."""
+        if torch.compiler.is_compiling():  # A graph break at each submodule would be slow.
             return None
         if not in_float32_region():
             return self._enter((args, kwargs), is_forward=False)
@@ -214,21 +206,16 @@ class Float32Region:
             named = ((_joined(path, key), x) for key, x in _tensors(part, recurse=False))
             narrow = [(x, self._narrow[name]) for name, x in named if name in self._narrow]
             if any((x.isfinite() != x.to(dtype).isfinite()).any() for x, dtype in narrow):
-                message = (
-                    f"A {type(part).__name__} stays in float32, since it has outgrown 16 bits."
-                )
-                warnings.warn(message, stacklevel=3)
+                kind = type(part).__name__
+                warnings.warn(f"A {kind} stays in float32: it has outgrown 16 bits.", stacklevel=3)
                 continue
             for tensor, dtype in narrow:
                 _cast(tensor, dtype)
 
     def _unhook(self, module: nn.Module) -> None:
+        keys = {*self._part_hooks, *(handle.id for handle in self._handles)}
         for part in module.modules():
-            for key in (
-                *self._part_hooks,
-                *(handle.id for handle in self._handles if part is module),
-            ):
-                remove_forward_hook(part, key)
+            remove_forward_hooks(part, keys)
         for name, _ in _kept_methods(module):
             del vars(module)[name]
         del vars(module)[REGION]
@@ -238,11 +225,8 @@ def _own_methods(kind: type) -> list[str]:
     """Returns the public methods that a class adds to those of `nn.Module`."""
     names = (name for name in dir(kind) if not (name.startswith("_") or hasattr(nn.Module, name)))
     methods = {name: inspect.getattr_static(kind, name) for name in names}
-    return [
-        n
-        for n, x in methods.items()
-        if inspect.isfunction(x) and not x.__module__.startswith("torch.")
-    ]
+    functions = {name: x for name, x in methods.items() if inspect.isfunction(x)}
+    return [name for name, x in functions.items() if not x.__module__.startswith("torch.")]
 
 
 def _kept_methods(module: nn.Module) -> list[tuple[str, KeptMethod]]:
@@ -276,16 +260,12 @@ def _outermost(module: nn.Module, chosen: set[nn.Module]) -> list[nn.Module]:
 
 def _check(model: nn.Module, kept: list[nn.Module]) -> None:
     inside = {part for module in kept for part in module.modules()}
-    widened = {id(x) for module in kept for _, x in _tensors(module) if x.dtype in HALVES}
+    widened = {x for module in kept for _, x in _tensors(module) if x.dtype in HALVES}
+    refuse_under_ddp(model, widened, "keep_float32")
     for name, module in model.named_modules():
         if module in kept and isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"keep_float32: {name!r} is scripted. Name the module that calls it.")
-        if isinstance(module, DistributedDataParallel) and widened:
-            raise ValueError(
-                "DistributedDataParallel has fixed the dtypes of this model's gradients. "
-                "Call keep_float32 first, and wrap the result."
-            )
-        shares = any(id(x) in widened for _, x in _tensors(module, recurse=False))
+        shares = any(x in widened for _, x in _tensors(module, recurse=False))
         if shares and module not in inside:
             raise ValueError(
                 f"keep_float32: {name!r} shares a 16-bit weight with one of these modules. "
@@ -310,12 +290,5 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
 
 
 def _recast(tree: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    """Casts tensors. One that appears twice stays one, as attention's query and key must."""
-    done: dict[int, Tensor] = {}
-
-    def cast(tensor: Tensor) -> Tensor:
-        if tensor.dtype in sources and id(tensor) not in done:
-            done[id(tensor)] = tensor.to(dtype)
-        return done.get(id(tensor), tensor)
-
-    return map_tensors(tree, cast)
+    """Casts tensors. One that appears twice is cast once, as attention checks `query is key`."""
+    return map_tensors(tree, cache(lambda x: x.to(dtype) if x.dtype in sources else x))

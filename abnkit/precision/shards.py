@@ -11,19 +11,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abnkit.precision._private import flattened_parameters
+from abnkit.precision.trace.scans import local_values
 
 
 class Shards:
-    """Knows the shards of either version of FSDP. It is false if no parameter is sharded."""
+    """Knows how either version of FSDP has sharded the parameters. It is false if none is."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._device = parameters[0].device
         meshes = dict.fromkeys(p.device_mesh for p in parameters if hasattr(p, "device_mesh"))
         self._groups = [group for mesh in meshes for group in mesh.get_all_groups()]
-        self._flat: dict[Tensor, Any] = {}  # ordinary tensors that are shards, and their group
+        self._flat: dict[Tensor, Any] = {}  # This maps FSDP1's shards to their process groups.
         for unit in _fsdp_units():
-            if unit.sharding_strategy.name != "NO_SHARD":
-                self._flat |= dict.fromkeys(_parameters_of(unit), unit.process_group)
+            for flat in unit.params if unit.sharding_strategy.name != "NO_SHARD" else ():
+                self._flat |= dict.fromkeys([flat, *flattened_parameters(flat)], unit.process_group)
         self._flat_groups = [*dict.fromkeys(self._flat[p] for p in parameters if p in self._flat)]
 
     def __bool__(self) -> bool:
@@ -31,9 +32,9 @@ class Shards:
 
     @contextmanager
     def sharing_overflows(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Adds a gradient for the block's duration, which is finite only if every rank's are."""
+        """Gives the optimizer one more gradient, which is finite only if all ranks' are."""
         grads = [p.grad for group in optimizer.param_groups for p in group["params"]]
-        local = [_local(grad) for grad in grads if grad is not None]
+        local = [local_values(grad) for grad in grads if grad is not None]
         peak = torch.nn.utils.get_total_norm([g for g in local if g.numel()], torch.inf)
         overflows = (~peak.isfinite()).to(self._device, torch.float32)
         for group in (*self._groups, *self._flat_groups):
@@ -53,7 +54,8 @@ class Shards:
         }
         for parameter, owner in zip(parameters, owners, strict=True):
             if parameter.grad is not None:
-                norm = torch.linalg.vector_norm(parameter.grad, dtype=_wide(parameter.grad))
+                wide = torch.promote_types(parameter.grad.dtype, torch.float32)
+                norm = torch.linalg.vector_norm(parameter.grad, dtype=wide)
                 whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
                 group = self._flat.get(owner)
                 squares[group] = squares[group] + whole.square().float()
@@ -62,23 +64,9 @@ class Shards:
         return torch.stack(list(squares.values())).sum().sqrt()
 
 
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[no-any-return]
-
-
 def _fsdp_units() -> list[Any]:
     """Finds the FSDP wrappers among all live objects, since a parameter does not know its own."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None or not dist.is_initialized():
         return []
     return [o for o in gc.get_objects() if issubclass(type(o), fsdp.FullyShardedDataParallel)]
-
-
-def _parameters_of(unit: Any) -> Iterator[Tensor]:
-    """Yields a unit's flat parameters, and with `use_orig_params` their views."""
-    for flat in unit.params:
-        yield from (flat, *flattened_parameters(flat))

@@ -1,12 +1,13 @@
-"""Lets a step run on a model and leave no trace on the model or on the random generators.
+"""Runs a step on a model, and leaves no trace on the model or on the random generators.
 
-The model's tensors are swapped for others. A deep copy of the model would lose its compiled code,
-fail on some models, and leave closures pointing at the original.
+The model's tensors are swapped for stand-ins. A deep copy of the model would lose its compiled
+code, fail on some models, and leave closures pointing at the original.
 """
 
 import copy
 import random
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ def standing_in(
 
     A container whose name includes `shared` is not copied, so that changes to it last.
     """
-    # The hooks of a policy and of `keep_float32` hold dtypes, which a cast edits.
+    # The hooks of a policy and of `keep_float32` hold dtypes, which a cast changes.
     helpers = [x for m in modules for key, x in vars(m).items() if key in (BOUNDARY, REGION)]
     before = [(owner, vars(owner).copy()) for owner in (*modules, *helpers)]
     try:
@@ -88,7 +89,7 @@ def snapshot(value: Any, change: Callable[[Tensor], Tensor], depth: int = 8) -> 
         return {key: snapshot(item, change, depth - 1) for key, item in value.items()}
     if isinstance(value, (tuple, *_CONTAINERS)) or not getattr(value, "__dict__", None):
         return map_tensors(value, change)
-    with suppress(TypeError, copy.Error):  # an open file, for example, cannot be copied
+    with suppress(TypeError, copy.Error):  # An open file, for example, cannot be copied.
         if (twin := copy.copy(value)) is not value:
             vars(twin).update(snapshot(vars(value), change, depth - 1))
         return twin
@@ -96,34 +97,65 @@ def snapshot(value: Any, change: Callable[[Tensor], Tensor], depth: int = 8) -> 
 
 
 class RandomState(NamedTuple):
-    """The states of the global generators that a model may draw from."""
+    """Holds the states of the global generators, and of any generators that the model owns."""
 
     cpu: Tensor
     cuda: Tensor | None
     python: Any
     numpy: Any
+    own: Iterable[tuple[torch.Generator, Tensor]] = ()
 
     @classmethod
-    def now(cls, device: torch.device) -> "RandomState":
-        """Reads the states without waiting for a GPU, whose generator is held on the host."""
+    def now(cls, device: torch.device, own: Iterable[torch.Generator] = ()) -> "RandomState":
+        """Reads the states. It does not wait for a GPU, whose generator is held on the host."""
         cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-        return cls(torch.get_rng_state(), cuda, random.getstate(), np.random.get_state())
+        states = [(generator, generator.get_state()) for generator in own]
+        return cls(torch.get_rng_state(), cuda, random.getstate(), np.random.get_state(), states)
 
-    @contextmanager
-    def applied(self, device: torch.device) -> Iterator[None]:
-        """Draws from these states inside the block, and then returns to the present ones."""
-        with ExitStack() as stack:
-            stack.callback(RandomState.now(torch.device("cpu"))._set_on_the_host)
-            self._set_on_the_host()
-            if self.cuda is not None and device.type == "cuda":
-                # `set_state` on the default generator would reseed the dropout of cuDNN's RNNs.
-                index = torch.cuda.current_device() if device.index is None else device.index
-                default = torch.cuda.default_generators[index]
-                stack.callback(default.graphsafe_set_state, default.graphsafe_get_state())
-                default.graphsafe_set_state(torch.Generator(device).set_state(self.cuda))
-            yield
-
-    def _set_on_the_host(self) -> None:
+    def set_on_the_host(self) -> None:
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        for generator, state in self.own:
+            generator.set_state(state)
+
+
+@contextmanager
+def leaving_no_trace(
+    device: torch.device,
+    modules: dict[nn.Module, dict[str, Any]],
+    stand_ins: StandIns,
+    draws: RandomState | None = None,
+) -> Iterator[None]:
+    """Runs the block on stand-ins, and draws its random numbers from `draws` if that is given.
+
+    Gradients are on in the block, and the caller's autocast, compiler and warnings are off.
+    """
+    present = RandomState.now(device, dict(draws.own) if draws else ())
+    draws = draws or present
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(standing_in(modules, stand_ins))
+        stack.callback(present.set_on_the_host)
+        draws.set_on_the_host()
+        if draws.cuda is not None and device.type == "cuda":
+            # `set_state` on the default generator would reseed the dropout of cuDNN's RNNs.
+            index = torch.cuda.current_device() if device.index is None else device.index
+            default = torch.cuda.default_generators[index]
+            stack.callback(default.graphsafe_set_state, default.graphsafe_get_state())
+            default.graphsafe_set_state(torch.Generator(device).set_state(draws.cuda))
+        yield
+
+
+@contextmanager
+def overridden(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of each owner until the block ends."""
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

@@ -1,8 +1,7 @@
 """Runs backward and the optimizer's step, with loss scaling and master weights."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,28 +9,21 @@ from torch import Tensor
 
 from abnkit.precision.masters import MasterWeights
 from abnkit.precision.shards import Shards
+from abnkit.precision.stand_ins import overridden
 
 # Without a floor, a run of non-finite batches halves the scale to 0, which it never leaves.
 _SMALLEST_SCALE = 2.0**-14
 _STATE_VERSION = 1
 
 
-@contextmanager
-def vendor_kernels(allowed: bool) -> Iterator[None]:
+def vendor_kernels(allowed: bool) -> AbstractContextManager[None]:
     """Turns cuDNN and oneDNN off unless `allowed`. Their `flags` would reset other settings."""
-    libraries: list[Any] = [] if allowed else [torch.backends.cudnn, torch.backends.mkldnn]
-    before = [library.enabled for library in libraries]
-    try:
-        for library in libraries:
-            library.enabled = False
-        yield
-    finally:
-        for library, enabled in zip(libraries, before, strict=True):
-            library.enabled = enabled
+    libraries = [] if allowed else [torch.backends.cudnn, torch.backends.mkldnn]
+    return overridden(libraries, "enabled", False)
 
 
 class Stepper:
-    """`Policy.stepper` makes this. A scheduler takes the optimizer itself, as usual."""
+    """Steps an optimizer under a policy. Give a scheduler the optimizer itself, as usual."""
 
     def __init__(
         self,
@@ -57,7 +49,7 @@ class Stepper:
 
     @property
     def loss_scale(self) -> float:
-        """The present loss scale, which is 1 if the policy does not scale."""
+        """The loss is now multiplied by this number, which is 1 if the policy does not scale."""
         return self._scaler.get_scale()
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
@@ -70,8 +62,9 @@ class Stepper:
             self._scaler.scale(wide).backward(retain_graph=retain_graph)
 
     def step(self, *, max_norm: float | None = None) -> bool:
-        """Updates the weights and clears the gradients. False if loss scaling skipped the step.
+        """Updates the weights and clears the gradients.
 
+        It returns False if it skipped the update, because the scaled gradients had overflowed.
         `max_norm` clips the norm of the unscaled gradients.
         """
         self._masters.take_gradients()
@@ -96,7 +89,7 @@ class Stepper:
         return stepped
 
     def zero_grad(self) -> None:
-        """Clears the gradients. Under O2 the optimizer's own method misses the model's."""
+        """Clears the gradients. Under O2 the optimizer's own method clears only the masters'."""
         self.optimizer.zero_grad()
         self._masters.clear_gradients()
 
@@ -124,7 +117,7 @@ class Stepper:
             torch.nn.utils.clip_grad_norm_(parameters, max_norm)
             return
         norm = self._shards.total_norm(parameters, self._masters.owners(parameters))
-        for parameter in parameters:  # one by one, since sharded and whole ones do not mix
+        for parameter in parameters:  # One call cannot take both sharded and whole tensors.
             torch.nn.utils.clip_grads_with_norm_(parameter, max_norm, norm)
 
     def _parameters(self) -> list[Tensor]:

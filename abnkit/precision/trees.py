@@ -1,7 +1,7 @@
 """Finds and replaces the tensors in a model's arguments and results, however they are nested.
 
-PyTorch's pytree opens the containers that are registered with it. Batches also come in
-dataclasses and in subclasses of list, tuple and dict, which are opened here.
+PyTorch's pytree opens only the containers that are registered with it. Batches also come in
+dataclasses and in subclasses of list, tuple and dict, so this module opens those itself.
 """
 
 import copy
@@ -18,13 +18,8 @@ from abnkit.precision._private import tree_leaves
 def tensors_of(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    tensors = []
-    for leaf in tree_leaves(value):
-        if isinstance(leaf, Tensor):
-            tensors.append(leaf)
-        elif items := items_of(leaf):
-            tensors += tensors_of(list(items.values()))
-    return tensors
+    parts = items_of(value).values() or [x for x in tree_leaves(value) if x is not value]
+    return [tensor for part in parts for tensor in tensors_of(part)]
 
 
 def items_of(value: Any) -> Mapping[Any, Any]:
@@ -41,7 +36,7 @@ def items_of(value: Any) -> Mapping[Any, Any]:
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Applies `change` to each tensor, and copies only the containers in which one changed.
 
-    Pytree would copy them all, so that a callee could no longer fill its caller's cache.
+    Pytree would copy every container, and then a module could not fill its caller's cache.
     """
     if isinstance(value, Tensor):
         return change(value)
@@ -52,11 +47,11 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", type(value))(list({**items, **changed}.values()))
     if isinstance(value, Mapping) and not isinstance(value, dict | UserDict):
-        return {**items, **changed}  # a copy might share its contents with the original
+        return {**items, **changed}  # A copy might share its contents with the original.
     value = copy.copy(value)
     for key, new in changed.items():
         if isinstance(value, list | dict | UserDict):
             value[key] = new
         else:
-            object.__setattr__(value, key, new)  # it may be frozen
+            object.__setattr__(value, key, new)  # The dataclass may be frozen.
     return value

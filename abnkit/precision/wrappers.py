@@ -1,22 +1,31 @@
-"""Reaches the user's own model inside DistributedDataParallel and `torch.compile`."""
+"""Finds and hooks the user's own model, also inside DistributedDataParallel or `torch.compile`."""
+
+from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from abnkit.nn import DataParallel
 from abnkit.precision._private import compiled_original
 
 
-def inner_module(model: nn.Module) -> nn.Module | None:
-    if isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
-        inner: nn.Module = model.module
-        return inner
-    return compiled_original(model)
+def check_is_module(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller} takes an nn.Module, got {type(model).__name__}")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    inner = inner_module(model)
+    if isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
+        return unwrapped(model.module)
+    inner = compiled_original(model)
     return model if inner is None else unwrapped(inner)
+
+
+def hook_call(module: nn.Module, before: Any, after: Any) -> list[RemovableHandle]:
+    """Runs `before` first in each call of the module, and `after` at its end, even on an error."""
+    first = module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+    return [first, module.register_forward_hook(after, always_call=True)]
 
 
 def callable_parts(module: nn.Module) -> list[nn.Module]:

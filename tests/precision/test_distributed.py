@@ -69,4 +69,4 @@ def test_tracing_under_ddp(two):
         assert same and report.first is None and report.layers
     (innocent, _), (guilty, _) = two.run(trace_a_step, 1e6)
     assert (guilty.first.op, guilty.first.module) == ("aten._to_copy", "")
-    assert innocent.first is None and "NaN that no traced op made" in str(innocent)
+    assert innocent.first is None and "NaN came from outside the trace" in str(innocent)

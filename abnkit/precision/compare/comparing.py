@@ -16,10 +16,10 @@ from abnkit.precision.compare.report import LayerError, PrecisionComparison, Ste
 from abnkit.precision.compare.rounding import Format
 from abnkit.precision.compare.runs import Runner, StepResults
 from abnkit.precision.compare.search import patterns_among, smallest_cure
-from abnkit.precision.stand_ins import StandIns, attributes_of, standing_in
-from abnkit.precision.trace.findings import dtype_name
+from abnkit.precision.stand_ins import StandIns, attributes_of, leaving_no_trace
+from abnkit.precision.trace.findings import dtype_name, error_summary
 from abnkit.precision.trace.ranges import FLOAT16_MAX
-from abnkit.precision.wrappers import unwrapped
+from abnkit.precision.wrappers import check_is_module, unwrapped
 
 _TOLERANCES: dict[Format, float] = {
     torch.float16: 0.02,
@@ -49,35 +49,27 @@ def compare_precision(
     Args:
         loss: takes the model's output, as float32. The default is the output's own `loss`, or
             else a random projection of it.
-        dtype: what `.float32_modules` is to cure. Either 16-bit dtype measures both. "tf32",
-            torch.float8_e4m3fn and torch.float8_e5m2 round the operands of matrix products and
-            convolutions, on any device.
+        dtype: the format that `.float32_modules` must make accurate. With a 16-bit dtype, both
+            are measured. "tf32", torch.float8_e4m3fn and torch.float8_e5m2 round the operands of
+            matrix products and convolutions, on any device.
         autocast: False casts the model and its inputs, as `model.half()` does.
         tolerance: the relative error allowed in each output: 0.02 in float16 and TF32, 0.08 in
-            bfloat16, 0.16 in e4m3 and 0.32 in e5m2, unless given. The gradient
-            is allowed its square root.
+            bfloat16, 0.16 in e4m3 and 0.32 in e5m2, unless given. The gradient's error may be as
+            large as the square root of this.
         autocast_lists: "cuda" makes autocast on a CPU cast each op as it would on a GPU.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"compare_precision takes an nn.Module, got {type(model).__name__}")
+    check_is_module("compare_precision", model)
     if dtype not in _TOLERANCES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, _TOLERANCES))}, got {dtype!r}")
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}")
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError(
-            "compare_precision needs real values, and this model is on the meta device"
-        )
+        raise ValueError("compare_precision needs values, and this model is on the meta device")
     model = unwrapped(model)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        following_lists(autocast_lists),
-        torch.compiler.set_stance("force_eager"),
-        standing_in(attributes_of(model), StandIns()),
-    ):
+    runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
+    stand_ins = leaving_no_trace(runner.device, attributes_of(model), StandIns())
+    with following_lists(autocast_lists), stand_ins:
         cast_model(model, torch.float32, float32_norms=False)
-        runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
         lists = lists_for(model) if autocast and dtype in HALVES else None
         return _Comparer(runner, tolerance).compare(dtype, lists)
 
@@ -95,7 +87,7 @@ class _Comparer:
         gradients = [x for (_, way), x in self._probes.values.items() if way == "backward"]
         gradients += self._exact.gradients.values()
         largest = max((float(x.abs().max()) for x in gradients if x.numel()), default=0)
-        # What a scaler would settle on, less some room for the gradients inside modules.
+        # A GradScaler would settle near this scale. The 8 leaves room for gradients inside modules.
         room = FLOAT16_MAX / (8 * largest) if 0 < largest < math.inf else 1
         self._scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
         self._trials: dict[tuple[Format, frozenset[str]], StepError] = {}
@@ -130,12 +122,9 @@ class _Comparer:
         """Names the buffers of these modules that a cast of the model would change."""
         if self._runner.autocast or isinstance(dtype, str) or dtype not in HALVES:
             return []
-        named = (
-            x for name in cure for x in self._runner.model.get_submodule(name).named_buffers(name)
-        )
-        return [
-            name for name, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)
-        ]
+        model = self._runner.model
+        named = (x for name in cure for x in model.get_submodule(name).named_buffers(name))
+        return [n for n, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)]
 
     def _layers(self, formats: tuple[Format, ...]) -> tuple[LayerError, ...]:
         free, forced = {}, {}
@@ -157,7 +146,7 @@ class _Comparer:
         probes = Probes(self._probes, forced)
         try:
             results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), probes=probes)
-        except Exception as error:  # `steps` says why, and the layers before it were measured
+        except Exception as error:  # The report shows the error with the step's results.
             _raise_if_fatal(error)
             return probes
         owned: dict[str, list[tuple[Tensor, Tensor]]] = {}
@@ -184,7 +173,7 @@ class _Comparer:
             scale = self._scale_of(dtype)
             step = self._attempt(dtype, kept, scale)
             while step.gradient == math.inf and step.output < math.inf and scale > 1:
-                scale = max(scale / 256, 1)  # as a scaler would
+                scale = max(scale / 256, 1)  # A GradScaler would lower it too.
                 step = self._attempt(dtype, kept, scale)
             self._trials[dtype, kept] = step
         return self._trials[dtype, kept]
@@ -197,15 +186,14 @@ class _Comparer:
 
         try:
             results = self._runner.run(dtype, kept=sorted(kept), loss_scale=scale, goes_on=goes_on)
-        except Exception as error:  # any model may refuse any dtype, and that is a result
+        except Exception as error:  # If the model refuses the dtype, that is the result.
             _raise_if_fatal(error)
-            message = f"{type(error).__name__}: {error}".partition("\n")[0]
-            return StepError(math.inf, None, False, False, message)
+            return StepError(math.inf, None, False, False, error_summary(error))
         output, gradient = _output_error(results, exact), None
         if results.gradients:
             found = results.gradients
             gradient = error_of((found.get(n, x * 0), x) for n, x in exact.gradients.items())
-        # A ReLU's gates flip in proportion to the forward error, and the gradient's is its root.
+        # An error e in forward flips about that share of ReLUs, which puts the gradient off by √e.
         accurate = output <= tolerance and (gradient or 0) <= math.sqrt(tolerance)
         return StepError(output, gradient, math.inf not in (output, gradient), accurate)
 
@@ -221,13 +209,9 @@ def _output_error(results: StepResults, exact: StepResults) -> float:
 
 
 def _broken_statistics(results: StepResults, exact: StepResults) -> list[str]:
-    return [
-        name
-        for name, right in exact.statistics.items()
-        if name in results.statistics
-        and not results.statistics[name].max() < math.inf
-        and right.max() < math.inf
-    ]
+    """Names the buffers that have overflowed in this step, and not in float32."""
+    finite = [name for name, x in exact.statistics.items() if x.numel() and x.max() < math.inf]
+    return [n for n, x in results.statistics.items() if n in finite and not x.max() < math.inf]
 
 
 def _raise_if_fatal(error: Exception) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_MASK = 1e30  # from here on a value is a mask, which follows the dtype
+_MASK = 1e30  # A value of this size is a mask, which changes with the dtype.
 
 
 def is_ordinary(reference: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     """Returns the relative L2 error of all pairs as one vector, or infinity if any is NaN."""
     error = size = 0.0
     for value, reference in pairs:
-        if (square := _square(reference)) < _MASK:  # it holds no mask, as is usual
+        if (square := _square(reference)) < _MASK:  # It holds no mask.
             error, size = error + _square(value.detach() - reference), size + square
             continue
         ordinary = is_ordinary(reference)
@@ -31,8 +31,6 @@ def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
 
 def _square(tensor: Tensor) -> float:
     square = float(torch.linalg.vector_norm(tensor)) ** 2
-    if square == math.inf or (
-        square < 1e-30 and tensor.any()
-    ):  # float32 may not have held the squares
+    if square == math.inf or (square < 1e-30 and tensor.any()):  # Float32 was too narrow.
         square = float(torch.linalg.vector_norm(tensor.cpu().double())) ** 2
     return square

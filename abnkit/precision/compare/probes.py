@@ -1,8 +1,8 @@
 """Watches the tensors that enter and leave each module, and their gradients.
 
-A reference run records them all. A narrower run measures its distance from them: at a module's
-inputs, that is the error which the module inherits. A `forced` run continues from the reference,
-so the error at each of these points was added by whichever module ran since the last one.
+A float32 run records them all, as the reference. A run in a narrower format measures its distance
+from them. At a module's inputs, that distance is the error that the module inherits. A `forced` run
+continues from the reference's values, so each error that it finds was added by the last module.
 """
 
 import math
@@ -21,7 +21,8 @@ from abnkit.precision.compare.errors import error_of, is_ordinary
 from abnkit.precision.trees import map_tensors, tensors_of
 
 Direction = Literal["forward", "backward"]
-Key = tuple[str, int, bool, int]  # module, call, whether it is an input, and place among those
+# A key holds the module, the number of its call, whether the tensor is an input, and its index.
+Key = tuple[str, int, bool, int]
 Errors = dict[tuple[str, Direction], float]
 
 
@@ -29,13 +30,14 @@ Errors = dict[tuple[str, Direction], float]
 class _Frame:
     module: str
     call: int
-    copies: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # with their versions
+    # Each entry holds an input, the copy that the module gets, and the version of that copy.
+    copies: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)
 
 
 class Probes:
     def __init__(self, reference: "Probes | None" = None, forced: bool = False) -> None:
-        self.values: dict[tuple[Key, Direction], Tensor] = {}  # of a reference run
-        self.calls: dict[str, list[float]] = defaultdict(list)  # a fingerprint of each
+        self.values: dict[tuple[Key, Direction], Tensor] = {}  # Only the reference fills it.
+        self.calls: dict[str, list[float]] = defaultdict(list)  # Each call has a checksum.
         self.inherited: Errors = {}
         self.added: Errors = {}
         self.loss_scale = 1.0
@@ -64,7 +66,7 @@ class Probes:
             self.values[key, direction] = value.detach().clone()
             return value
         right = self._reference.values.get((key, direction))
-        if right is None or right.shape != value.shape:  # the runs have taken different branches
+        if right is None or right.shape != value.shape:  # The runs have taken different branches.
             return value
         right = right * self.loss_scale if direction == "backward" else right
         error, module = error_of([(value, right)]), key[0]
@@ -103,11 +105,11 @@ class Probes:
     def _number(self, name: str, inputs: list[Tensor]) -> int:
         """Numbers this call of the module. A checkpoint's repeated call is known by its input."""
         first = next((x.detach() for x in inputs if _is_watched(x)), None)
-        fingerprint = 0.0 if first is None else float(first.float().nan_to_num(0, 0, 0).sum())
+        checksum = 0.0 if first is None else float(first.float().nan_to_num(0, 0, 0).sum())
         calls = self.calls[name]
         if in_backward() and calls:
-            return min(range(len(calls)), key=lambda call: abs(calls[call] - fingerprint))
-        calls.append(fingerprint)
+            return min(range(len(calls)), key=lambda call: abs(calls[call] - checksum))
+        calls.append(checksum)
         return len(calls) - 1
 
     def _probe_all(self, tree: Any, frame: _Frame, caller: str | None, is_input: bool) -> Any:

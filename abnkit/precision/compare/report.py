@@ -1,11 +1,12 @@
-"""The report of `compare_precision`."""
+"""Holds the report that `compare_precision` gives."""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from abnkit.precision.autocast_lists import describe_lists
 from abnkit.precision.trace.findings import module_label
+from abnkit.precision.trace.reporting import label_modules, stacked_panels
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -18,8 +19,8 @@ _MOST_SHOWN = 12
 class LayerError:
     """Holds a module's relative L2 errors by dtype. They are infinite where its values are.
 
-    `inherited` is that of the module's inputs, or in backward of its outputs' gradients. `added` is
-    that of its own ops on the reference's values, and None if 16 bits cannot hold those.
+    `inherited` is the error of the module's inputs, or in backward of its outputs' gradients.
+    `added` is the error of its own ops on exact inputs. It is None if the dtype cannot hold those.
     """
 
     module: str
@@ -33,7 +34,7 @@ class StepError:
     """Holds a whole step's error against float32. `refusal` is the error that it raised."""
 
     output: float
-    gradient: float | None  # of all parameters as one vector; None if backward did not run
+    gradient: float | None  # It covers all parameters, and is None if backward did not run.
     finite: bool
     accurate: bool
     refusal: str | None = None
@@ -50,15 +51,15 @@ class StepError:
 @dataclass(frozen=True, repr=False)
 class PrecisionComparison(Report):
     dtype: str
-    autocast_lists: str | None  # None without autocast
-    loss_scale: float  # in float16
+    autocast_lists: str | None  # It is None without autocast.
+    loss_scale: float  # The float16 steps ran with it.
     layers: tuple[LayerError, ...]
-    steps: dict[str, StepError]  # with no module kept, by the dtype's name
-    float32_modules: list[str]  # for `keep_float32`
-    cured: StepError  # in `dtype`, with those
+    steps: dict[str, StepError]  # These ran with no module in float32. A dtype's name is the key.
+    float32_modules: list[str]  # Pass these names to `keep_float32`.
+    cured: StepError  # This step ran in `dtype`, with those modules in float32.
     trials: int
-    patterns: list[str]  # the same modules, with a pattern in place of many names
-    rounded_buffers: list[str]  # of those modules, which casting the model would round
+    patterns: list[str]  # These name the same modules, with a pattern in place of many names.
+    rounded_buffers: list[str]  # Casting the model would round these buffers of those modules.
 
     def title(self) -> str:
         how = "autocast" if self.autocast_lists else "the model cast"
@@ -86,7 +87,7 @@ class PrecisionComparison(Report):
             line = f"abnkit.keep_float32(model, {self.patterns})"
             if self.dtype.endswith("float16") and not self.autocast_lists:
                 line += f".to(torch.{self.dtype})"
-            elif not self.autocast_lists:  # whatever rounds the real products has to skip them
+            elif not self.autocast_lists:  # The library that rounds the products has to skip them.
                 line = f"Leave {self.patterns} out of {self.dtype}."
             search = f"The search ran {self.trials} steps"
             notes.append(f"{search}. With this cure the {self.dtype} step {self.cured}:\n  {line}")
@@ -101,33 +102,32 @@ class PrecisionComparison(Report):
         return notes + ([describe_lists(self.autocast_lists)] if self.autocast_lists else [])
 
     def plot(self) -> "Figure":
-        from abnkit.precision.trace.range_plot import label_modules
-        from abnkit.reports.figures import look_of, new_figure
-
         modules = list(dict.fromkeys(layer.module for layer in self.layers))
         phases = list(dict.fromkeys(layer.phase for layer in self.layers)) or ["forward"]
-        figure = new_figure(9.5, 2.2 + 2.3 * len(phases))
-        column = figure.subplots(len(phases), sharex=True, squeeze=False)[:, 0]
-        for axes, phase in zip(column, phases, strict=True):
-            layers = [layer for layer in self.layers if layer.phase == phase]
-            for index, dtype in enumerate(self.steps):
-                look = look_of(dtype, 3 * index)
-                for kind, style in (("inherited", "-"), ("added", look.marker)):
-                    points = [(modules.index(x.module), getattr(x, kind)[dtype]) for x in layers]
-                    seen = [(x, y) for x, y in points if y and y < math.inf]
-                    xs, ys = [x for x, _ in seen], [y for _, y in seen]
-                    axes.plot(xs, ys, style, color=look.colour, ms=4, label=f"{dtype}, {kind}")
-                broken = [modules.index(x.module) for x in layers if x.added[dtype] == math.inf]
-                if broken:
-                    top, label = axes.get_xaxis_transform(), f"{dtype} overflows"
-                    axes.vlines(broken, 0, 1, look.colour, ":", transform=top, label=label)
-            axes.set(ylabel=f"relative error, {phase}")
-            if any(len(line.get_xdata()) for line in axes.lines):
-                axes.set_yscale("log")
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+        with stacked_panels(len(phases)) as panels:
+            for axes, phase in zip(panels, phases, strict=True):
+                layers = {modules.index(x.module): x for x in self.layers if x.phase == phase}
+                for dtype in self.steps:
+                    _draw_errors(axes, layers, dtype)
+                axes.set(ylabel=f"relative error, {phase}")
         worst = sorted(self.layers, key=lambda layer: -(layer.added[self.dtype] or 0))
-        label_modules(column[-1], modules, [layer.module for layer in worst])
+        label_modules(panels[-1], modules, [layer.module for layer in worst])
+        figure: Figure = panels[0].figure
         return figure
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def _draw_errors(axes: Any, layers: dict[int, LayerError], dtype: str) -> None:
+    from abnkit.reports.figures import look_of
+
+    look = look_of(dtype, 3 if dtype == "bfloat16" else 0)
+    for kind, style in (("inherited", "-"), ("added", look.marker)):
+        errors = {place: getattr(layer, kind)[dtype] for place, layer in layers.items()}
+        if seen := {place: error for place, error in errors.items() if error and error < math.inf}:
+            label = f"{dtype}, {kind}"
+            axes.semilogy([*seen], [*seen.values()], style, color=look.colour, ms=4, label=label)
+    if broken := [place for place, layer in layers.items() if layer.added[dtype] == math.inf]:
+        top, label = axes.get_xaxis_transform(), f"{dtype} overflows"
+        axes.vlines(broken, 0, 1, look.colour, ":", transform=top, label=label)

@@ -1,8 +1,7 @@
 """Changes how ops round, so that a step in any format can be compared on any device."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor
 from abnkit.precision import _private as private
 from abnkit.precision.casting import HALVES, cast_floats
 from abnkit.precision.regions import in_float32_region
+from abnkit.precision.stand_ins import overridden
 from abnkit.precision.trees import map_tensors, tensors_of
 
-Format = torch.dtype | str  # the one string is "tf32"
+Format = torch.dtype | str  # The only string is "tf32".
 
-# The places of the operands that are multiplied. A bias is added in float32.
+# These are the positions of the operands that each op multiplies. A bias is added in float32.
 _OPERANDS = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "convolution"), (0, 1)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), (1, 2)),
@@ -26,7 +26,9 @@ _OPERANDS = {
 
 def rounded(tensor: Tensor, format: Format) -> Tensor:
     """Returns float32 values that the format can hold."""
-    if isinstance(format, str):  # TF32 drops the last 13 bits
+    if tensor.dtype != torch.float32 or not tensor.numel():
+        return tensor
+    if isinstance(format, str):  # TF32 drops the last 13 bits.
         bits = (tensor.view(torch.int32) + 0x1000) & ~0x1FFF
         return torch.where(tensor.isfinite(), bits.view(torch.float32), tensor)
     # Float8 training scales each tensor into the range. A power of 2 adds no error of its own.
@@ -52,17 +54,12 @@ class RoundedProducts(private.DispatchMode):
             if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of(args)):
                 self._kept_nodes.add(private.next_node_number() - 1)
         elif places and (node is None or private.node_number(node) not in self._kept_nodes):
-            args = [
-                rounded(x, self._format)
-                if i in places and x.dtype == torch.float32 and x.numel()
-                else x
-                for i, x in enumerate(args)
-            ]
+            args = [rounded(x, self._format) if i in places else x for i, x in enumerate(args)]
         return op(*args, **(kwargs or {}))
 
 
 class Float32Draws(private.DispatchMode):
-    """Draws in float32 and rounds, since the same seed gives other numbers in 16 bits."""
+    """Draws random numbers in float32 and rounds them, as a seed gives others in 16 bits."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         schema, kwargs = private.schema_of(op), kwargs or {}
@@ -80,16 +77,7 @@ class Float32Draws(private.DispatchMode):
         return map_tensors(result, lambda x: x.to(half) if x.is_floating_point() else x)
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
+def without_tf32() -> AbstractContextManager[None]:
     """Makes a GPU's float32 products exact, which may otherwise have only float16's digits."""
     cudnn: Any = torch.backends.cudnn
-    settings = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
-    before = [setting.fp32_precision for setting in settings]
-    try:
-        for setting in settings:
-            setting.fp32_precision = "ieee"
-        yield
-    finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
+    return overridden([cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul], "fp32_precision", "ieee")

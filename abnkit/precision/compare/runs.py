@@ -14,7 +14,7 @@ from abnkit.precision.compare.errors import is_ordinary
 from abnkit.precision.compare.probes import Probes
 from abnkit.precision.compare.rounding import Float32Draws, Format, RoundedProducts, without_tf32
 from abnkit.precision.regions import keep_float32
-from abnkit.precision.stand_ins import RandomState, StandIns, attributes_of, standing_in
+from abnkit.precision.stand_ins import RandomState, StandIns, attributes_of, leaving_no_trace
 from abnkit.precision.trees import items_of, map_tensors, tensors_of
 
 
@@ -23,7 +23,7 @@ class StepResults:
     outputs: list[Tensor]
     loss: Tensor
     statistics: dict[str, Tensor]
-    gradients: dict[str, Tensor] = field(default_factory=dict)  # unscaled
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # They are unscaled.
 
 
 class Runner:
@@ -51,18 +51,15 @@ class Runner:
         probes: Probes | None = None,
         goes_on: Callable[[StepResults], bool] = lambda _: True,
     ) -> StepResults:
-        """Runs forward with the `kept` modules in float32, then backward if `goes_on` agrees."""
-        model, half = (
-            self.model,
-            dtype if isinstance(dtype, torch.dtype) and dtype in HALVES else None,
-        )
+        """Runs forward with the `kept` modules in float32, then backward if `goes_on` says so."""
+        model, device = self.model, self.device
+        half = dtype if isinstance(dtype, torch.dtype) and dtype in HALVES else None
         inner = half if half and not self.autocast else torch.float32
         args, kwargs = map_tensors(self._batch, lambda x: _own_copy(x, inner))
-        stand_ins = StandIns()  # a step does not change the weights, so they need no copies
+        stand_ins = StandIns()  # A step does not change the weights, so they are not copied.
         stand_ins |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
-        with ExitStack() as stack:
-            stack.enter_context(standing_in(attributes_of(model), stand_ins))
-            stack.enter_context(self._random_state.applied(self.device))
+        modules = attributes_of(model)
+        with leaving_no_trace(device, modules, stand_ins, self._random_state), ExitStack() as stack:
             keep_float32(model, kept)
             if inner in HALVES:
                 cast_weights(model, inner)
@@ -75,19 +72,17 @@ class Runner:
                 stack.enter_context(Float32Draws())
             elif half is None and dtype != torch.float32:
                 stack.enter_context(RoundedProducts(dtype))
-            with torch.autocast(self.device.type, half, enabled=bool(half) and self.autocast):
+            with torch.autocast(device.type, half, enabled=bool(half) and self.autocast):
                 output = model(*args, **kwargs)
                 outputs = [x.detach().clone() for x in tensors_of(output) if x.is_floating_point()]
                 loss = self._loss(cast_floats(output, torch.float32))
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
                 raise ValueError(f"loss must return a tensor of one number, got {got}")
-            statistics = {
-                n: x for n, x in model.named_buffers() if x.is_floating_point() and x.numel()
-            }
+            statistics = {n: x for n, x in model.named_buffers() if x.is_floating_point()}
             results = StepResults(outputs, loss.detach(), statistics)
             if dtype == torch.float32:
-                now = RandomState.now(self.device)
+                now = RandomState.now(device)
                 self._draws = not all(map(torch.equal, *map(tensors_of, (now, self._random_state))))
             if loss.requires_grad and goes_on(results):
                 (loss.float() * loss_scale).backward()
@@ -104,7 +99,7 @@ def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _default_loss(output: Any) -> Tensor:
-    """Returns the model's own loss, or a random projection. A norm would cancel a plain mean."""
+    """Returns the model's own loss, or a random projection, as a norm's mean has no gradient."""
     own = items_of(output).get("loss")
     if isinstance(own, Tensor) and own.numel() == 1:
         return own

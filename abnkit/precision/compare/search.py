@@ -1,19 +1,20 @@
-"""Finds a smallest set of modules that cures a step, given a test of any set."""
+"""Searches for a small set of modules that makes a step accurate when kept in float32."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 _MOST_PATTERNS = 8
-_MOST_THINNED = 8  # modules; leaving out each of a larger set would take as many steps
+_MOST_THINNED = 8  # A larger set is returned whole, since trying without each module takes a step.
 
 
 def smallest_cure(
     candidates: Sequence[str], cures: Callable[[frozenset[str]], bool]
 ) -> list[str] | None:
-    """Tries patterns of like modules first, and then any modules.
+    """Tries the modules that have one role in repeated blocks first, and then any modules.
 
-    `candidates` are all the modules that run, the likeliest first. "" is the whole model.
+    `candidates` are all the modules that run, the likeliest first. "" is the whole model. `cures`
+    runs a step with some modules in float32, and tells whether it was accurate.
     """
     if cures(frozenset()):
         return []

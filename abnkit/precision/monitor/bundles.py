@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from abnkit._module_stack import tracking_modules
 from abnkit.precision._private import tensor_tables
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.casting import BOUNDARY, REGION, set_boundary
 from abnkit.precision.monitor.calls import ModelCall, ModuleStates
-from abnkit.precision.monitor.diagnosis import autocast_inside, trace_call
-from abnkit.precision.monitor.replay import replaying
+from abnkit.precision.monitor.diagnosis import trace_call
+from abnkit.precision.monitor.replay import Replay
 from abnkit.precision.regions import keep_float32
 from abnkit.precision.stand_ins import RandomState, StandIns
 from abnkit.precision.trace.findings import Finding
@@ -30,21 +31,22 @@ from abnkit.precision.trees import items_of, map_tensors
 FORMAT, VERSION = "abnkit.replay", 1
 
 _SCALARS = (bool, int, float, str)
-_KIND = "abnkit kind"  # the key of a dict that stands for an object with fields
+_KIND = "abnkit kind"  # A dict with this key stands for an object with fields.
 
 
 class BundleError(ValueError):
-    """A bundle cannot be written or read, or is not of this model."""
+    """A bundle cannot be written or read, or belongs to another model."""
 
 
 def save_bundle(
     path: Path, model: nn.Module, call: ModelCall, finding: Finding, loss_scale: float
 ) -> None:
-    modules, autocast = dict(model.named_modules()), autocast_inside(call)
-    with replaying(call):  # for the buffers and attributes as they were
+    modules, autocast = dict(model.named_modules()), _autocast_of(call)
+    with Replay(call).prepared():  # The buffers and attributes are saved as they were at the call.
         tensors = _tensors_of(model)
         attributes = {name: _scalars_of(module) for name, module in modules.items()}
     random = call.random_state
+    kind, keys, *rest = random.numpy
     bundle = {
         "format": FORMAT,
         "format_version": VERSION,
@@ -63,10 +65,7 @@ def save_bundle(
         "autocast": autocast,
         "trains": call.trains,
         "autocast_lists": lists_for(model),
-        "random_state": (
-            *random[:3],
-            (random.numpy[0], random.numpy[1].tolist(), *random.numpy[2:]),
-        ),
+        "random_state": (*random[:3], (kind, keys.tolist(), *rest)),
     }
     # A subclass, such as MONAI's MetaTensor, would not load with `weights_only=True`.
     on_the_host = StandIns(lambda tensor: tensor.as_subclass(Tensor).cpu())
@@ -84,10 +83,10 @@ def load_bundle(path: Path) -> dict[str, Any]:
         bundle = torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise BundleError(f"cannot read {path}: {error.strerror}") from error
-    except Exception as error:  # torch raises all sorts for a file that it did not write
-        raise BundleError(f"{path} is damaged, or is no bundle of monitor_precision") from error
+    except Exception as error:  # torch.load raises many kinds of error for a foreign file.
+        raise BundleError(f"{path} is damaged, or is not a bundle") from error
     if not isinstance(bundle, dict) or bundle.get("format") != FORMAT:
-        raise BundleError(f"{path} is no bundle of monitor_precision")
+        raise BundleError(f"{path} is not a bundle from monitor_precision")
     if bundle.get("format_version") != VERSION:
         raise BundleError(
             f"{path} is a bundle of version {bundle.get('format_version')}, and this abnkit reads "
@@ -107,13 +106,27 @@ def trace_bundle(
     batch, gradients = map_tensors((bundle["batch"], bundle["gradients"]), lambda x: x.to(device))
     module, states = modules[bundle["module"]], ModuleStates([*modules.values()])
     random = RandomState(*bundle["random_state"])
-    call = ModelCall(module, _rebuilt(batch), states, random, device, bundle["autocast"], gradients)
-    call.trains = bundle.get("trains", True)  # the first bundles were all of training calls
+    trains = bundle.get("trains", True)  # Bundles of training calls may lack the key.
+    settings = (device, bundle["autocast"], trains, gradients)
+    call = ModelCall(module, _rebuilt(batch), states, random, *settings)
     with following_lists(autocast_lists or bundle["autocast_lists"]):
-        report, error = trace_call(model, call, max(bundle["loss_scale"], 1))
+        report, error, _ = trace_call(model, call, max(bundle["loss_scale"], 1))
     if error is not None and report.first is None:
         raise BundleError(f"the model failed on the bundle's batch: {error}")
     return report
+
+
+def _autocast_of(call: ModelCall) -> torch.dtype | None:
+    """Returns the call's autocast dtype, even if Accelerate turns it on inside `forward`."""
+    kind, seen = call.device.type, [call.autocast]
+
+    def note(*_: Any) -> None:
+        seen.append(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+
+    if call.autocast is None and "forward" in vars(call.module):
+        with (replay := Replay(call)).prepared(), tracking_modules(note):
+            replay.forward()
+    return next(filter(None, seen), None)
 
 
 def _load_state(
@@ -163,12 +176,8 @@ def _scalars_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor | None) or type(value) in (
-        *_SCALARS,
-        torch.dtype,
-        torch.device,
-        torch.Size,
-    ):
+    """Turns a batch into values that load with `weights_only=True`."""
+    if isinstance(value, Tensor | torch.dtype | torch.device | torch.Size | None):
         return value
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         kind = "packed sequence" if isinstance(value, PackedSequence) else "named tuple"
@@ -179,7 +188,7 @@ def _plain(value: Any) -> Any:
         items = {_plain(key): _plain(item) for key, item in items_of(value).items()}
         return items if isinstance(value, dict | UserDict) else {_KIND: "dataclass", **items}
     for scalar in _SCALARS:
-        if isinstance(value, scalar):  # as NumPy's float64 is
+        if isinstance(value, scalar):  # This also turns NumPy's float64 into a float.
             return scalar(value)
     raise BundleError(f"the model was given a {type(value).__name__}, which a bundle cannot hold")
 

@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,33 +14,32 @@ from torch.utils.hooks import RemovableHandle
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import in_backward, in_function_transform, is_compiled, never_compiled
-from abnkit.precision._private import BUFFERS, flattened, tensor_tables
-from abnkit.precision.monitor.loss_ops import LossOps, LossRecorder
+from abnkit.precision._private import BUFFERS, flattened
+from abnkit.precision.monitor.loss_ops import LossOps
 from abnkit.precision.monitor.readings import highest_of, is_capturing
 from abnkit.precision.stand_ins import RandomState, StandIns, snapshot
-from abnkit.precision.trace.op_location import Source, users_line
+from abnkit.precision.trace.op_location import Source, caller_of
 from abnkit.precision.trace.scans import can_scan, has_values
 from abnkit.precision.trees import map_tensors, tensors_of
-from abnkit.precision.wrappers import callable_parts, unwrapped
+from abnkit.precision.wrappers import callable_parts, hook_call, unwrapped
 
-MOST_CALLS, MOST_BYTES = 1024, 2**30  # of one step; then the oldest go
-_LARGEST_COPIED_BUFFER = 2**20  # values; a larger one is a table or a quantised weight
+MOST_CALLS, MOST_BYTES = 1024, 2**30  # Beyond these, a step's oldest calls are dropped.
+_LARGEST_COPIED_BUFFER = 2**20  # A buffer with more values is a table or a quantised weight.
 
 
 class ModuleStates:
-    """The modules as they were when a call began. Weights do not change within a step."""
+    """Holds the modules as they were when a call began. Weights do not change within a step."""
 
-    def __init__(self, modules: list[nn.Module], generators: Iterable[Any] = ()) -> None:
-        self.attributes = {module: vars(module).copy() for module in modules}
-        self.generators = [(generator, generator.get_state()) for generator in generators]
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.attributes = {module: module.__dict__.copy() for module in modules}
         groups = defaultdict(list)
         for attributes in self.attributes.values():
             if attributes[BUFFERS]:
                 table = attributes[BUFFERS] = attributes[BUFFERS].copy()
                 for buffer in filter(_is_small, table.values()):
                     groups[buffer.dtype, buffer.device].append(buffer)
-        with torch.no_grad():  # one copy for each dtype, however many buffers there are
-            self._groups = [(group, flattened(group)) for group in groups.values()]
+        # One op copies all the buffers of a dtype, however many there are.
+        self._groups = [(group, flattened(group).detach()) for group in groups.values()]
         self.nbytes = sum(flat.nbytes for _, flat in self._groups)
 
     def buffers_by_id(self) -> dict[int, Tensor]:
@@ -56,15 +55,15 @@ class ModuleStates:
 @dataclass(eq=False)
 class ModelCall:
     module: nn.Module
-    batch: tuple[Any, Any]  # copies of the arguments and the keywords
+    batch: tuple[Any, Any]  # It holds copies of the arguments and the keywords.
     states: ModuleStates
     random_state: RandomState
     device: torch.device
     autocast: torch.dtype | None
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # by place among `outputs_in`
-    trains: bool = True  # False if gradients were off
-    source: Source | None = None  # the line that called the model
-    highest: list[Tensor] = field(default_factory=list)  # value of each output, on its device
+    trains: bool  # It is False if no optimizer step will follow the call.
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # Keys index `outputs_in`.
+    source: Source | None = None  # This line called the model.
+    highest: list[Tensor] = field(default_factory=list)  # Each output has its maximum here.
     nbytes: int = 0
 
 
@@ -74,7 +73,7 @@ def outputs_in(result: Any) -> list[Tensor]:
 
 @pickled_stably
 class UncopiedHook:
-    """A hook that does nothing in a copy or a pickle of the model."""
+    """Wraps a hook so that it does nothing in a copy or a pickle of the model."""
 
     def __init__(self, hook: Callable[..., Any] | None = None) -> None:
         self._hook = hook
@@ -90,23 +89,21 @@ class UncopiedHook:
 class CallRecorder:
     """Hooks only the outermost module, so that a converted or compiled model runs as before.
 
-    A call that no optimizer step will follow goes to `on_inference`, and is not kept.
+    A call that no optimizer step will follow goes to `on_inference`, with the ops before it.
     """
 
-    def __init__(
-        self, model: nn.Module, on_inference: Callable[[ModelCall], None], trains: bool = True
-    ) -> None:
-        self.model, self.loss_recorder = unwrapped(model), LossRecorder()
+    def __init__(self, model: nn.Module, on_inference: Callable[..., None], trains: bool) -> None:
+        self.model, self._on_inference, self._trains = unwrapped(model), on_inference, trains
         self.paused = self.saw_a_call = self.dropped_a_call = False
-        self.calls: deque[ModelCall] = deque()
-        self._on_inference, self._trains = on_inference, trains
+        self.traced: set[object] = set()  # The overflows at these places have been looked into.
+        self.calls: list[ModelCall] = []
+        self._loss_ops = LossOps(True, self.traced)
+        self._validation: LossOps | None = None
         self._thread = threading.get_ident()
-        self._running: list[tuple[ModelCall | None, bool]] = []  # and whether the loss had begun
+        self._running: list[tuple[ModelCall | None, LossOps | None]] = []
         self._handles: list[RemovableHandle] = []
-        self._outermost = callable_parts(
-            model.module if isinstance(model, DistributedDataParallel) else model
-        )
-        self._hook(self._outermost)
+        outer = model.module if isinstance(model, DistributedDataParallel) else model
+        self._outermost = self._hook(callable_parts(outer))
         # `generate` calls the encoder directly. A hook inside compiled code would break its graph.
         has_encoder = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
         if has_encoder and self._outermost == [self.model] and not is_compiled(self.model):
@@ -114,11 +111,11 @@ class CallRecorder:
         self.list_modules()
 
     def list_modules(self) -> None:
-        """Runs only at a sample, since it is slow and a model seldom gains a module."""
+        """Looks for the model's modules. That is slow, so it is repeated only at each sample."""
         self._modules = list(self.model.modules())
         values = [value for module in self._modules for value in vars(module).values()]
         self._generators = [value for value in values if type(value) is torch.Generator]
-        tables = (tensor_tables(module)[1] for module in self._modules)
+        tables = (vars(module)[BUFFERS] for module in self._modules)
         self._half_tables = [x for x in tables if any(map(_is_a_half_statistic, x.values()))]
         self._weight = next(self.model.parameters(), None)
 
@@ -126,98 +123,122 @@ class CallRecorder:
     def device(self) -> torch.device:
         return torch.device("cpu") if self._weight is None else self._weight.device
 
+    def half_statistics(self) -> list[Tensor]:
+        """Returns each float16 buffer's maximum, which may overflow while outputs are finite."""
+        buffers = (buffer for table in self._half_tables for buffer in table.values())
+        return [*map(highest_of, filter(_is_a_half_statistic, buffers))]
+
     def take(self) -> tuple[list[ModelCall], LossOps]:
-        calls = list(self.calls)
-        self.calls.clear()
-        self._running.clear()  # an interrupt skips the hook that ends a call
-        return calls, self.loss_recorder.take()
+        """Ends the step, and returns what it has recorded."""
+        self._stop_recording()
+        self._end_validation([])
+        self._running.clear()  # An interrupt skips the hook that ends a call.
+        recorded = self.calls, self._loss_ops
+        self.calls, self._loss_ops = [], LossOps(True, self.traced)
+        return recorded
+
+    @never_compiled
+    def run_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Starts to read forward's results, which a GPU then has ready long before the update."""
+        (losses, _, retains_graph, *_), ops = args, self._loss_ops
+        is_last = kwargs.get("accumulate_grad", False)  # It is false for `torch.autograd.grad`.
+        was_recording = self._stop_recording() is ops
+        if self.calls and (is_last or was_recording) and not self._is_idle():
+            ops.note_losses(losses, caller_of(sys._getframe())[0])
+            ops.reading.waiting += self.half_statistics()
+            ops.reading.start()
+        result = backward(*args, **kwargs)
+        # A gradient penalty or a second loss may still come.
+        if was_recording and not (is_last and not retains_graph and self._are_all_used()):
+            ops.is_selective |= is_last
+            ops.start()
+        return result
 
     def hook_children(self) -> None:
         """Follows a model whose parts are called directly, as by a Lightning module's step."""
         children = (child for module in self._outermost for child in module.children())
-        self._outermost = [part for child in children for part in callable_parts(child)]
-        self._hook(self._outermost)
-
-    def half_statistics(self) -> list[Tensor]:
-        """Returns the float16 buffers, which may overflow while every output is finite."""
-        buffers = (buffer for table in self._half_tables for buffer in table.values())
-        return list(filter(_is_a_half_statistic, buffers))
+        self._outermost = self._hook([part for x in children for part in callable_parts(x)])
 
     def close(self) -> None:
-        self.loss_recorder.stop()
+        self._stop_recording()
         for handle in self._handles:
             handle.remove()
 
-    def _hook(self, modules: list[nn.Module]) -> None:
+    def _hook(self, modules: list[nn.Module]) -> list[nn.Module]:
         for module in modules:
-            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hook
-                before, after = UncopiedHook(self._before), UncopiedHook(self._after)
-                self._handles += [
-                    module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
-                    module.register_forward_hook(after, always_call=True),
-                ]
+            if not isinstance(module, torch.jit.ScriptModule):  # A scripted module takes no hook.
+                self._handles += hook_call(module, *map(UncopiedHook, (self._before, self._after)))
+        return modules
 
-    def is_idle(self) -> bool:
-        """Tells whether to ignore what runs now.
+    def _are_all_used(self) -> bool:
+        return all(call.gradients for call in self.calls)
 
-        A replay swaps the model's tensors, which is not safe while another thread trains.
-        """
+    def _is_idle(self) -> bool:
+        # A replay swaps the model's tensors, which is not safe while another thread trains.
         is_foreign = threading.get_ident() != self._thread and not torch.is_grad_enabled()
         return self.paused or is_foreign or in_backward() or is_capturing(self.device)
 
+    def _stop_recording(self) -> LossOps | None:
+        return next((ops for ops in (self._loss_ops, self._validation) if ops and ops.stop()), None)
+
+    def _end_validation(self, calls: list[ModelCall]) -> None:
+        ops, self._validation = self._validation, None
+        if calls or ops:
+            self._on_inference(calls, ops or LossOps(False, self.traced))
+
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.is_idle():
+        if self._is_idle():
             return
-        was_recording = self.loss_recorder.stop()
-        self._running.append((None, was_recording))
+        self._running.append((None, ops := self._stop_recording()))
         if in_function_transform() or len(self._running) > 1:
             return
-        inner, device, trains = unwrapped(module), self.device, torch.is_grad_enabled()
-        kind, given = device.type, tensors_of((args, kwargs))
+        inner, device, given = unwrapped(module), self.device, tensors_of([*args, *kwargs.values()])
+        kind, trains = device.type, self._trains and torch.is_grad_enabled()
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         # A wrapper that spreads a batch over GPUs also moves it there.
-        moves = inner is not module and any(
-            vars(m).get("device_ids") for m in (module, *module.children())
-        )
+        wrappers = () if inner is module else (module, *module.children())
+        moves = any(vars(wrapper).get("device_ids") for wrapper in wrappers)
         copies = StandIns(lambda x: x.to(device if moves else x.device, copy=True))
         copies.of_tree(given)
         # The tensors in any other object, such as a key-value cache, are too large to copy.
         batch = snapshot((args, kwargs), lambda x: copies.get(id(x), x))
-        states = ModuleStates(self._modules, self._generators)
-        call = ModelCall(inner, batch, states, RandomState.now(device), device, autocast)
-        call.trains, call.source = trains and self._trains, users_line(sys._getframe())
+        states, draws = ModuleStates(self._modules), RandomState.now(device, self._generators)
+        call = ModelCall(inner, batch, states, draws, device, autocast, trains)
+        call.source = caller_of(sys._getframe())[0]
         call.nbytes = states.nbytes + sum(x.nbytes for x in given if has_values(x))
-        self.loss_recorder.ops.note_model_inputs(given)
-        self._running[0] = call, was_recording
+        if ops is not None:
+            ops.note_model_inputs(given)
+        self._running[0] = call, ops
 
     def _after(self, module: nn.Module, args: Any, result: Any) -> Any:
-        if self.is_idle() or not self._running:
+        if self._is_idle() or not self._running:
             return None
-        call, records_loss = self._running.pop()
+        call, ops = self._running.pop()
         if call is not None:
-            outputs, self.saw_a_call = outputs_in(result), self.saw_a_call or call.trains
+            outputs = outputs_in(result)
             call.highest = [*map(highest_of, outputs)]
+            self._end_validation([] if call.trains else [call])
             if call.trains:
                 call.nbytes += sum(output.nbytes for output in outputs)
-                self._keep(call)
-                tapped = {id(x): _tapped(x, call.gradients, i) for i, x in enumerate(outputs)}
-                result = map_tensors(result, lambda tensor: tapped.get(id(tensor), tensor))
-                records_loss = records_loss or bool(outputs)
-            else:
-                self._on_inference(call)
-        if records_loss and threading.get_ident() == self._thread:
-            self.loss_recorder.start()
+                ops = self._keep(call)
+                taps = {id(x): _tapped(x, call.gradients, i) for i, x in enumerate(outputs)}
+                result = map_tensors(result, lambda tensor: taps.get(id(tensor), tensor))
+            elif self._trains and ops is not self._loss_ops:  # It is no teacher within a step.
+                ops = self._validation = LossOps(False, self.traced)
+                ops.note_outputs(outputs)
+        if ops is not None and threading.get_ident() == self._thread:
+            ops.start()
         return result
 
-    def _keep(self, call: ModelCall) -> None:
-        calls = self.calls
+    def _keep(self, call: ModelCall) -> LossOps:
+        calls, added, self.saw_a_call = self.calls, [call], True
         calls.append(call)
-        while len(calls) > 1 and (
-            len(calls) > MOST_CALLS or sum(kept.nbytes for kept in calls) > MOST_BYTES
-        ):
-            calls.popleft()
-            self.dropped_a_call = True
-            self.loss_recorder.take()  # it holds the outputs of the dropped call
+        while calls[1:] and (len(calls) > MOST_CALLS or sum(x.nbytes for x in calls) > MOST_BYTES):
+            del calls[0]  # The recorded ops hold its outputs, so they go too.
+            self._loss_ops, added, self.dropped_a_call = LossOps(True, self.traced), calls, True
+        self._loss_ops.reading.waiting += [x for kept in added for x in kept.highest]
+        self._loss_ops.is_selective = False
+        return self._loss_ops
 
 
 def _tapped(output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
@@ -231,7 +252,7 @@ class _RecordGradient(torch.autograd.Function):
     def forward(ctx: Any, output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
         ctx.gradients, ctx.place = gradients, place
         ctx.set_materialize_grads(False)
-        return output.detach()  # no view, so that the caller may still write over it
+        return output.detach()  # Autograd would forbid the caller to overwrite a view.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:

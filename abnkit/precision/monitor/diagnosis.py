@@ -1,18 +1,18 @@
 """Finds why a step was not finite: an op of the model or the loss, the data, or the weights."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 
-from abnkit._module_stack import tracking_modules
 from abnkit.precision.monitor.calls import ModelCall
 from abnkit.precision.monitor.loss_ops import LossOps
-from abnkit.precision.monitor.replay import isolated, replaying
-from abnkit.precision.trace.findings import Finding, Kind, Operand
+from abnkit.precision.monitor.readings import Reading
+from abnkit.precision.monitor.replay import Replay
+from abnkit.precision.stand_ins import StandIns, leaving_no_trace
+from abnkit.precision.trace.findings import Finding, Kind, Operand, error_summary
 from abnkit.precision.trace.op_location import Phase
 from abnkit.precision.trace.report import PrecisionReport
 from abnkit.precision.trace.scans import can_scan
@@ -20,142 +20,117 @@ from abnkit.precision.trace.tracing import tracing
 from abnkit.precision.trees import tensors_of
 
 WEIGHTS, _GRADIENTS = "the weights", "the gradients"
-
+_PHASES: dict[str, Phase] = {WEIGHTS: "optimizer", _GRADIENTS: "backward"}
 _CURES = {
     "the loss": "The model's outputs were finite, so the fault arose outside the model, in code "
     "that could not be traced. Compute the loss in float32, and look for a log, root or division "
     "at 0, or a target that is not finite.",
     "the data": "The input held such values before this call. Check the data, and the code that "
     "makes the input.",
-    _GRADIENTS: "The update had changed the weights before this could be read, so the step cannot "
-    "be replayed. With every=1, or a GradScaler, the monitor names the op.",
-    WEIGHTS: "An update, a checkpoint or other code has made it so. Float16 is too narrow for an "
-    "optimizer: keep float32 weights, as the policies O1 and O2 do.",
+    _GRADIENTS: "The GPU reported the fault only after the update had changed the weights, so the "
+    "step cannot be replayed. With every=1, or a GradScaler, the monitor names the op.",
+    WEIGHTS: "An update, a checkpoint or other code has written such values. Float16 is too "
+    "narrow for an optimizer: keep float32 weights, as the policies O1 and O2 do.",
 }
 
 
 @dataclass
-class Symptoms:
-    """Holds what the run itself showed of one step, or of one call without gradients."""
+class RecordedStep:
+    """Holds one step, or one call without gradients, and what is known of its results."""
 
-    step: int
+    number: int
     calls: list[ModelCall]
     loss_ops: LossOps
+    scaler: GradScaler | None = None
+    gradients: Reading = field(default_factory=Reading)  # It has their totals, or a scaler's flag.
     loss_scale: float = 1.0
-    broken: list[ModelCall] = field(default_factory=list)  # whose outputs were not finite
-    in_forward: bool = False  # an output, a loss or a statistic was not finite
-    in_gradients: bool = False
-    in_sample: bool = False  # a sample showed an op of the model that overflows
-    is_late: bool = False  # a GPU had its gradients ready only after the update
+    in_forward: bool = False  # An output, a loss or a running statistic was not finite.
+    in_gradients: bool = False  # A gradient was not finite.
+    is_late: bool = False  # A GPU had the gradients ready only after the update.
+    call: ModelCall | None = None  # The fault is in this call.
+    error: str | None = None  # A replay stopped with this error.
+
+    @property
+    def is_ready(self) -> bool:
+        return self.loss_ops.reading.is_ready and self.gradients.is_ready
 
 
-@dataclass
-class Diagnosis:
-    findings: list[Finding] = field(default_factory=list)
-    call: ModelCall | None = None
-    error: str | None = None  # why a replay stopped
-
-
-def diagnose(model: nn.Module, symptoms: Symptoms) -> Diagnosis:
+def diagnose(model: nn.Module, step: RecordedStep, traces_calls: bool) -> list[Finding]:
     """Looks for the first op whose inputs were finite, and failing that at the data and weights."""
-    result, scale = Diagnosis(), max(symptoms.loss_scale, 1)
-    is_broken = symptoms.in_forward or symptoms.in_gradients
-    source = None
+    broken = [call for call in step.calls if not all(x < math.inf for x in call.highest)]
+    fallback: list[Finding] = []
     try:
-        for call in symptoms.broken or symptoms.calls:
-            if not (symptoms.in_forward or symptoms.in_sample or (is_broken and scale == 1)):
-                break
-            report, result.error = trace_call(model, call, scale)
+        for call in (broken or step.calls) if traces_calls else ():
+            report, step.error, is_finite = trace_call(model, call, step.loss_scale)
+            step.call = call
             found = [replace(x, source=x.source or call.source) for x in report.findings]
+            is_routine = step.loss_scale > 1 and is_finite and not found
+            is_broken = step.in_forward or (step.in_gradients and not is_routine)
             if is_broken and not (found and _had_finite_inputs(found[0])):
-                source = _bad_input(model, call, symptoms.is_late)
-            if source is not None:
-                result = Diagnosis([replace(source, source=call.source)], call)
+                fallback = _bad_inputs(model, call, step.is_late)
+            if fallback:
                 break
             if found:
-                return Diagnosis(found, call, result.error)
-    except Exception as error:  # nothing that goes wrong in a replay may end the run
-        result.error = error_summary(error)
+                return found
+    except Exception as error:  # Nothing that goes wrong in a replay may end the run.
+        step.error = error_summary(error)
+    if not fallback:
+        step.call = step.calls[-1] if step.calls else None
     try:
-        if symptoms.calls and symptoms.loss_ops.ops and not (source and source.op == WEIGHTS):
-            with isolated(symptoms.calls[0].device, symptoms.calls[0].random_state):
-                found = symptoms.loss_ops.findings(model)
-            if symptoms.broken:
-                found = list(filter(_had_finite_inputs, found))
-            if found:
-                return Diagnosis(found, symptoms.calls[-1], result.error)
+        if step.loss_ops.ops and not (fallback and fallback[0].op == WEIGHTS):
+            device = next((x.device for x in model.parameters()), torch.device("cpu"))
+            with leaving_no_trace(device, {}, StandIns(), step.call and step.calls[0].random_state):
+                found = step.loss_ops.findings(model)
+            if found := [x for x in found if not broken or _had_finite_inputs(x)]:
+                return found
     except Exception as error:
-        result.error = result.error or (error_summary(error) if is_broken else None)
-    if not (symptoms.broken or result.findings):
-        losses = _non_finite(symptoms.loss_ops.losses)
-        result.findings = [finding_without_op("the loss", "loss", x) for x in losses[:1]]
-    return result
+        if step.in_forward or step.in_gradients:
+            step.error = step.error or error_summary(error)
+    if broken or fallback:
+        return fallback
+    losses = [(line, loss) for line, loss in step.loss_ops.losses if not loss.isfinite()]
+    return [replace(finding_without_op("the loss", "loss", x), source=at) for at, x in losses[:1]]
 
 
 def trace_call(
     model: nn.Module, call: ModelCall, loss_scale: float
-) -> tuple[PrecisionReport, str | None]:
+) -> tuple[PrecisionReport, str | None, bool]:
     """Traces a call without the loss scale, since the scaler deals with the overflows from that.
 
-    It also returns why the replay stopped, if it did.
+    It also returns the error that stopped the replay, and whether its gradients were finite.
     """
-    has_gradients = bool(call.gradients) and not _non_finite(call.gradients.values())
-    with replaying(call) as rerun:
+    has_gradients = call.gradients and all(x.isfinite().all() for x in call.gradients.values())
+    with (replay := Replay(call)).prepared():
         try:
             with tracing(model) as tracer:
-                rerun.forward()
-                if has_gradients:
-                    for output in rerun.outputs:  # in place of the loss, which took any masks
-                        output.detach().sigmoid()
-                    rerun.backward(loss_scale)
+                replay.forward()
+                for output in replay.outputs if has_gradients else ():
+                    output.detach().sigmoid()  # Like the loss, this op uses up masked logits.
+                is_finite = not has_gradients or replay.backward(loss_scale)
         except Exception as error:
-            return tracer.report, error_summary(error)
-    return tracer.report, None
+            return tracer.report, error_summary(error), True
+    return tracer.report, None, is_finite
 
 
 def _had_finite_inputs(finding: Finding) -> bool:
     return not any(x.dtype and (x.infinite or x.nan) for x in finding.inputs)
 
 
-def _bad_input(model: nn.Module, call: ModelCall, is_late: bool) -> Finding | None:
+def _bad_inputs(model: nn.Module, call: ModelCall, is_late: bool) -> list[Finding]:
     """Looks for an input or weight that is not finite, other than a mask of -inf."""
     for tensor in filter(can_scan, tensors_of(call.batch)):
         if not (tensor.isfinite().all() or ((tensor == 0) | (tensor == -math.inf)).all()):
-            return finding_without_op("the data", "input", tensor)
+            return [replace(finding_without_op("the data", "input", tensor), source=call.source)]
     for name, weight in model.named_parameters():
         if can_scan(weight) and not weight.isfinite().all():
             owner, _, key = name.rpartition(".")
             found = finding_without_op(_GRADIENTS if is_late else WEIGHTS, key, weight)
-            return replace(found, module=owner)
-    return None
-
-
-def autocast_inside(call: ModelCall) -> torch.dtype | None:
-    """Returns the call's autocast dtype, even if Accelerate turns it on inside `forward`."""
-    kind, seen = call.device.type, []
-
-    def note(*_: Any) -> None:
-        if torch.is_autocast_enabled(kind):
-            seen.append(torch.get_autocast_dtype(kind))
-
-    if call.autocast is None and "forward" in vars(call.module):
-        with replaying(call) as rerun, tracking_modules(note):
-            rerun.forward()
-    return call.autocast or next(iter(seen), None)
-
-
-def error_summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
-
-
-def _non_finite(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if not tensor.isfinite().all()]
+            return [replace(found, module=owner, source=call.source)]
+    return []
 
 
 def finding_without_op(what: str, name: str, tensor: Tensor) -> Finding:
     operand = Operand.of_tensor(name, tensor.detach())
     kind: Kind = "invalid value" if operand.nan else "overflow"
-    phase: Phase = (
-        "optimizer" if what == WEIGHTS else "backward" if what == _GRADIENTS else "forward"
-    )
+    phase = _PHASES.get(what, "forward")
     return Finding(kind, what, phase, None, None, (), operand, cure=_CURES[what])

@@ -3,55 +3,39 @@
 import math
 import os
 import sys
-import warnings
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from abnkit._torch_private import never_compiled
-from abnkit.precision.monitor.bundles import save_bundle
 from abnkit.precision.monitor.calls import CallRecorder, ModelCall
-from abnkit.precision.monitor.diagnosis import (
-    WEIGHTS,
-    Diagnosis,
-    Symptoms,
-    diagnose,
-    error_summary,
-    finding_without_op,
-)
-from abnkit.precision.monitor.folder import MonitorFolder
+from abnkit.precision.monitor.diagnosis import WEIGHTS, RecordedStep, diagnose
+from abnkit.precision.monitor.log import MonitorLog
 from abnkit.precision.monitor.loss_ops import LossOps
-from abnkit.precision.monitor.readings import (
-    Reading,
-    gradients_of,
-    highest_of,
-    is_capturing,
-    totals_of,
-)
+from abnkit.precision.monitor.readings import gradients_of, is_capturing, totals_of
 from abnkit.precision.monitor.report import MonitorReport
-from abnkit.precision.monitor.sampling import Sampler
-from abnkit.precision.monitor.steps import StepEnd, StepWatch, inner_optimizer
+from abnkit.precision.monitor.sampling import Sample, Sampler
+from abnkit.precision.monitor.steps import StepWatch, inner_optimizer
 from abnkit.precision.monitor.trends import Trends
-from abnkit.precision.monitor.updates import STALLS, Stall, UpdateChecks
+from abnkit.precision.monitor.updates import Stall, UpdateChecks
+from abnkit.precision.stand_ins import overridden
 from abnkit.precision.stepper import Stepper
-from abnkit.precision.trace.findings import Finding
-from abnkit.precision.trace.op_location import users_line
-from abnkit.reports import Row
+from abnkit.precision.trace.findings import error_summary
+from abnkit.precision.trace.op_location import caller_of
+from abnkit.precision.wrappers import check_is_module, unwrapped
 from abnkit.sync.groups import default_group
 
-# A run that has gone wrong repeats its fault at every step.
-_FREE_REPLAYS, _MOST_FINDINGS, _MOST_BUNDLES, _MOST_REMARKS = 8, 100, 3, 10
-_EARLY_CHECK = 10  # a step whose update is checked, so that a stall shows before the second sample
-_MOST_UNREAD = 8  # calls without gradients whose results a GPU has not yet computed
+_FREE_REPLAYS = 8  # After so many replays for one reason, only one in `every` steps is allowed.
+_EARLY_CHECK = 10  # This step's update is checked, so that a stall shows before the second sample.
+_MOST_UNREAD = 8  # Inference may run this many calls ahead of a GPU.
 
 
 @contextmanager
@@ -63,7 +47,7 @@ def monitor_precision(
     every: int = 100,
     folder: str | os.PathLike[str] | None = None,
 ) -> Iterator[MonitorReport]:
-    """Watches a whole training run: warns of an overflow or a stall, and names its cause.
+    """Watches a whole training run, warns of an overflow or a stall, and names its cause.
 
         with abnkit.monitor_precision(model, optimizer, scaler=scaler) as report:
             train()
@@ -76,33 +60,31 @@ def monitor_precision(
     Args:
         optimizer: without one it watches inference, and each call of the model is a step.
         scaler: by default, whichever `GradScaler` steps `optimizer`.
-        every: the steps from one sample of all layers to the next.
-        folder: gets the rows as JSON Lines, and a bundle for `abnkit overflow trace` at a fault.
+        every: the number of steps between two samples, each of which measures all layers.
+        folder: gets a log as JSON Lines. At a fault it also gets a bundle, which is a file with
+            the weights and the batch that `abnkit overflow trace --bundle` replays.
     """
-    optimizer = inner_optimizer(optimizer)
+    optimizer, world = inner_optimizer(optimizer), default_group()
     _check_arguments(model, optimizer, scaler, every)
-    world = default_group()
-    report = MonitorReport(Trends(every), None if world is None else world.rank())
-    files = None if folder is None else MonitorFolder(Path(folder), report.rank, every)
-    monitor = _Monitor(report, model, optimizer, every, files)
-    with closing(monitor.recorder):
-        watch = None if optimizer is None else StepWatch(optimizer, scaler, monitor)
-        close = watch.close if watch else lambda: StepEnd(None, False)
+    names = [name for name, _ in unwrapped(model).named_modules()]
+    report = MonitorReport(Trends(every), None if world is None else world.rank(), names)
+    log = MonitorLog(report, None if folder is None else Path(folder), every)
+    monitor = _Monitor(model, optimizer, scaler, every, log)
+    with ExitStack() as stack:
+        stack.callback(monitor.recorder.close)
+        if optimizer is not None:
+            stack.callback(StepWatch(optimizer, monitor).close)
         try:
             yield report
-        except Exception:  # the loop may have raised over a loss that is NaN
-            with suppress(Exception):  # or the device has failed, and the first error says so
-                monitor.finish(close())
+        except Exception:  # The loop may have raised because its loss was NaN.
+            with suppress(Exception):  # If the device has failed, the first error says so.
+                monitor.finish()
             raise
-        except BaseException:
-            close()
-            raise
-        monitor.finish(close())
+        monitor.finish()
 
 
 def _check_arguments(model: Any, optimizer: Any, scaler: Any, every: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"monitor_precision takes an nn.Module, got {type(model).__name__}")
+    check_is_module("monitor_precision", model)
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"monitor_precision takes an optimizer, got {type(optimizer).__name__}")
     if not isinstance(scaler, GradScaler | None):
@@ -116,306 +98,181 @@ def _check_arguments(model: Any, optimizer: Any, scaler: Any, every: Any) -> Non
 
 class _Monitor:
     def __init__(
-        self,
-        report: MonitorReport,
-        model: nn.Module,
-        optimizer: Any,
-        every: int,
-        files: MonitorFolder | None,
+        self, model: nn.Module, optimizer: Any, scaler: Any, every: int, log: MonitorLog
     ) -> None:
         self.recorder = CallRecorder(model, self._after_inference, trains=optimizer is not None)
-        self._report, self._model, self._optimizer = report, self.recorder.model, optimizer
-        self._every, self._files = every, files
+        self._model, self._optimizer, self._scaler = self.recorder.model, optimizer, scaler
+        self._every, self._log, self._report = every, log, log.report
         self._updates = optimizer and UpdateChecks(self._model, optimizer)
-        self._next_sample, self._counted = 0, -1
-        self._warned: set[str] = set()  # modules at risk
-        self._traced: set[object] = set()  # places whose overflows have been looked into
-        self._replays: Counter[str] = Counter()  # by the reason for them
+        self._next_sample, self._last_counted = 0, -1
+        self._replays: Counter[str] = Counter()  # These two have the reason for a replay as key.
         self._last_replay: dict[str, int] = {}
-        self._forward: dict[ModelCall | None, Reading] = {}  # outputs, or under None the losses
-        self._unread: deque[tuple[Symptoms, Reading]] = deque()  # of calls without gradients
-        self._late: tuple[Symptoms, Reading, StepEnd] | None = None  # of the last gradients
-        self._weights_are_lost = self._checks_update = False
-
-    @contextmanager
-    def around_backward(self, losses: Any, is_last: bool) -> Iterator[None]:
-        """Starts to read forward's results, which a GPU then has ready long before the update."""
-        recorder = self.recorder.loss_recorder
-        was_recording = recorder.stop()
-        ends_forward = is_last and self.recorder.calls and not self.recorder.is_idle()
-        if was_recording or ends_forward:
-            recorder.ops.note_losses(losses)
-        if ends_forward:
-            self._forward = self._read_forward(list(self.recorder.calls), recorder.ops)
-        yield
-        if was_recording and not is_last:  # a gradient penalty, for example, is still to come
-            recorder.start()
+        self._unread: deque[RecordedStep] = deque()  # A GPU is still computing these.
+        self._updated: RecordedStep | None = None  # This step's update is to be checked.
+        self._weights_are_lost = False
 
     @never_compiled
-    def before_update(self, end: StepEnd) -> None:
-        calls, loss_ops = self.recorder.take()
-        if not is_capturing(self.recorder.device):
-            with self._pausing():
-                self._read_pending(0)
-                self._check(Symptoms(self._report.steps, calls, loss_ops), end)
+    def before_update(self, scaler: GradScaler | None, found_inf: bool | Tensor | None) -> None:
+        step = RecordedStep(self._report.steps, *self.recorder.take(), scaler)
+        if is_capturing(self.recorder.device):
+            return
+        self._check_unread(0)
+        self._scaler, step.in_gradients = scaler or self._scaler, found_inf is True
+        gradients = gradients_of(self._optimizer) if found_inf is None else []
+        if gradients or isinstance(found_inf, Tensor):
+            step.gradients.waiting += totals_of(gradients or [found_inf])
+            step.gradients.start()
+        is_sampled = bool(step.calls) and step.number >= self._next_sample
+        is_urgent = is_sampled or step.in_gradients or not step.loss_ops.reading.is_finite()
+        if is_urgent or step.gradients.is_ready:
+            self._check(step, is_sampled)
+        else:
+            step.is_late = True
+            self._unread.append(step)
+        if not (step.in_forward or step.in_gradients):
+            # Float16 weights overflow easily, but on a GPU a check of every update would wait.
+            is_half = any(x.dtype == torch.float16 and x.is_cpu for x in gradients[:1])
+            if is_sampled or step.number == _EARLY_CHECK:
+                self._log.add_stalls(self._updates.before(step.number))
+            if is_sampled or step.number == _EARLY_CHECK or is_half:
+                self._updated = RecordedStep(step.number, [], step.loss_ops)
 
     @never_compiled
     def after_update(self) -> None:
-        step, kind = self._report.steps, self.recorder.device.type
-        if self._checks_update and not is_capturing(self.recorder.device):
-            with self._pausing():
-                self._note_stalls(self._updates.after(step))
-                self._check_weights(step)
-        self._checks_update = False
+        step, self._updated, kind = self._updated, None, self.recorder.device.type
+        if step is not None:
+            self._log.add_stalls(self._updates.after(step.number))
+            self._check_weights(step)
         self._updates.note_rates()
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            self._note_stalls(self._updates.stale_casts(step, kind))
+            self._log.add_stalls(self._updates.stale_casts(self._report.steps, kind))
         self._report.steps += 1
         if not self.recorder.saw_a_call:
             self.recorder.hook_children()
 
-    def finish(self, end: StepEnd) -> None:
-        self._next_sample = self._report.steps + 1
-        if self.recorder.calls:
-            self.before_update(end)
-        with self._pausing():
-            self._read_pending(0)
-        steps = self._report.steps
+    def finish(self) -> None:
+        """Checks a step that the loop has left unfinished, and all that is still unread."""
+        steps, self._next_sample = self._report.steps, self._report.steps + 1
+        if (step := RecordedStep(steps, *self.recorder.take(), self._scaler)).calls:
+            self._unread.append(step)
+        self._check_unread(0)
         if (steps and not self.recorder.saw_a_call) if self._optimizer else not steps:
-            self._remark(
-                "It saw no call of the model, so it could not check the outputs. Pass the "
-                "module that the loop calls, such as the one that torch.compile returned."
+            self._log.remark(
+                "The monitor saw no call of the model, so it could not check the outputs. Pass "
+                "the module that the loop calls, such as the one that torch.compile returned."
             )
 
-    @contextmanager
-    def _pausing(self) -> Iterator[None]:
-        self.recorder.paused = True
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.recorder.paused = False
-
-    def _after_inference(self, call: ModelCall) -> None:
-        symptoms = Symptoms(self._report.steps, [call], LossOps())
-        self._unread.append((symptoms, Reading(call.highest)))
-        with self._pausing():
-            if self._optimizer is None:
-                if symptoms.step >= self._next_sample:
-                    self._sample(symptoms, keep=True)
-                self._report.steps += 1
-            self._read_pending(_MOST_UNREAD)
-
-    def _read_pending(self, most_left: int) -> None:
-        """Looks at earlier readings that have arrived, and waits if too many have not."""
-        while self._unread and (len(self._unread) > most_left or self._unread[0][1].is_ready):
-            symptoms, reading = self._unread.popleft()
-            if not (reading.values() < math.inf).all():
-                symptoms.broken, symptoms.in_forward = symptoms.calls, True
-            if symptoms.in_forward or symptoms.in_sample:
-                self._explain(symptoms)
-        if self._late is not None and not most_left:
-            late, self._late = self._late, None
-            self._check_gradients(*late)
-
-    def _check(self, symptoms: Symptoms, end: StepEnd) -> None:
-        calls, loss_ops, step = symptoms.calls, symptoms.loss_ops, symptoms.step
-        forward, self._forward = self._forward, {}
-        if not all(call in forward for call in (None, *calls)):
-            forward = self._read_forward(calls, loss_ops)
-        symptoms.broken = [x for x in calls if not (forward[x].values() < math.inf).all()]
-        symptoms.in_forward = bool(symptoms.broken) or not np.isfinite(forward[None].values()).all()
-        is_sampled = bool(calls) and step >= self._next_sample
-        found_inf = [end.found_inf] if isinstance(end.found_inf, Tensor) else []
-        gradients = gradients_of(self._optimizer) if end.found_inf is None else []
-        reading = Reading(found_inf or totals_of(gradients))
-        if is_sampled and not symptoms.in_forward:
-            self._sample(symptoms, keep=True)
-        if not (is_sampled or symptoms.in_forward or end.found_inf is True or reading.is_ready):
-            self._late, symptoms.is_late = (symptoms, reading, end), True
+    def _after_inference(self, calls: list[ModelCall], loss_ops: LossOps) -> None:
+        step = RecordedStep(self._report.steps, calls, loss_ops)
+        loss_ops.reading.waiting += [highest for call in calls for highest in call.highest]
+        loss_ops.reading.start()
+        self._report.steps += self._optimizer is None
+        if self._optimizer is None and step.number >= self._next_sample:
+            self._check_unread(0)
+            self._check(step, is_sampled=True)
         else:
-            self._check_gradients(symptoms, reading, end, is_sampled)
-        if not (symptoms.in_forward or symptoms.in_gradients):
-            if is_sampled or step == _EARLY_CHECK:
-                self._note_stalls(self._updates.before(step))
-            # Float16 weights overflow easily, but on a GPU a check at every step would wait.
-            is_half = (
-                bool(gradients) and gradients[0].dtype == torch.float16 and gradients[0].is_cpu
-            )
-            self._checks_update = is_sampled or step == _EARLY_CHECK or is_half
+            self._unread.append(step)
+            self._check_unread(_MOST_UNREAD)
 
-    def _check_gradients(
-        self, symptoms: Symptoms, reading: Reading, end: StepEnd, is_sampled: bool = False
-    ) -> None:
-        values = reading.values()
-        if end.found_inf is None:
-            symptoms.in_gradients = not np.isfinite(values).all()
-            if symptoms.in_gradients and not symptoms.is_late:  # or only a total is
-                symptoms.in_gradients = not all(
-                    x.isfinite().all() for x in gradients_of(self._optimizer)
-                )
-        else:
-            symptoms.in_gradients = end.found_inf is True or bool(values.any())
-        is_zero = end.found_inf is None and values.size > 0 and not values.any()
-        overflows = symptoms.loss_ops.overflows() - self._traced
-        self._traced |= overflows
-        if symptoms.in_forward or symptoms.in_gradients:
-            symptoms.loss_scale = 1.0 if end.scaler is None else end.scaler.get_scale()
+    def _check_unread(self, most_left: int) -> None:
+        """Checks the earlier steps whose figures have arrived, and waits if too many have not."""
+        while self._unread and (len(self._unread) > most_left or self._unread[0].is_ready):
+            self._check(self._unread.popleft())
+
+    def _check(self, step: RecordedStep, is_sampled: bool = False) -> None:
+        """Reads a step's figures, and replays the step if they are suspicious or it is sampled."""
+        ops, totals, lines = step.loss_ops, step.gradients.values(), set()
+        if not ops.reading.is_finite():
+            lines = {line for line, total in ops.totals if not total.isfinite().all()}
+            self.recorder.traced |= lines
+            highest = [x for call in step.calls for x in call.highest]
+            highest += self.recorder.half_statistics() * ops.trains
+            highest += [loss.abs() for _, loss in ops.losses]
+            step.in_forward = not all(x < math.inf for x in highest)
+        if step.scaler is not None:
+            step.in_gradients |= any(totals)
+        elif not all(map(math.isfinite, totals)):  # A total may overflow though no gradient does.
+            gradients = gradients_of(self._optimizer)
+            step.in_gradients = step.is_late or not all(x.isfinite().all() for x in gradients)
         # A skipped step or a zero gradient may be the only sign of an overflow that ended finite.
-        is_skip = symptoms.in_gradients and symptoms.loss_scale > 1 and not symptoms.in_forward
-        if is_skip or (is_zero and self._is_due("zero", symptoms.step)):
-            self._sample(symptoms, keep=False)
-        if (
-            is_sampled
-            or overflows
-            or symptoms.in_sample
-            or symptoms.in_forward
-            or symptoms.in_gradients
-        ):
-            self._explain(symptoms)
-            self._weights_are_lost |= symptoms.in_gradients and end.scaler is None
+        is_zero = step.scaler is None and bool(totals) and not any(totals)
+        is_broken = step.in_forward or step.in_gradients
+        traces_calls = is_broken or (is_zero and self._may_replay("zero", step.number))
+        if is_sampled or lines or traces_calls:
+            if is_broken and step.scaler is not None:
+                step.loss_scale = max(step.scaler.get_scale(), 1)
+            with overridden([self.recorder], "paused", True), torch.no_grad():
+                if is_sampled and not step.in_forward:
+                    traces_calls |= self._sample(step)
+                self._explain(step, traces_calls)
+            self._weights_are_lost |= step.in_gradients and step.scaler is None
 
-    def _read_forward(self, calls: list[ModelCall], loss_ops: LossOps) -> dict[Any, Reading]:
-        statistics = map(highest_of, self.recorder.half_statistics())
-        readings = {x: self._forward.get(x) or Reading(x.highest) for x in calls}
-        loss_ops.start_reading()
-        return {**readings, None: Reading([*loss_ops.losses, *statistics])}
-
-    def _check_weights(self, step: int) -> None:
+    def _check_weights(self, step: RecordedStep) -> None:
         try:
-            overflow = None if self._weights_are_lost else self._updates.overflow()
-        except Exception as error:  # an optimizer may hold any kind of tensor
-            return self._remark(f"It could not check the update. {error_summary(error)}")
-        if overflow is not None:
-            module, name, tensor, findings = overflow
-            plain = replace(finding_without_op(WEIGHTS, name, tensor), module=module)
-            line, self._weights_are_lost = users_line(sys._getframe()), True
-            self._note_findings([replace(x, source=line) for x in findings or [plain]], step)
+            findings = [] if self._weights_are_lost else self._updates.overflows()
+        except Exception as error:  # An optimizer may hold any kind of tensor.
+            return self._log.remark(f"The update could not be checked. {error_summary(error)}")
+        if findings:
+            line, self._weights_are_lost = caller_of(sys._getframe())[0], True
+            self._log.add_findings([replace(x, source=line) for x in findings], self._model, step)
 
-    def _sample(self, symptoms: Symptoms, keep: bool) -> None:
-        """Replays the first call of each module that has a gradient, or else its first call."""
-        calls, step, sampler = symptoms.calls, symptoms.step, Sampler(self._model)
-        ranked = [call for call in calls if call.gradients] + calls
-        chosen = {call.module: call for call in reversed(ranked)}
-        for call in chosen.values() if keep else calls:
+    def _sample(self, step: RecordedStep) -> bool:
+        """Measures one call of each hooked module. Tells whether it saw a new overflow."""
+        names = {module: name for name, module in self._model.named_modules()}
+        ranked, sample = [x for x in step.calls if x.gradients] + step.calls, Sample({}, set(), {})
+        for call in {call.module: call for call in reversed(ranked)}.values():
             try:
-                sampler.measure(call, max(symptoms.loss_scale, 1))
-            except Exception as error:  # nothing that goes wrong in a replay may end the run
-                self._remark(f"A replay stopped early. {error_summary(error)}")
-        samples = sampler.samples(step)
-        symptoms.in_sample |= not sampler.overflows <= self._traced
-        self._traced |= sampler.overflows
-        if not keep:  # backward ran without the loss scale, unless the loss had overflowed by it
-            given = (x for call in calls for x in call.gradients.values())
-            symptoms.in_sample |= not sampler.gradients_are_finite and all(
-                x.isfinite().all() for x in given
-            )
-            return
-        self._next_sample = (step // self._every + 1) * self._every
+                (sampler := Sampler(call, names)).measure()
+            except Exception as error:  # Nothing that goes wrong in a replay may end the run.
+                self._log.remark(f"A replay stopped early. {error_summary(error)}")
+            sampler.add_to(sample, step.number)
+        self._next_sample = (step.number // self._every + 1) * self._every
         self.recorder.list_modules()
-        if counts := [(name, float(is_tiny), 1) for name, is_tiny in sampler.underflows.items()]:
-            self._note_stalls([Stall.among("underflow", step, counts)])
-        if samples:
-            self._report.trends.add(samples)
-            risks = self._report.at_risk
-            self._write("sample", map(asdict, samples.values()))
-            self._write("risk", map(asdict, risks))
-            if new := [risk for risk in risks if risk.module not in self._warned]:
-                self._warned |= {risk.module for risk in new}
-                more = f" {len(risks) - 1} more are in the report's .at_risk." * (len(risks) > 1)
-                self._warn(f"{new[0]}{more}")
+        if counts := [(name, float(is_tiny), 1) for name, is_tiny in sample.underflows.items()]:
+            self._log.add_stalls([Stall.among("underflow", step.number, counts)])
+        if sample.layers:
+            self._log.add_sample(sample.layers)
+        is_new = not sample.overflows <= self.recorder.traced
+        self.recorder.traced |= sample.overflows
+        return is_new
 
-    def _note_stalls(self, stalls: list[Stall]) -> None:
-        report = self._report
-        for stall in stalls:
-            report.trends.add_share(stall.kind, stall.step, stall.share)
-            if stall.share >= STALLS[stall.kind][0] and all(
-                x.kind != stall.kind for x in report.stalls
-            ):
-                report.stalls.append(stall)
-                self._write("stall", [asdict(stall)])
-                self._remark(str(stall))
-
-    def _is_due(self, reason: str, step: int, uses_up: bool = True) -> bool:
-        """Allows a few replays for each reason, and then one for each sample."""
-        is_due = (
-            self._replays[reason] < _FREE_REPLAYS or step - self._last_replay[reason] >= self._every
-        )
-        if is_due and uses_up:
+    def _may_replay(self, reason: str, step: int, counts: bool = True) -> bool:
+        is_free = self._replays[reason] < _FREE_REPLAYS
+        is_allowed = is_free or step - self._last_replay[reason] >= self._every
+        if is_allowed and counts:
             self._replays[reason] += 1
             self._last_replay[reason] = step
-        return is_due
+        return is_allowed
 
-    def _explain(self, symptoms: Symptoms) -> None:
-        report, step = self._report, symptoms.step
-        is_broken = symptoms.in_forward or symptoms.in_gradients
-        reason = "forward" if symptoms.in_forward else "backward"
-        is_due = not is_broken or self._is_due(reason, step, uses_up=False)
-        found = diagnose(self._model, symptoms) if is_due else Diagnosis()
-        findings = [x for x in found.findings if not (self._weights_are_lost and x.op == WEIGHTS)]
-        if found.error is not None:
-            self._remark(f"A replay stopped early. {found.error}")
-        if not (findings or symptoms.in_forward):
-            if not symptoms.in_gradients:  # whatever a sample saw was harmless
-                return
-            if symptoms.loss_scale > 1:
-                report.scaler_skips += 1
-                self._write("skip", [{"step": step, "loss_scale": symptoms.loss_scale}])
-                return
-        self._is_due(reason, step)
-        if self._counted < step:  # a closure is checked at each of its evaluations
-            self._counted, report.non_finite_steps = step, report.non_finite_steps + 1
+    def _explain(self, step: RecordedStep, traces_calls: bool) -> None:
+        report, reason = self._report, "forward" if step.in_forward else "backward"
+        is_broken = step.in_forward or step.in_gradients
+        replays = not is_broken or self._may_replay(reason, step.number, counts=False)
+        findings = diagnose(self._model, step, traces_calls) if replays else []
+        findings = [x for x in findings if not (self._weights_are_lost and x.op == WEIGHTS)]
+        if step.error is not None:
+            self._log.remark(f"A replay stopped early. {step.error}")
+        if not (findings or is_broken):
+            return
+        if not (findings or step.in_forward) and step.loss_scale > 1:
+            report.scaler_skips += 1
+            return self._log.write("skip", [{"step": step.number, "loss_scale": step.loss_scale}])
+        self._may_replay(reason, step.number)
+        if self._last_counted < step.number:  # A closure may run several times in one step.
+            self._last_counted, report.non_finite_steps = step.number, report.non_finite_steps + 1
         if findings:
-            self._note_findings(findings, step, found.call, symptoms.loss_scale)
-        elif is_due:
-            self._write("fault", [{"step": step, "kind": None}])
+            self._log.add_findings(findings, self._model, step)
+        elif replays:
+            self._log.write("fault", [{"step": step.number, "kind": None}])
             if report.non_finite_steps == 1 and report.first is None:
-                self._remark(self._unexplained(step))
-
-    def _note_findings(
-        self, findings: list[Finding], step: int, call: ModelCall | None = None, scale: float = 1.0
-    ) -> None:
-        report = self._report
-        findings = [replace(x, step=step, rank=report.rank) for x in findings]
-        known = {finding.site for finding in report.findings}
-        first, bundle = findings[0], None
-        new = [finding for finding in findings if finding.site not in known]
-        report.findings += new[: _MOST_FINDINGS - len(report.findings)]
-        is_new = first.site not in known and len(known) < _MOST_FINDINGS
-        if is_new and self._files and call and len(report.bundles) < _MOST_BUNDLES:
-            try:
-                path = self._files.bundle_path(step)
-                save_bundle(path, self._model, call, first, scale)
-                report.bundles.append(bundle := path)
-            except Exception as error:  # such as a full disk
-                self._remark(f"It saved no bundle. {error_summary(error)}")
-        self._write("fault", [first.row() | {"bundle": bundle and bundle.name}])
-        if is_new:
-            self._warn(f"{first}" + (f"\n  saved   {bundle}" if bundle else ""))
+                self._log.remark(self._unexplained(step.number))
 
     def _unexplained(self, step: int) -> str:
         causes = ["a hook or a custom backward"]
         causes += ["another rank"] * (self._report.rank is not None)
         causes += ["a call too early in the step to be kept"] * self.recorder.dropped_a_call
-        causes += ["code that computes otherwise in a replay, as compiled code may"]
+        causes += ["code that gives other results in a replay, as compiled code may"]
         return (
             f"Step {step} was not finite, but its replay found no op at fault. The fault "
             f"may come from {', or from '.join(causes)}."
         )
-
-    def _write(self, event: str, rows: Iterable[Row]) -> None:
-        try:
-            if self._files is not None:
-                self._files.write(event, rows)
-        except OSError as error:
-            self._remark(f"It could not write its rows. {error_summary(error)}")
-
-    def _remark(self, text: str) -> None:
-        remarks = self._report.remarks
-        if text not in remarks and len(remarks) < _MOST_REMARKS:
-            remarks.append(text)
-            self._warn(text)
-
-    def _warn(self, text: str) -> None:
-        on = "" if self._report.rank is None else f" on rank {self._report.rank}"
-        warnings.warn(f"abnkit.monitor_precision{on}: {text}", stacklevel=1)

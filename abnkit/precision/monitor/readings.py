@@ -1,40 +1,50 @@
-"""Brings a step's figures to the host without emptying a GPU's queue of work."""
+"""Brings a step's figures to the host without waiting for the rest of a GPU's queue."""
 
+import math
 from collections import defaultdict
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
 from abnkit.precision._private import flattened, norms_of
-from abnkit.precision.trace.scans import in_memory_order
+from abnkit.precision.trace.scans import in_memory_order, local_values
 
-Values = NDArray[np.float32]
-
-_SMALL = 2**14  # values; it is quicker to join such tensors than to reduce each
+_SMALL = 2**14  # It is quicker to join tensors of up to this size than to reduce each of them.
 
 
 class Reading:
-    """Starts one copy of some tensors to the host. `values` waits for that copy only."""
+    """Collects small tensors, and copies them to the host together."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
-        wide = [tensor.to(device, torch.float32, non_blocking=True) for tensor in tensors]
-        flat = flattened(wide).detach() if wide else torch.empty(0, device="cpu")
-        self._host, self._copied = flat.to("cpu", non_blocking=flat.is_cuda), None
-        if flat.is_cuda:
-            self._copied = torch.cuda.current_stream(device).record_event()
+    def __init__(self) -> None:
+        self.waiting: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._copied: Any = None  # On a GPU, this event follows the last copy.
+
+    def start(self) -> None:
+        """Starts to copy the waiting tensors."""
+        if self.waiting:
+            device = next((x.device for x in self.waiting if not x.is_cpu), None)
+            flat = flattened([x.to(device, non_blocking=True) for x in self.waiting])
+            self._copies.append(flat.to("cpu", non_blocking=flat.is_cuda))
+            self.waiting.clear()
+            if flat.is_cuda:
+                self._copied = torch.cuda.current_stream(device).record_event()
 
     @property
     def is_ready(self) -> bool:
         return self._copied is None or self._copied.query()
 
-    def values(self) -> Values:
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.values()))
+
+    def values(self) -> list[float]:
+        """Returns all the values. It waits for the copies, and for no later work of the GPU."""
+        self.start()
         if self._copied is not None:
             self._copied.synchronize()
-        return self._host.numpy(force=True)
+        return [value for copy in self._copies for value in copy.tolist()]
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -43,15 +53,8 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def highest_of(tensor: Tensor) -> Tensor:
-    """Returns NaN if any value is NaN. It passes over -inf, with which logits are masked."""
+    """Returns the maximum, which shows any NaN or inf but not the -inf of masked logits."""
     return in_memory_order(tensor.detach().as_subclass(Tensor)).amax()
-
-
-def local_values(tensor: Tensor) -> Tensor:
-    """Returns this rank's shard of a DTensor, and the stored values of a sparse tensor."""
-    if type(tensor) is not Tensor:
-        tensor = getattr(tensor, "to_local", tensor.detach)()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def gradients_of(optimizer: Optimizer) -> list[Tensor]:
@@ -59,22 +62,16 @@ def gradients_of(optimizer: Optimizer) -> list[Tensor]:
     return [local_values(gradient) for gradient in gradients if gradient is not None]
 
 
+@torch.no_grad()
 def totals_of(tensors: list[Tensor]) -> list[Tensor]:
     """Returns sums or norms that are finite if all the values are, short of float32's limit."""
-    small, others = [], defaultdict(list)
+    groups, totals = defaultdict(list), []
     for tensor in tensors:
-        if tensor.is_cpu and tensor.numel() <= _SMALL and tensor.dtype is tensors[0].dtype:
-            small.append(tensor)
+        groups[tensor.device, tensor.dtype, tensor.numel() <= _SMALL].append(tensor)
+    for (device, dtype, is_small), group in groups.items():
+        if device.type != "cpu":
+            totals.append(torch.stack(norms_of(group)))
         else:
-            others[tensor.device, tensor.dtype].append(tensor)
-    if small:
-        others[small[0].device, small[0].dtype].append(flattened(small))
-    totals = []
-    for (device, dtype), group in others.items():
-        wide = torch.promote_types(dtype, torch.float32)
-        totals += (
-            [x.sum(dtype=wide).abs() for x in group]
-            if device.type == "cpu"
-            else [torch.stack(norms_of(group))]
-        )
+            wide = torch.promote_types(dtype, torch.float32)
+            totals += [x.sum(dtype=wide).abs() for x in ([flattened(group)] if is_small else group)]
     return totals

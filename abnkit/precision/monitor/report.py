@@ -1,6 +1,6 @@
-"""The report of `monitor_precision`."""
+"""Holds the report that `monitor_precision` gives."""
 
-import html
+import colorsys
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.precision.monitor.trends import LayerRisk, Trends
-from abnkit.precision.monitor.updates import Stall
+from abnkit.precision.monitor.updates import STALLS, Stall
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.ranges import FLOAT16_MAX
-from abnkit.reports import Report, Row
+from abnkit.precision.trace.reporting import TextReport, stacked_panels
+from abnkit.reports import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,18 +30,19 @@ def _importance(sample: LayerSample) -> tuple[bool, float]:
 
 
 @dataclass(repr=False, eq=False)
-class MonitorReport(Report):
+class MonitorReport(TextReport):
     """This report fills as the run goes on, and holds neither tensors nor the model."""
 
     trends: Trends
     rank: int | None
-    steps: int = 0  # attempted so far
-    scaler_skips: int = 0  # steps that overflowed only through the loss scale
-    non_finite_steps: int = 0  # the others
-    findings: list[Finding] = field(default_factory=list)  # each cause once, with its first step
-    stalls: list[Stall] = field(default_factory=list)  # each kind once
+    modules: list[str]  # A module's place in this list gives it its colour in the plot.
+    steps: int = 0  # The count includes skipped steps.
+    scaler_skips: int = 0  # These steps overflowed only because of the loss scale.
+    non_finite_steps: int = 0  # These steps were not finite for any other reason.
+    findings: list[Finding] = field(default_factory=list)  # Each cause appears once.
+    stalls: list[Stall] = field(default_factory=list)  # Each kind appears once.
     bundles: list[Path] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # the stalls, and what it could not check
+    remarks: list[str] = field(default_factory=list)  # They tell of stalls and of failed checks.
 
     @property
     def first(self) -> Finding | None:
@@ -48,7 +50,7 @@ class MonitorReport(Report):
 
     @property
     def at_risk(self) -> list[LayerRisk]:
-        """The layers that are close to overflowing, the soonest first."""
+        """These layers are close to overflowing. The one that will be first comes first."""
         return self.trends.risks()
 
     def title(self) -> str:
@@ -89,51 +91,42 @@ class MonitorReport(Report):
         if self.non_finite_steps or self.scaler_skips:
             notes.append(
                 f"Of {self.steps:,} steps, {self.non_finite_steps:,} went non-finite, and the loss "
-                f"scaler skipped {self.scaler_skips:,} as a matter of routine."
+                f"scaler skipped {self.scaler_skips:,} only because its scale was too high."
             )
         return [*notes, *(f"Saved {path}" for path in self.bundles), *self.remarks]
 
     def plot(self) -> "Figure":
-        from abnkit.reports.figures import as_text, look_of, new_figure
+        from abnkit.reports.figures import as_text
 
         history = self.trends.history()
         shares = {kind: x for kind, x in self.trends.shares.items() if any(y for _, y in x)}
-        figure = new_figure(8.5, 6 if shares else 4)
-        column = figure.subplots(1 + bool(shares), sharex=True, squeeze=False)[:, 0]
-        series: dict[str, list[tuple[int, float]]] = {}
+        series: dict[tuple[str, str], list[tuple[int, float]]] = {}
         for sample in sorted(history, key=_importance):
-            name = as_text(module_label(sample.module)[-40:])
-            for label, size in ((f"{name}, logit", sample.attention_logit), (name, sample.largest)):
+            for part, size in ((", logit", sample.attention_logit), ("", sample.largest)):
                 if size and size > 0:
-                    series.setdefault(label, []).append((sample.step, size))
-        for axes, curves in zip(column, (series, shares), strict=False):
-            for index, (name, points) in enumerate(curves.items()):
-                # A legend leaves out a label that starts with an underscore.
-                look = look_of("", index)
-                style: dict[str, Any] = {
-                    "color": look.colour,
-                    "marker": look.marker,
-                    "ms": 3,
-                    "label": f" {name}",
-                }
-                if index >= _MOST_DRAWN:
-                    style = {"color": "#dddddd", "lw": 0.7, "zorder": 1}
-                axes.plot(*zip(*sorted(points), strict=True), **style)
-        for dtype in sorted({sample.dtype for sample in history} & _LIMITS.keys()):
-            column[0].axhline(_LIMITS[dtype][0], color="black", ls="--", label=_LIMITS[dtype][1])
-        if self.first is not None:
-            column[0].axvline(self.first.step or 0, color="#d55e00", ls=":", label="first fault")
-        column[0].set(ylabel="largest magnitude", yscale="log")
-        if shares:
-            column[1].set(ylabel="share that is affected", ylim=(0, 1.05))
-        column[-1].set_xlabel("step")
-        for axes in column:
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+                    series.setdefault((sample.module, part), []).append((sample.step, size))
+        places = {name: place for place, name in enumerate(self.modules)}
+        with stacked_panels(1 + bool(shares)) as panels:
+            for rank, ((name, part), points) in enumerate(series.items()):
+                style: dict[str, Any] = {"color": "#dddddd", "lw": 0.7, "zorder": 1}
+                if rank < _MOST_DRAWN:
+                    style = _style(as_text(module_label(name)[-40:]) + part, places.get(name, 0))
+                panels[0].plot(*zip(*sorted(points), strict=True), "--" if part else "-", **style)
+            for kind, points in shares.items():
+                panels[1].plot(*zip(*points, strict=True), **_style(kind, [*STALLS].index(kind)))
+                panels[1].set(ylabel="share that is affected", ylim=(0, 1.05))
+            for dtype in sorted({sample.dtype for sample in history} & _LIMITS.keys()):
+                panels[0].axhline(_LIMITS[dtype][0], c="black", ls="--", label=_LIMITS[dtype][1])
+            if self.first is not None:
+                panels[0].axvline(self.first.step or 0, c="#d55e00", ls=":", label="first fault")
+        panels[0].set(ylabel="largest magnitude", yscale="log")
+        panels[-1].set_xlabel("step")
+        figure: Figure = panels[0].figure
         return figure
 
-    def __repr__(self) -> str:
-        return str(self)
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
+def _style(label: str, place: int) -> dict[str, Any]:
+    """Gives each place its own hue. Steps of the golden ratio keep neighbours far apart."""
+    colour = colorsys.hls_to_rgb(place * 0.618 % 1, 0.36, 0.85)
+    # The space is needed because a legend leaves out a label that starts with an underscore.
+    return {"label": f" {label}", "color": colour, "marker": "osD^vPX"[place % 7], "ms": 3}

@@ -1,28 +1,33 @@
 """Measures every op of a replay. The figures stay on the device until the replay has ended."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit.precision._private import next_node_number, node_number, unobserved
 from abnkit.precision.monitor.calls import ModelCall
-from abnkit.precision.monitor.readings import Reading, Values
-from abnkit.precision.monitor.replay import ReplayGuard, replaying
+from abnkit.precision.monitor.replay import Replay
 from abnkit.precision.trace.findings import dtype_name
 from abnkit.precision.trace.scans import can_scan, in_memory_order, spaced_values
-from abnkit.precision.trace.signatures import STATISTICS, Signature, arguments_in, tensors_in
+from abnkit.precision.trace.signatures import (
+    STATISTICS,
+    Signature,
+    arguments_in,
+    signature_of,
+    tensors_in,
+)
 
-_PRODUCTS = ("mm", "bmm", "addmm", "convolution")  # which make no mask
-_MASK = 0.9  # of the dtype's lowest value, which the scores that are added to it move a little
-_FOUR_BITS = 2.0**-20  # a float16 under this has lost most of its digits
-_MOST_LOGITS = 2**22  # computed at a time
+_PRODUCTS = ("mm", "bmm", "addmm", "convolution")  # These ops never make a mask.
+_MASK = 0.9  # A mask is near the dtype's lowest value, even after scores are added to it.
+_FOUR_BITS = 2.0**-20  # A float16 under this has lost most of its digits.
+_MOST_LOGITS = 2**22  # Attention's scores are computed in slices of this size.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -35,125 +40,107 @@ class LayerSample:
     op: str
     dtype: str
     largest: float
-    headroom: float  # the dtype's limit over `largest`
-    underflow: float | None = None  # share of the gradient, at the worst op; None without one
-    attention_logit: float | None = None  # the largest inside scaled_dot_product_attention
+    headroom: float  # It is the dtype's limit divided by `largest`.
+    underflow: float | None = None  # This share of the gradient underflows, at the worst op.
+    attention_logit: float | None = None  # It is the largest in scaled_dot_product_attention.
 
 
-class Sampler(ReplayGuard):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._names = {module: name for name, module in model.named_modules()}
-        self._results: list[tuple[str, Signature, torch.dtype]] = []
-        self._extents: list[Tensor] = []  # two for each result
-        self._gradients: list[tuple[str, torch.dtype, Tensor]] = []
+@dataclass
+class Sample:
+    layers: dict[str, LayerSample]
+    overflows: set[object]  # These modules and ops gave inf or NaN in float16.
+    underflows: dict[str, bool]  # This says whether all of a module's float16 gradients are tiny.
+
+
+class Sampler(Replay):
+    def __init__(self, call: ModelCall, names: dict[torch.nn.Module, str]) -> None:
+        super().__init__(call)
+        self._names, self._in_forward = names, True
+        self._extents: list[tuple[str, Signature, Tensor, Tensor]] = []
+        self._gradients: list[tuple[str, Tensor]] = []
         self._logits: list[tuple[str, Tensor]] = []
-        self._totals: list[Tensor] = []  # of the weights' gradients
-        self._owners: dict[int, str] = {}  # by node number
-        self._unset: set[int] = set()  # storages from torch.empty
-        self._in_forward = False
-        self.overflows: set[tuple[str, str]] = set()  # modules and ops, once `samples` has run
-        self.underflows: dict[str, bool] = {}  # for each module with float16 gradients
-        self.gradients_are_finite = True
+        self._owners: dict[int, str] = {}  # This maps the number of an autograd node to its module.
+        self._unset: set[int] = set()  # The storages with these ids come from torch.empty.
 
-    def measure(self, call: ModelCall, loss_scale: float = 1.0) -> None:
-        with replaying(call, self) as rerun:
-            self._in_forward = True
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        returned = super().__torch_dispatch__(op, types, args, kwargs)
+        if self._in_forward:
+            if (signature := signature_of(op)).allocates and can_scan(returned):
+                self._unset.add(id(returned.untyped_storage()))
+            elif not signature.is_view:
+                self._note_op(signature, args, kwargs or {}, returned)
+        return returned
+
+    def measure(self) -> None:
+        with self.prepared():
             with tracking_modules():
-                rerun.forward()
+                self.forward()
             self._in_forward = False
-            for node in rerun.nodes:
+            for node in self.nodes:
                 if (module := self._owners.get(node_number(node))) is not None:
                     node.register_prehook(partial(self._note_gradients, module))
-            self._totals += rerun.backward(loss_scale)
+            self.backward()
 
-    def note(self, signature: Signature, args: Any, kwargs: Any, returned: Any) -> None:
-        if not self._in_forward or (signature.is_view and not signature.allocates):
-            return
-        if signature.allocates:
-            self._unset.add(returned.data_ptr() if can_scan(returned) else 0)
-            return
+    def add_to(self, sample: Sample, step: int) -> None:
+        layers = sample.layers
+        for module, signature, lowest, highest in self._extents:
+            low, limit = lowest.item(), torch.finfo(lowest.dtype).max
+            is_mask = low <= -_MASK * limit and signature.family not in _PRODUCTS
+            if not (largest := max(highest.item(), 0.0 if is_mask else -low, 0.0)) < math.inf:
+                if lowest.dtype == torch.float16:
+                    sample.overflows.add((module, signature.name))
+                continue
+            headroom = limit / largest if largest else math.inf
+            if module not in layers or headroom < layers[module].headroom:
+                where = (step, module, signature.name, dtype_name(lowest.dtype))
+                layers[module] = LayerSample(*where, largest, headroom)
+        for module, values in self._gradients:
+            sizes = np.abs(values.float().numpy(force=True))
+            if (peak := sizes.max()) < math.inf and module in layers:
+                share = max(_underflowing_share(sizes, values.dtype), layers[module].underflow or 0)
+                layers[module] = replace(layers[module], underflow=share)
+            # At the first step, a layer that starts at zero makes other gradients exactly zero.
+            if values.dtype == torch.float16 and (step or peak):
+                was_tiny = sample.underflows.get(module, True)
+                sample.underflows[module] = was_tiny and peak < _FOUR_BITS
+        for logit, module in sorted((x.item(), name) for name, x in self._logits if name in layers):
+            layers[module] = replace(layers[module], attention_logit=logit)
+
+    def _note_op(self, signature: Signature, args: Any, kwargs: Any, returned: Any) -> None:
         module = next((self._names[m] for m in running_modules() if m in self._names), None)
         if module is None:
             return
         if torch.is_grad_enabled() or signature.is_abnkit:
             self._owners.setdefault(next_node_number() - 1, module)
-        if signature.family == "safe_softmax":  # attention that is not fused
+        if signature.family == "safe_softmax":  # Attention calls it when it is not fused.
             self._logits.append((module, args[0].amax()))
         elif signature.family.startswith("scaled_dot_product") and can_scan(args[0]):
             self._logits.append((module, _largest_logit(signature, args, kwargs)))
-        for tensor in self._measured(signature, args, kwargs, returned):
-            if tensor.dtype in _FLOATS:
-                self._results.append((module, signature, tensor.dtype))
-                self._extents += torch.aminmax(in_memory_order(tensor))
-
-    def samples(self, step: int) -> dict[str, LayerSample]:
-        gradients = [values for _, _, values in self._gradients]
-        logits = [logit for _, logit in self._logits]
-        readings = Reading([*self._extents, *gradients, *logits, *self._totals]).values()
-        samples: dict[str, LayerSample] = {}
-        start = len(self._extents)
-        extents = readings[:start].reshape(-1, 2).tolist()
-        for (module, signature, dtype), (low, high) in zip(self._results, extents, strict=True):
-            limit = torch.finfo(dtype).max
-            if low <= -_MASK * limit and signature.family not in _PRODUCTS:
-                low = 0
-            largest = max(-low, high, 0.0)
-            if not largest < math.inf:
-                self.overflows |= {(module, signature.name)} if dtype == torch.float16 else set()
-                continue
-            headroom = limit / largest if largest else math.inf
-            if module not in samples or headroom < samples[module].headroom:
-                where = (step, module, signature.name, dtype_name(dtype))
-                samples[module] = LayerSample(*where, largest, headroom)
-        shares: dict[str, float] = {}
-        for module, dtype, values in self._gradients:
-            part = readings[start : (start := start + len(values))]
-            if (share := underflowing_share(part, dtype)) is not None:
-                shares[module] = max(shares.get(module, 0), share)
-            # At the first step, a layer that starts at zero makes other gradients exactly zero.
-            if dtype == torch.float16 and (step or part.any()):
-                is_tiny = bool(np.abs(part).max() < _FOUR_BITS)
-                self.underflows[module] = self.underflows.get(module, True) and is_tiny
-        highest: dict[str, float] = {}
-        for (module, _), logit in zip(self._logits, readings[start:].tolist(), strict=False):
-            highest[module] = max(highest.get(module, logit), logit)
-        self.gradients_are_finite = bool(np.isfinite(readings[start + len(logits) :]).all())
-        return {
-            name: replace(sample, underflow=shares.get(name), attention_logit=highest.get(name))
-            for name, sample in samples.items()
-        }
-
-    def _measured(
-        self, signature: Signature, args: Any, kwargs: Any, returned: Any
-    ) -> Iterator[Tensor]:
-        """Yields an op's main result and what it wrote. Its other results are for backward."""
-        several = returned if type(returned) is tuple else (returned,)
-        for _, _, tensor in tensors_in(signature.results[:1], several, {}):
-            self._unset.discard(tensor.data_ptr())
-            if not signature.is_abnkit or tensor.dim() > 1:
-                yield tensor
+        measured = []
+        for _, _, tensor in signature.results_in(returned)[:1]:  # Later results are for backward.
+            self._unset.discard(id(tensor.untyped_storage()))
+            measured += [tensor] if tensor.dim() > 1 or not signature.is_abnkit else []
         for name, _, tensor in tensors_in(signature.written, args, kwargs):
-            if signature.is_abnkit:
-                wanted = name == "out"
-            else:  # an op that writes only a part leaves the rest of `torch.empty` unset
-                wanted = signature.is_pointwise or tensor.data_ptr() not in self._unset
-            if wanted or name in STATISTICS:
-                yield tensor
+            # An op that writes only a part of `torch.empty` leaves the rest unset.
+            is_set = signature.is_pointwise or id(tensor.untyped_storage()) not in self._unset
+            if name in STATISTICS or (name == "out" if signature.is_abnkit else is_set):
+                measured.append(tensor)
+        for tensor in measured:
+            if tensor.dtype in _FLOATS:
+                self._extents.append((module, signature, *torch.aminmax(in_memory_order(tensor))))
 
     def _note_gradients(self, module: str, gradients: Sequence[Tensor | None]) -> None:
         with unobserved():
             for gradient in filter(can_scan, gradients):
                 if gradient.dtype in _FLOATS:
-                    values = spaced_values(gradient).to(torch.float32, copy=True)
-                    self._gradients.append((module, gradient.dtype, values))
+                    self._gradients.append((module, spaced_values(gradient).clone()))
 
 
 def _largest_logit(signature: Signature, args: Any, kwargs: Any) -> Tensor:
     """Computes the scores that a fused attention kernel never writes, a few rows at a time."""
     given = dict(arguments_in(signature.read, args, kwargs))
     query, key = given["query"].float(), given["key"].float()
-    key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)  # heads may share their keys
+    key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)  # Heads may share their keys.
     query = query * (given.get("scale") or query.size(-1) ** -0.5)
     mask = given.get("attn_mask", given.get("attn_bias"))
     rows, largest = max(_MOST_LOGITS // key[..., 0].numel(), 1), []
@@ -167,16 +154,13 @@ def _largest_logit(signature: Signature, args: Any, kwargs: Any) -> Tensor:
     return torch.stack(largest).amax()
 
 
-def underflowing_share(values: Values, dtype: torch.dtype) -> float | None:
-    """Returns the share under the dtype's least normal number, or None if any is not finite.
+def _underflowing_share(sizes: Any, dtype: torch.dtype) -> float:
+    """Returns the share of the magnitudes that are under the dtype's least normal number.
 
     Most zeros come from a ReLU or a mask. They count as flushed only if most others are subnormal.
     """
-    sizes = np.abs(values)
-    if not sizes.max() < math.inf:
-        return None
-    alive = int(np.count_nonzero(sizes))
+    nonzero = int(np.count_nonzero(sizes))
     normal = int(np.count_nonzero(sizes >= torch.finfo(dtype).tiny))
-    if dtype == torch.float16 and 2 * normal <= alive:
+    if dtype == torch.float16 and 2 * normal <= nonzero:
         return 1 - normal / len(sizes)
-    return 1 - normal / alive if alive else 0.0
+    return 1 - normal / nonzero if nonzero else 0.0

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.precision.trace.findings import module_label
 
-Samples = dict[str, LayerSample]  # of one step, by module
+Samples = dict[str, LayerSample]  # It holds one step, with the modules' names as keys.
 
 MOST_KEPT = 128
-_WINDOW = 5  # samples that a growth is fitted to
+_WINDOW = 5  # The rate of growth is fitted to so many samples.
 # A layer is at risk with this much headroom or less, if it will overflow within so many samples.
-# Magnitudes leap early in a healthy run, so far from the limit only a near overflow counts.
+# Values grow fast early in a healthy run, so a layer far from the limit must be due very soon.
 _RISKS = ((4, math.inf), (16, 20), (1024, 3))
 
 
@@ -27,7 +27,7 @@ class LayerRisk:
     dtype: str
     largest: float
     headroom: float
-    steps_left: int | None  # at the present growth; None if it is not growing
+    steps_left: int | None  # It assumes the present growth, and is None if there is none.
 
     def __str__(self) -> str:
         text = (
@@ -45,7 +45,7 @@ class Trends:
         self._recent: deque[Samples] = deque(maxlen=_WINDOW)
         self._spaced: list[Samples] = []
         self._count, self._stride = 0, 1
-        self.shares: dict[str, list[tuple[int, float]]] = {}  # for each kind of stall, by step
+        self.shares: dict[str, list[tuple[int, float]]] = {}  # Each kind of stall has a series.
 
     def add_share(self, kind: str, step: int, share: float) -> None:
         points = self.shares.setdefault(kind, [])

@@ -1,7 +1,6 @@
 """Checks what the optimizer does to the weights, to find a run that stalls with no infinity."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abnkit.precision.casting import HALVES
-from abnkit.precision.monitor.readings import Reading, local_values, totals_of
+from abnkit.precision.monitor.diagnosis import WEIGHTS, finding_without_op
+from abnkit.precision.monitor.readings import totals_of
 from abnkit.precision.trace.findings import Finding, module_label
-from abnkit.precision.trace.scans import can_scan, spaced_values
+from abnkit.precision.trace.scans import can_scan, local_values, spaced_values
 from abnkit.precision.trace.tracing import tracing
 
-_MASTERS = 'Keep float32 master weights, as abnkit.precision.Policy("O2", dtype) does'
+_MASTERS = 'Let the optimizer update float32 master weights, as Policy("O2", dtype) does'
 _SCALE = "Scale the loss with torch.amp.GradScaler or a Policy, or use bfloat16."
-# For each kind: the share from which it is reported, what happens, and the cure.
+# Each kind of stall has the share from which it is reported, its message, and its cure.
 STALLS = {
     "lost updates": (
         0.5,
@@ -50,12 +50,12 @@ _STEPS_TO_MOVE = 200
 
 @dataclass(frozen=True)
 class Stall:
-    """A reason why the run learns less than it should, though every value is finite."""
+    """Gives a reason why the run learns less than it should, though every value is finite."""
 
     kind: str
     step: int
     share: float
-    modules: tuple[str, ...]  # the worst first
+    modules: tuple[str, ...]  # The worst module comes first.
 
     @classmethod
     def among(cls, kind: str, step: int, counts: Sequence[tuple[str, float, float]]) -> "Stall":
@@ -63,6 +63,10 @@ class Stall:
         share = sum(part * size for _, part, size in counts) / sum(size for *_, size in counts)
         ranked = sorted(counts, key=lambda count: (-count[1], -count[2]))
         return cls(kind, step, share, (*dict.fromkeys(x[0] for x in ranked if x[1] >= 0.5),))
+
+    @property
+    def is_serious(self) -> bool:
+        return self.share >= STALLS[self.kind][0]
 
     @property
     def cure(self) -> str:
@@ -81,35 +85,33 @@ class UpdateChecks:
         self._model, self._optimizer = model, optimizer
         self._is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
         self._rates: list[Any] = []
-        self._earlier: dict[Tensor, tuple[int, Tensor]] = {}  # a step, and values of the weight
-        self._watched: list[tuple[str, Tensor, Tensor]] = []  # with where its gradient is not 0
+        self._earlier: dict[Tensor, tuple[int, Tensor]] = {}  # It has a step and sampled values.
+        self._watched: list[tuple[str, Tensor, Tensor]] = []  # The mask marks nonzero gradients.
         self._was_zero = False
         self._probe: Tensor | None = None
-        self._cast: Any = None  # the autograd node of the probe's cast
+        self._cast: Any = None  # It is the autograd node of the probe's cast.
 
     def note_rates(self) -> None:
         self._rates = [group.get("lr") for group in self._optimizer.param_groups]
 
     def before(self, step: int) -> list[Stall]:
         """Measures the gradients, and notes some values of each 16-bit weight."""
-        weights, self._watched = self._weights(), []
-        sizes = [(name, local_values(p.grad), group, p) for name, p, group in weights]
-        sizes = [entry for entry in sizes if entry[1].numel()]
-        if not sizes:
-            return []
-        alive = Reading([gradient.any() for _, gradient, *_ in sizes]).values()
-        zeros, eps = [], []
-        for (name, gradient, group, weight), is_alive in zip(sizes, alive, strict=True):
-            zeros.append((name, 1 - float(is_alive), gradient.numel()))
+        zeros, eps, self._watched = [], [], []
+        for name, weight, group in self._weights():
+            if not (gradient := local_values(weight.grad)).numel():
+                continue
+            zeros.append((name, float(not gradient.any()), gradient.numel()))
             is_small = isinstance(group.get("eps"), float) and 0 < group["eps"] <= 2**-25
             eps.append((name, float(is_small and weight.dtype == torch.float16), gradient.numel()))
             if weight.dtype in HALVES and not weight.grad.is_sparse and self._at_full_rate(group):
                 if self._is_stock or weight not in self._earlier:
                     self._earlier[weight] = step, _sample(weight)
                 self._watched.append((name, weight, _sample(gradient) != 0))
+        if not zeros:
+            return []
         # Layers that start at zero, as LoRA's do, hold other gradients at zero for a step.
         zero = Stall.among("zero gradients", step, zeros)
-        was_zero, self._was_zero = self._was_zero, zero.share >= STALLS[zero.kind][0]
+        was_zero, self._was_zero = self._was_zero, zero.is_serious
         stalls = [zero] if was_zero or not self._was_zero else []
         return [*stalls, Stall.among("eps", step, eps)] if self._is_stock else stalls
 
@@ -126,7 +128,7 @@ class UpdateChecks:
         return [Stall.among("lost updates", step, counts)] if counts else []
 
     def stale_casts(self, step: int, device: str) -> list[Stall]:
-        """Tells whether one autocast block has lasted since the last update, with its cache."""
+        """Reports an autocast block that has kept its cached casts since the last update."""
         if self._probe is None or self._probe.device.type != device:
             self._probe = torch.ones(1, 1, device=device, requires_grad=True)
         # Autocast caches its cast of this leaf as it does those of the weights.
@@ -135,13 +137,12 @@ class UpdateChecks:
         earlier, self._cast = self._cast, node.next_functions[0][0]
         if earlier is not self._cast or hasattr(earlier, "variable"):
             return []
-        weights = [
-            (n, p) for n, p in self._model.named_parameters() if p.requires_grad and p.dim() > 1
-        ]
+        weights = [(n, p) for n, p in self._model.named_parameters() if p.requires_grad]
+        weights = [(name, weight) for name, weight in weights if weight.dim() > 1]
         cached = [(n.rpartition(".")[0], float(p.dtype == torch.float32), 1) for n, p in weights]
         return [Stall.among("stale autocast", step, cached)] if cached else []
 
-    def overflow(self) -> tuple[str, str, Tensor, list[Finding]] | None:
+    def overflows(self) -> list[Finding]:
         """Finds a weight or optimizer state that is not finite, and the op that made it so."""
         named = [
             (name, key, local_values(tensor), weight, group)
@@ -149,14 +150,15 @@ class UpdateChecks:
             for key, tensor in (*self._optimizer.state.get(weight, {}).items(), ("weight", weight))
             if isinstance(tensor, Tensor) and tensor.is_floating_point()
         ]
-        if Reading(totals_of([entry[2] for entry in named])).values().sum() < math.inf:
-            return None
+        if all(total.isfinite().all() for total in totals_of([entry[2] for entry in named])):
+            return []
         for name, key, tensor, weight, group in named:
             if not (tensor.isfinite() | _is_mask(tensor, weight.grad)).all():
                 is_traceable = self._is_stock and can_scan(weight) and can_scan(weight.grad)
                 found = self._traced_again(weight, group) if is_traceable else []
-                return name, key, tensor, [replace(x, module=name) for x in found]
-        return None
+                found = found or [finding_without_op(WEIGHTS, key, tensor)]
+                return [replace(finding, module=name) for finding in found]
+        return []
 
     def _traced_again(self, weight: Tensor, group: dict[str, Any]) -> list[Finding]:
         """Traces one more update of a copy, in which what is not finite has been reset."""
@@ -168,19 +170,14 @@ class UpdateChecks:
         twin.grad = repaired(weight.grad)
         state = {key: repaired(value) for key, value in self._optimizer.state[weight].items()}
         optimizer = object.__new__(type(self._optimizer))
-        optimizer.__setstate__(
-            {
-                "defaults": dict(self._optimizer.defaults),
-                "state": defaultdict(dict, {twin: state}),
-                "param_groups": [group | {"params": [twin]}],
-            }
-        )
+        parts = {"state": defaultdict(dict, {twin: state}), "defaults": dict(group)}
+        optimizer.__setstate__(parts | {"param_groups": [group | {"params": [twin]}]})
         with tracing(self._model) as tracer:
             optimizer.step()
         return tracer.report.findings
 
     def _weights(self) -> list[tuple[str, Any, dict[str, Any]]]:
-        """Returns each weight that has a gradient, between its module's name and its group."""
+        """Returns the module's name, the weight and its group, for each weight with a gradient."""
         names = {p: name.rpartition(".")[0] for name, p in self._model.named_parameters()}
         for pair in vars(self._optimizer).get("_abnkit_masters", ()):
             names[pair.master] = names.get(pair.parameter, "")

@@ -101,7 +101,7 @@ def _for_overflow(finding: Finding, family: str) -> str:
 
 
 def _for_zero(finding: Finding) -> str:
-    cure = "It met a zero or a pole. Add an epsilon, or clamp the input away from it."
+    cure = "The op is infinite at this input, as 1 / x is at 0. Add an epsilon, or clamp the input."
     if finding.phase == "backward":
         cure = (
             "The derivative is infinite here, as that of sqrt or log is at 0. Add an epsilon or "

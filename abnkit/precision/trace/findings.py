@@ -19,16 +19,20 @@ def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def error_summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
 def module_label(module: str | None) -> str:
     return "(outside the model)" if module is None else module or "(the model itself)"
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A tensor or number that an op read or wrote. `low` and `high` are of its finite values."""
+    """Describes a tensor or number that an op used. `low` and `high` bound its finite values."""
 
     name: str
-    dtype: torch.dtype | None  # None for a Python number
+    dtype: torch.dtype | None  # It is None for a Python number.
     shape: tuple[int, ...]
     low: float | None = None
     high: float | None = None
@@ -38,7 +42,7 @@ class Operand:
     @classmethod
     def of_tensor(cls, name: str, tensor: Tensor, earlier: Extent | None = None) -> "Operand":
         """Describes a tensor. `earlier` is its range before an in-place op wrote over it."""
-        name = "input" if name == "self" else name  # as torch's manual calls it
+        name = "input" if name == "self" else name  # PyTorch's manual calls it so.
         head = (name, tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
         if tensor.dtype in (torch.int32, torch.int64) and not tensor.is_nested:
             tensor = tensor.double()
@@ -68,7 +72,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Finding:
-    """An op that made values non-finite, or that refused its inputs' dtypes.
+    """Describes an op that made values non-finite, or that refused its inputs' dtypes.
 
     `module` is a name from `named_modules()`, or None outside the model. In backward, `module`
     and `source` are those of the forward op, and `node` is the name of its autograd node.
@@ -83,14 +87,14 @@ class Finding:
     output: Operand | None = None
     node: str | None = None
     loss_scale: float = 1.0
-    error: str | None = None  # what the op raised
+    error: str | None = None  # The op raised this message.
     cure: str = ""
-    step: int | None = None  # these two from `monitor_precision`
+    step: int | None = None  # Only `monitor_precision` sets the step and the rank.
     rank: int | None = None
 
     @property
     def site(self) -> tuple[object, ...]:
-        """A key that is the same for each repeat of a fault."""
+        """This key is the same each time that a fault repeats."""
         return self.kind, self.op, self.phase, self.module, self.source
 
     def row(self) -> Row:

@@ -1,6 +1,9 @@
-"""Describes one call of an op, with what its inputs were before it wrote over them."""
+"""Describes one call of an op, and remembers the inputs that the op overwrites."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -8,49 +11,63 @@ from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Kind, Operand
 from abnkit.precision.trace.op_location import OpLocation
 from abnkit.precision.trace.scans import Extent, can_scan
-from abnkit.precision.trace.signatures import Signature, Value, arguments_in
+from abnkit.precision.trace.signatures import Signature, Value, arguments_in, tensors_in
 
 
-class Before(NamedTuple):
-    """Holds what is known of the inputs that an op writes over, by their ids."""
-
-    extents: dict[int, Extent]
-    unset: set[int]  # from torch.empty, and being filled piece by piece
-    copies: dict[int, Tensor]  # only where the op meets a fault
-
-
-NOTHING_OVERWRITTEN = Before({}, set(), {})
-
-
-class OpCall(NamedTuple):
+@dataclass
+class OpCall:
     op: Any
     signature: Signature
     args: Any
     kwargs: Any
-    location: OpLocation
+    locate: Callable[[], OpLocation]
     loss_scale: float
-    before: Before
+    # These hold the range, and sometimes a copy, of each overwritten input, by the input's id.
+    old_extents: dict[int, Extent] = field(default_factory=dict)
+    old_values: dict[int, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def location(self) -> OpLocation:
+        """The location is found only when it is needed, because that takes a walk up the stack."""
+        return self.locate()
+
+    def inputs(self, wanted: Callable[[Any], bool] = can_scan) -> list[Value]:
+        return tensors_in(self.signature.read, self.args, self.kwargs, wanted)
+
+    def written(self, wanted: Callable[[Any], bool]) -> list[Value]:
+        return tensors_in(self.signature.written, self.args, self.kwargs, wanted)
+
+    def overwritten(self, wanted: Callable[[Any], bool]) -> list[Tensor]:
+        """Returns the inputs that the op overwrites, including one that is also passed as `out`."""
+        starts = {_start_of(value.tensor) for value in self.written(wanted)}
+        return [x.tensor for x in self.inputs(wanted) if _start_of(x.tensor) in starts]
 
     def as_given(self, tensor: Tensor) -> Tensor:
-        return self.before.copies.get(id(tensor), tensor)
+        """Returns an input as it was before the op, if a copy of it was made."""
+        return self.old_values.get(id(tensor), tensor)
 
     def numbers(self) -> list[tuple[str, float]]:
         found = arguments_in(self.signature.read, self.args, self.kwargs)
-        # A whole number is an operand in arithmetic, and a dimension or a flag anywhere else.
+        # An integer is an operand in arithmetic, but a dimension or a flag in any other op.
         kinds = (float, int) if self.signature.is_pointwise else (float,)
         return [(name, value) for name, value in found if type(value) in kinds]
 
     def other_tensors(self) -> list[Value]:
-        found = arguments_in(self.signature.read, self.args, self.kwargs)
-        return [Value(n, None, x) for n, x in found if isinstance(x, Tensor) and not can_scan(x)]
+        """Returns the inputs that the tracer does not scan, such as integers and float8."""
+        return self.inputs(lambda x: isinstance(x, Tensor) and not can_scan(x))
 
     def finding(self, kind: Kind, inputs: list[Value], **rest: Any) -> Finding:
         location = self.location
         operands = [
-            *(Operand.of_tensor(n, t, self.before.extents.get(id(t))) for n, _, t in inputs),
+            *(Operand.of_tensor(n, t, self.old_extents.get(id(t))) for n, _, t in inputs),
             *(Operand.of_number(name, number) for name, number in self.numbers()),
         ]
         head = (kind, self.signature.name, location.phase, location.module, location.source)
         scale = self.loss_scale if location.phase == "backward" else 1.0
         finding = Finding(*head, tuple(operands), node=location.node, loss_scale=scale, **rest)
         return with_cure(finding, self.signature.family)
+
+
+def _start_of(tensor: Tensor) -> tuple[object, int]:
+    """Stands in for `data_ptr`, which a converted model would take for a write."""
+    return tensor.untyped_storage(), tensor.storage_offset()

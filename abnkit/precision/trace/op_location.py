@@ -42,12 +42,12 @@ class Source(NamedTuple):
 
 
 class OpLocation(NamedTuple):
-    module: str | None  # None outside the model
+    module: str | None  # It is None outside the model.
     source: Source | None
     phase: Phase = "forward"
-    node: str | None = None  # autograd's, in backward
+    node: str | None = None  # In backward, this names the running autograd node.
     recomputing: bool = False
-    in_abnkit: bool = False  # a step of one of abnkit's layers, in plain PyTorch
+    in_abnkit: bool = False  # One of abnkit's layers has called this PyTorch op.
     in_scaler: bool = False
 
 
@@ -58,7 +58,7 @@ class _Role(IntEnum):
     OPTIMIZER = auto()
     SCALER = auto()
     RECOMPUTING = auto()
-    REPLAYING = auto()  # what called it is no part of the step
+    REPLAYING = auto()  # The monitor runs the op, so the frames above this one do not count.
 
 
 @cache
@@ -73,9 +73,8 @@ def _role_of(file: str) -> _Role:
         (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
         (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
         (_ABNKIT / "precision/monitor/loss_ops.py", _Role.REPLAYING),
-        (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
         *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
-        (_ABNKIT / "lab", _Role.USER),  # the built-in models
+        (_ABNKIT / "lab", _Role.USER),  # The built-in models count as user code.
         (_ABNKIT, _Role.LIBRARY),
     ):
         if path.is_relative_to(prefix):
@@ -84,54 +83,61 @@ def _role_of(file: str) -> _Role:
     return _Role.LIBRARY if in_python else _Role.USER
 
 
+def caller_of(frame: FrameType | None) -> tuple[Source | None, bool]:
+    """Returns the innermost line outside torch and abnkit, and whether it called a `GradScaler`."""
+    in_scaler = False
+    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
+        frame, in_scaler = frame.f_back, in_scaler or role is _Role.SCALER
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno), in_scaler
+
+
+def nodes_from(roots: list[Any]) -> list[Any]:
+    """Returns these autograd nodes, and all the nodes that backward would run after them."""
+    nodes = [*set(roots) - {None}]
+    seen = {None, *nodes}
+    for node in nodes:  # The list grows during the loop.
+        new = {later for later, _ in node.next_functions} - seen
+        seen |= new
+        nodes += new
+    return nodes
+
+
 def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
     while frame is not None:
-        yield frame, -1  # the line number is slow to get, and only one is needed
+        yield frame, -1  # A line number is slow to get, and only one is needed.
         frame = frame.f_back
-
-
-def users_line(frame: FrameType | None) -> Source | None:
-    """Returns the innermost line outside torch and abnkit."""
-    while frame is not None and _role_of(frame.f_code.co_filename) is not _Role.USER:
-        frame = frame.f_back
-    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def is_in_scaler(frame: FrameType | None) -> bool:
-    """Tells whether a `GradScaler` has called the op that a mode is handling in this frame."""
-    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
-        if role is _Role.SCALER:
-            return True
-        frame = frame.f_back
-    return False
 
 
 class Locator:
     def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.named_modules())  # held, so that no id is used again
-        self._names = {id(module): name for name, module in self._modules}
+        self._names = {module: name for name, module in model.named_modules()}
         self._owners = {id(p): name.rpartition(".")[0] for name, p in model.named_parameters()}
         self._thread = threading.get_ident()
-        # By node number. A GPU's backward thread counts for itself when a checkpoint recomputes.
+        # These map the number of an autograd node to the op that made it. On a GPU, backward has a
+        # thread of its own, which numbers the nodes separately when a checkpoint recomputes.
         self._made: dict[int, OpLocation] = {}
         self._made_in_backward: dict[tuple[int, int], tuple[OpLocation, int]] = {}
         self._numbered = private.next_node_number()
         self._changed_a_view: OpLocation | None = None
-        self.recorded_line: Source | None = None  # of an op that the monitor runs again
+        self.recorded_line: Source | None = None  # The monitor sets it for an op that it replays.
+
+    @property
+    def on_its_thread(self) -> bool:
+        return threading.get_ident() == self._thread
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
 
     def module_among(self, modules: Iterable[nn.Module]) -> str | None:
         """Returns the name of the first of these modules that belongs to the model."""
-        return next((self._names[id(m)] for m in modules if id(m) in self._names), None)
+        return next((self._names[m] for m in modules if m in self._names), None)
 
     def here(self, caller: FrameType | None, node: Any) -> OpLocation:
         """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
         return self.on_stack(_callers(caller), running_modules(), node)
 
     def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Tells whether the location matters only for a fault, as in backward or an optimizer."""
+        """Tells whether only a fault would need the location, as in backward or an optimizer."""
         if torch.is_grad_enabled():
             return False
         if node is None:

@@ -14,26 +14,25 @@ from abnkit.precision.trace.scans import Extent, sample_of
 Quantity = Literal["activation", "running statistics", "gradient", "weight gradient"]
 
 FLOAT16_MAX = 65504.0
-FLOAT16_ZERO = 2.0**-25  # half the smallest subnormal, which rounds to 0
+FLOAT16_ZERO = 2.0**-25  # This is half the smallest subnormal number, and it rounds to 0.
 FLOAT16_NORMAL = 2.0**-14
 _ROUNDS_TO_INF = 65520.0
-_MASK_SIZES = {torch.float16: FLOAT16_MAX}  # the other dtypes go past 3e38
-_NOISE = 2.0**-20  # beside its module's largest, such a gradient is float32's rounding of 0
-_TOLERATED = 0.01  # share of values flushed, or relative error from underflow
+_NOISE = 2.0**-20  # A gradient this far below its module's largest is a rounding error of 0.
+_TOLERATED = 0.01  # Underflow may flush this share of the values, or cause this relative error.
 
-# Bin i holds the magnitudes from _EDGES[i] to twice that: those with float32 exponent bits i + 1.
+# Bin i holds the magnitudes from _EDGES[i] to twice that, whose float32 exponent bits are i + 1.
 _EDGES = 2.0 ** np.arange(-126, 128)
 _MIDDLES = _EDGES * math.sqrt(2)
 
 
 @dataclass(frozen=True)
 class LayerRange:
-    """One quantity of one module. Gradients are unscaled. Shares are estimated from a sample."""
+    """Describes one quantity of one module. Gradients are unscaled. Shares come from a sample."""
 
     module: str
     quantity: Quantity
-    largest: float  # exact, in magnitude
-    _parts: NDArray[np.float64] = field(repr=False, compare=False)  # a histogram for each op
+    largest: float  # This magnitude is exact.
+    _parts: NDArray[np.float64] = field(repr=False, compare=False)  # Each op has a histogram.
 
     @property
     def is_gradient(self) -> bool:
@@ -118,9 +117,9 @@ class Histograms:
             return
         self.saw_16_bits |= tensor.element_size() == 2
         sample = sample_of(tensor)
-        largest = max(-extent.low, extent.high)
-        # Masks of inf or finfo.min say nothing of the range, and follow the dtype.
-        limit = _MASK_SIZES.get(tensor.dtype, 3e38)
+        largest = extent.largest
+        # A mask of inf or finfo.min says nothing of the range, as it changes with the dtype.
+        limit = FLOAT16_MAX if tensor.dtype == torch.float16 else 3e38
         if largest == math.inf or extent.low <= -limit:
             sample = sample[np.abs(sample) < limit]
             ends = [abs(end) for end in extent if abs(end) < limit]

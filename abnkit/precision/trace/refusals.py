@@ -14,13 +14,12 @@ from abnkit.precision.trace.cures import with_cure
 from abnkit.precision.trace.findings import Finding, Operand
 from abnkit.precision.trace.op_call import OpCall
 from abnkit.precision.trace.op_location import Locator
-from abnkit.precision.trace.signatures import Value, arguments_in
 
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar ?type|input type|\b(Half|BFloat16|b?float(16|32|64)|fp16|fp32)\b", re.IGNORECASE
 )
 _TOO_LARGE = re.compile(r"cannot be converted to type .* without overflow")
-_MOST_LOCALS = 8
+_MOST_SHOWN = 8
 
 
 def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
@@ -28,12 +27,7 @@ def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
     too_large = _TOO_LARGE.search(message)
     if not (too_large or _ABOUT_DTYPES.search(message)):
         return None
-    inputs = [
-        Value(name, None, tensor)
-        for name, argument in arguments_in(call.signature.read, call.args, call.kwargs)
-        for tensor in (argument[:_MOST_LOCALS] if isinstance(argument, list) else [argument])
-        if isinstance(tensor, Tensor)
-    ]
+    inputs = call.inputs(lambda x: isinstance(x, Tensor))[:_MOST_SHOWN]
     return call.finding("overflow" if too_large else "dtype mismatch", inputs, error=message)
 
 
@@ -47,7 +41,8 @@ def refused_in_python(error: Exception, locator: Locator) -> Finding | None:
         return None
     if not (tensors := next(filter(None, (_tensors_of(f, call) for f, _ in frames)), None)):
         return None
-    node = next(filter(None, (_node_of(frame) for frame, _ in frames)), None)
+    owners = (frame.f_locals.get("self") for frame, _ in frames)
+    node = next((owner for owner in owners if isinstance(owner, BackwardCFunction)), None)
     in_backward = any(frame.f_code is RUN_BACKWARD for frame, _ in frames)
     location = locator.on_stack(frames, modules_that_raised(error, in_backward), node)
     if in_backward and not location.recomputing:
@@ -79,9 +74,4 @@ def _tensors_of(frame: FrameType, call: str) -> dict[str, Tensor]:
         tensors |= {name: tensor for name, tensor in own if name not in tensors}
     words = set() if call.startswith("raise") else set(re.findall(r"\w+", call))
     named = {name: tensor for name, tensor in tensors.items() if name in words}
-    return dict(list((named or tensors).items())[:_MOST_LOCALS])
-
-
-def _node_of(frame: FrameType) -> BackwardCFunction | None:
-    node = frame.f_locals.get("self")
-    return node if isinstance(node, BackwardCFunction) else None
+    return dict(list((named or tensors).items())[:_MOST_SHOWN])

@@ -1,6 +1,5 @@
-"""The report of `trace_precision`."""
+"""Holds the report that `trace_precision` gives."""
 
-import html
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +8,8 @@ from abnkit.precision.autocast_lists import describe_lists
 from abnkit.precision.trace.candidates import Candidates
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.ranges import Histograms, LayerRange, scale_limits
-from abnkit.reports import Report, Row
+from abnkit.precision.trace.reporting import TextReport
+from abnkit.reports import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,30 +19,30 @@ _WORST_FIRST = ("overflows", "underflows", "partly flushed", "fits")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class PrecisionReport(Report):
+class PrecisionReport(TextReport):
     """This report fills while the block runs, and holds neither tensors nor the model."""
 
     _candidates: Candidates
     _histograms: Histograms
-    autocast_lists: str  # "cpu" or "cuda": whose op lists autocast followed
+    autocast_lists: str  # Autocast followed the op lists of this device, "cpu" or "cuda".
 
     @property
     def findings(self) -> list[Finding]:
-        """Each op that corrupted the loss, an output, a statistic or an applied gradient, in order.
+        """These ops corrupted the loss, an output, a statistic or an applied gradient, in order.
 
         Ops that only passed a fault on are left out.
         """
-        return self._candidates.findings()
-
-    @property
-    def harmless(self) -> list[Finding]:
-        """Ops whose non-finite values were thrown away, or ended as they would in float64."""
-        return self._candidates.harmless()
+        return self._candidates.verdicts()[0]
 
     @property
     def scaler_skips(self) -> list[Finding]:
-        """Overflows of scaled gradients, for which a loss scaler skips the step."""
-        return self._candidates.skips()
+        """These ops overflowed in scaled gradients, so a loss scaler skips the step."""
+        return self._candidates.verdicts()[1]
+
+    @property
+    def harmless(self) -> list[Finding]:
+        """These ops made an inf or NaN that was thrown away, or that ended as in float64."""
+        return self._candidates.verdicts()[2]
 
     @property
     def first(self) -> Finding | None:
@@ -50,15 +50,14 @@ class PrecisionReport(Report):
 
     @property
     def layers(self) -> list[LayerRange]:
-        """The magnitudes of each module's activations and gradients, in the order of the run."""
+        """These give the magnitudes of each module's activations and gradients, in run order."""
         return self._histograms.ranges()
 
     @property
     def safe_loss_scales(self) -> tuple[float, float] | None:
-        """The least and greatest power of 2 at which the traced gradients fit in float16.
+        """The traced gradients fit in float16 at the loss scales between these powers of 2.
 
-        None if there is no such scale, backward did not run, or the trace was not a clean one
-        in float32.
+        It is None if no scale is safe, or if the trace was not a faultless float32 backward.
         """
         limits = scale_limits(self.layers) if self.predicts else None
         return limits if limits and limits[0] <= limits[1] else None
@@ -98,8 +97,8 @@ class PrecisionReport(Report):
             notes.append(describe_lists(self.autocast_lists))
         if self._candidates.unexplained:
             notes.append(
-                f"NaN that no traced op made was first read by {self._candidates.unexplained}. "
-                "Check the data and the weights."
+                f"A NaN came from outside the trace, and was first read by "
+                f"{self._candidates.unexplained}. Check the data and the weights."
             )
         if not self.layers:
             return [*notes, *["No op of the model was measured."] * (self.first is None)]
@@ -110,15 +109,9 @@ class PrecisionReport(Report):
 
         return plot_ranges(self.layers, self.safe_loss_scales, self.first)
 
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
-
     @property
     def predicts(self) -> bool:
-        """Whether the trace can predict float16, which it cannot after a fault or a 16-bit op."""
+        """A trace can predict float16 only if it has seen no fault and no 16-bit tensor."""
         return not (self._histograms.saw_16_bits or self.first or self._candidates.unexplained)
 
     def _rows_at_risk(self) -> list[Row]:
@@ -131,7 +124,7 @@ class PrecisionReport(Report):
         over = [layer for layer in layers if not layer.is_gradient and layer.overflows()]
         if over:
             notes.append(
-                f"All in float16, forward would first overflow in the {over[0].quantity} of "
+                f"In a float16 model, forward would first overflow in the {over[0].quantity} of "
                 f"{module_label(over[0].module)}, at {over[0].largest:.3g}.\n"
                 "No loss scale helps there: keep that module in float32, or use bfloat16."
             )

@@ -19,7 +19,7 @@ _SAMPLE_SIZE = 2048
 
 
 class Extent(NamedTuple):
-    """The least and greatest value. Both are NaN if any value is."""
+    """Holds the least and the greatest value. Both are NaN if any value is."""
 
     low: float
     high: float
@@ -33,8 +33,8 @@ class Extent(NamedTuple):
         return math.isnan(self.low)
 
     @property
-    def like_a_mask(self) -> bool:
-        return self.low == -math.inf and self.high < math.inf
+    def largest(self) -> float:
+        return max(-self.low, self.high)
 
 
 def has_values(value: object) -> TypeGuard[Tensor]:
@@ -59,7 +59,7 @@ def extent_of(tensor: Tensor) -> Extent:
     low, high = torch.aminmax(in_memory_order(tensor))
     if tensor.is_cpu:
         return Extent(low.item(), high.item())
-    return Extent(*torch.stack((low, high)).tolist())  # one wait for the device, not two
+    return Extent(*torch.stack((low, high)).tolist())  # This waits for a GPU only once.
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -72,6 +72,13 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     return tensor.permute(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
+def local_values(tensor: Tensor) -> Tensor:
+    """Returns this rank's shard of a DTensor, and the stored values of a sparse tensor."""
+    if type(tensor) is not Tensor:
+        tensor = getattr(tensor, "to_local", tensor.detach)()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
 def spaced_values(tensor: Tensor) -> Tensor:
     """Returns evenly spaced values of the tensor, without drawing random numbers."""
     values = in_memory_order(tensor).reshape(-1)
@@ -79,7 +86,7 @@ def spaced_values(tensor: Tensor) -> Tensor:
     if count <= _SAMPLE_SIZE:
         return values
     step = count // _SAMPLE_SIZE + 1
-    while math.gcd(step, count) != 1:  # or it could see one channel or column only
+    while math.gcd(step, count) != 1:  # Otherwise it might see only one channel or column.
         step += 1
     return values[::step]
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from abnkit.precision._private import schema_of
+from abnkit.precision._private import is_composite, schema_of
 from abnkit.precision.trace.scans import can_scan
 
 _ALLOCATING = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?_")
 _FILLING = re.compile(
     r"(_foreach_)?(copy|fill|zero|normal|uniform|bernoulli|random|exponential|geometric)_"
 )
-# These read only their first argument's shape.
+# These ops read only the shape of their first argument.
 _SHAPED_LIKE = re.compile(r".*_like|new_.*")
-# Their other results are workspace, with infinities or unset values in normal use.
+# The other results of these ops are workspace, which normally holds infinities or unset values.
 _FIRST_RESULT_ONLY = re.compile(r"(?!.*backward)(.*attention.*|.*ctc_loss)")
 _WORKSPACE = ("kept", "log_alpha", "logsumexp", "reserve", "workspace")
 # BatchNorm's schemas do not declare that it writes to these.
 STATISTICS = ("running_mean", "running_var")
-# Kernels that call matrix products, which autocast then changes. A custom op may do so too.
+# These kernels call matrix products, which autocast then changes. A custom op may do so too.
 _CALL_OTHERS = (
     "_transformer_encoder_layer_fwd",
     "_native_multi_head_attention",
@@ -39,7 +39,7 @@ class Slot(NamedTuple):
 
 
 class Value(NamedTuple):
-    """A tensor that an op read or wrote. `item` is its place in a list."""
+    """Holds a tensor that an op read or wrote. `item` is its index, if it was in a list."""
 
     name: str
     item: int | None
@@ -48,28 +48,40 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    name: str  # such as "aten.add_"
-    family: str  # such as "add", for its in-place and foreach forms too
-    read: tuple[Slot, ...]
-    written: tuple[Slot, ...]
-    results: tuple[Slot, ...]
-    reads_all_it_writes: bool
-    is_view: bool
-    allocates: bool
-    is_collective: bool
-    is_pointwise: bool
-    is_abnkit: bool
-    calls_others: bool
-    can_run_again: bool  # on other values, with no effect but its one result
-    by_item: bool  # each item of its lists is a call of its own
+    name: str  # An example is "aten.add_".
+    family: str = ""  # An example is "add", which covers the in-place and foreach forms too.
+    read: tuple[Slot, ...] = ()
+    written: tuple[Slot, ...] = ()
+    results: tuple[Slot, ...] = ()
+    is_view: bool = False
+    allocates: bool = False
+    is_collective: bool = False
+    is_pointwise: bool = False
+    is_abnkit: bool = False
+    calls_others: bool = False
+    can_run_again: bool = False  # It has no effect but its one result.
+    by_item: bool = False  # It treats each item of its lists separately, as foreach ops do.
+
+    @property
+    def is_opaque(self) -> bool:
+        """Nothing can be followed through a collective, or through an op such as `torch.cond`."""
+        return self.is_collective or not self.family
+
+    def feeds(self, given: Value, result: Value) -> bool:
+        """Tells whether this input is used for this result."""
+        return not self.by_item or given.item in (None, result.item)
+
+    def results_in(self, returned: Any, wanted: Callable[[Any], bool] = can_scan) -> list[Value]:
+        several = returned if type(returned) is tuple else (returned,)
+        return tensors_in(self.results, several, {}, wanted)
 
 
 @cache
-def signature_of(op: Any) -> Signature | None:
+def signature_of(op: Any) -> Signature:
     if (schema := schema_of(op)) is None:
-        return None
+        return Signature(str(op))
     namespace, name = schema.name.split("::")
-    is_abnkit = namespace.partition("_")[0] == "abnkit"  # each build has a namespace
+    is_abnkit = namespace.partition("_")[0] == "abnkit"  # Each build has its own namespace.
     family = name.removeprefix("_foreach_").strip("_")
     read, written = [], []
     for position, argument in enumerate(schema.arguments):
@@ -85,20 +97,20 @@ def signature_of(op: Any) -> Signature | None:
         if not unread:
             read.append(slot)
 
-    # Under inference_mode `to` arrives whole, and its schema says that it may return a view.
+    # Under inference_mode `to` is not decomposed, and its schema says that it may return a view.
     fresh = [i for i, r in enumerate(schema.returns) if r.alias_info is None or name == "to"]
     if _FIRST_RESULT_ONLY.fullmatch(name) or (is_abnkit and name == "pure_forward"):
         fresh = fresh[:1]
     elif is_abnkit and name == "forward":
         fresh = []
     by_item = name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
+    is_custom = not (is_abnkit or namespace == "aten")
     return Signature(
         name=f"{'abnkit' if is_abnkit else namespace}.{name}",
         family=family,
         read=tuple(read),
         written=tuple(written),
         results=tuple(Slot(i, schema.returns[i].name or "output") for i in fresh),
-        reads_all_it_writes=set(written) <= set(read),
         is_view=not (fresh or written)
         or torch.Tag.inplace_view in op.tags
         or name == "_unsafe_view",
@@ -106,7 +118,7 @@ def signature_of(op: Any) -> Signature | None:
         is_collective=namespace in _COLLECTIVES,
         is_pointwise=torch.Tag.pointwise in op.tags or family in CASTS,
         is_abnkit=is_abnkit,
-        calls_others=name in _CALL_OTHERS or not (is_abnkit or namespace == "aten"),
+        calls_others=name in _CALL_OTHERS or is_custom or is_composite(op),
         can_run_again=namespace == "aten"
         and len(schema.returns) == 1
         and not (by_item or torch.Tag.nondeterministic_seeded in op.tags),
@@ -130,14 +142,3 @@ def tensors_in(
         elif isinstance(argument, list | tuple):
             values += [Value(name, i, item) for i, item in enumerate(argument) if wanted(item)]
     return values
-
-
-def overwritten_among(
-    written: list[Value], signature: Signature, args: Any, kwargs: Any
-) -> list[Tensor]:
-    """Returns the inputs that an op writes over, including one that is also passed as `out`."""
-    if signature.reads_all_it_writes:
-        return [value.tensor for value in written]
-    addresses = {value.tensor.data_ptr() for value in written}
-    read = tensors_in(signature.read, args, kwargs)
-    return [value.tensor for value in read if value.tensor.data_ptr() in addresses]

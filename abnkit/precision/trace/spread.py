@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from abnkit.precision._private import tree_map
-from abnkit.precision.trace.candidates import Candidate
+from abnkit.precision.trace.candidates import Candidate, Mark, Marks
 from abnkit.precision.trace.op_call import OpCall
 from abnkit.precision.trace.scans import can_scan, extent_of, has_values
-from abnkit.precision.trace.signatures import CASTS, Value, tensors_in
-from abnkit.precision.trace.storage_states import Mark, Marks
+from abnkit.precision.trace.signatures import CASTS, Value
 
-# These only choose among the values of their data arguments.
+# These ops only choose among the values of their data arguments.
 _SELECT = {
     *("where", "masked_fill", "masked_select", "masked_scatter", "tril", "triu", "embedding"),
     *("index", "index_select", "index_put", "index_put_impl", "index_fill", "index_copy", "gather"),
@@ -30,10 +29,10 @@ _TAKE_MASKS = ("softmax", "attention", "logsumexp", "transformer")
 
 
 class _AffectedInput(NamedTuple):
-    """An input, and the part of it that one candidate has corrupted."""
+    """Holds an input, and the part of it that one candidate has corrupted."""
 
     value: Value
-    given: Tensor  # before the op
+    given: Tensor  # These are its values before the op.
     where: Tensor
     floor: float
 
@@ -52,10 +51,10 @@ class _AffectedInput(NamedTuple):
 
 def spread(call: OpCall, marked: list[tuple[Value, Marks]], result: Tensor) -> Marks:
     marks: Marks = {}
-    verdicts = set()
-    for candidate in sorted({s for _, on in marked for s in on}, key=lambda s: s.number):
+    signature, verdicts = call.signature, set()
+    for candidate in sorted({x for _, on in marked for x in on}, key=lambda x: x.number):
         found = [(v, call.as_given(v.tensor), on[candidate]) for v, on in marked if candidate in on]
-        if candidate.settled:  # the first of these is enough to explain what is not finite
+        if candidate.settled:  # The first such candidate is enough to explain an inf or NaN.
             explains = any(_is_non_finite(given) for _, given, _ in found)
             if candidate.is_fault not in verdicts and explains and _is_non_finite(result):
                 verdicts.add(candidate.is_fault)
@@ -65,24 +64,18 @@ def spread(call: OpCall, marked: list[tuple[Value, Marks]], result: Tensor) -> M
             _AffectedInput(value, given, _everywhere(given) if where is None else where, floor)
             for value, given, (where, floor) in found
         ]
-        mark = _rule_for(call)(call, candidate, affected, result)
+        if signature.can_run_again and signature.family in _SELECT and "out" not in call.kwargs:
+            mark = _through_selection(call, affected, result)
+        elif signature.can_run_again and signature.is_pointwise:
+            mark = _through_pointwise(call, candidate, affected, result)
+        else:
+            mark = _through_any_op(call, candidate, affected, result)
         if mark.where is None or mark.where.any():
             marks[candidate] = mark
     return marks
 
 
-def _rule_for(call: OpCall) -> Any:
-    signature = call.signature
-    if not signature.can_run_again:
-        return _through_any_op
-    if signature.family in _SELECT and "out" not in call.kwargs:
-        return _through_selection
-    return _through_pointwise if signature.is_pointwise else _through_any_op
-
-
-def _through_selection(
-    call: OpCall, _: Candidate, affected: list[_AffectedInput], result: Tensor
-) -> Mark:
+def _through_selection(call: OpCall, affected: list[_AffectedInput], result: Tensor) -> Mark:
     """Runs the op on ones where the candidate's values are, and zeros elsewhere."""
     floor = min(part.floor for part in affected)
     choosers = [part.where for part in affected if part.value.name not in _DATA]
@@ -112,19 +105,17 @@ def _through_pointwise(
     wrong = _union([part.wrong for part in affected], result)
     non_finite = _union([part.non_finite for part in affected], result)
     own = {id(part.value.tensor) for part in affected}
-    inputs = tensors_in(call.signature.read, call.args, call.kwargs, has_values)
+    inputs = call.inputs(has_values)
     others = [call.as_given(tensor) for _, _, tensor in inputs if id(tensor) not in own]
-    if call.signature.family == "mul":  # by a mask of zeros and ones
+    if call.signature.family == "mul":  # A mask of zeros removes the wrong values.
         wrong &= ~_union([other == 0 for other in others], result)
-    if all(part.like_a_mask for part in affected):  # a real fault that joins it is the cause
+    if all(part.like_a_mask for part in affected):  # A real fault that meets a mask is the cause.
         non_finite &= ~_union([x.isnan() | (x == math.inf) for x in others], result)
 
     where, absorbed = wrong | (non_finite & ~finite), non_finite & finite
     if candidate.is_internal or not non_finite.any():
         return Mark(where, floor)
-    if (
-        candidate.finding.kind != "overflow"
-    ):  # float64 has the same pole, and the same way out of it
+    if candidate.finding.kind != "overflow":  # Float64 would have given the same inf or NaN.
         is_garbage = not (can_scan(result) or result.dtype == torch.bool)
         return Mark(where | absorbed if is_garbage else where, floor)
     if any(tensor.is_complex() for tensor in (result, *(value.tensor for value in inputs))):
@@ -133,7 +124,7 @@ def _through_pointwise(
     right = _without_overflow(call, affected).to(result.device).expand(result.shape)
     differs = right.to(result.dtype) != result
     if result.is_floating_point() and not candidate.may_be_a_mask:
-        differs |= result.abs() >= floor / 2  # clamped to the dtype's range, which only hides it
+        differs |= result.abs() >= floor / 2  # A clamp to the dtype's range only hides it.
     sizes = right[non_finite & result.isinf()].double().abs()
     floor = float(sizes.nan_to_num(0).min()) if sizes.numel() else floor
     return Mark(where | (absorbed & differs), floor)
@@ -171,22 +162,19 @@ def _through_any_op(
     nowhere = Mark(result.new_zeros((), dtype=torch.bool), floor)
     if any(part.wrong.any() for part in affected):
         return Mark(None, floor)
-    if takes_masks and all(part.like_a_mask for part in affected):
-        inputs = tensors_in(call.signature.read, call.args, call.kwargs)
-        if not all(extent_of(call.as_given(x)).high < math.inf for _, _, x in inputs):
-            return nowhere
+    is_mask = takes_masks and all(part.like_a_mask for part in affected)
+    if is_mask and not all(extent_of(call.as_given(x)).high < math.inf for *_, x in call.inputs()):
+        return nowhere  # Another input is at fault.
     if _is_non_finite(result):
         return Mark(~result.isfinite(), floor)
     # Arithmetic passes infinities on, so most ops with a finite result have not used them.
-    counts = not can_scan(result) and len(call.signature.results) == 1
+    is_single = len(call.signature.results) == 1
+    counts = is_single and not can_scan(result)
     hides = counts or family.startswith("nan") or ("norm" in family and "backward" not in family)
     is_real = candidate.finding.kind == "overflow" and not candidate.is_internal
-    return Mark(None, floor) if hides and is_real and _is_first(call, result) else nowhere
-
-
-def _is_first(call: OpCall, result: Tensor) -> bool:
-    """Tells whether this is the main result. A norm's statistics may be of sound channels."""
-    return len(call.signature.results) == 1 or result.shape == call.args[0].shape
+    # Only the main result counts, since a norm's statistics may be those of healthy channels.
+    is_wrong = hides and is_real and (is_single or result.shape == call.args[0].shape)
+    return Mark(None, floor) if is_wrong else nowhere
 
 
 def _is_non_finite(tensor: Tensor) -> bool:

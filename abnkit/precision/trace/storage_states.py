@@ -2,62 +2,44 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from abnkit.precision.trace.candidates import Candidate
+from abnkit.precision.trace.candidates import Candidate, Mark, Marks
 from abnkit.precision.trace.scans import Extent, extent_of, in_memory_order
-
-
-class Mark(NamedTuple):
-    """The values that a candidate has made non-finite, or finite and wrong."""
-
-    where: Tensor | None  # None for all
-    floor: float  # the least magnitude that its infinities would have had in float64
-
-
-Marks = dict[Candidate, Mark]
 
 
 @dataclass(slots=True)
 class StorageState:
-    extent: Extent | None = None  # of the whole storage, read as `dtype`
+    extent: Extent | None = None  # This is the range of the whole storage, read as `dtype`.
     dtype: torch.dtype | None = None
-    unset: bool = False  # from torch.empty, and not yet written throughout
-    before_clamp: Extent | None = None  # of the input, if a clamp made it
-    float8_fault: Candidate | None = None  # the cast that made it, if the values did not fit
-    end: int = 0  # its key among the results that nothing has read; negative in backward
+    unset: bool = False  # It comes from torch.empty, and parts of it are not yet written.
+    before_clamp: Extent | None = None  # If a clamp made it, this was the range of the input.
+    float8_fault: Candidate | None = None  # This cast made it, and the values did not fit.
+    norm: str | None = None  # If one of abnkit's kernels made it, that ran in this module.
+    key: int = 0  # This identifies it among the unread results, and is negative in backward.
 
 
 class StorageStates:
     def __init__(self) -> None:
-        self._states: weakref.WeakKeyDictionary[torch.UntypedStorage, StorageState]
-        self._states = weakref.WeakKeyDictionary()
-        # Each `where` is flat, with a place for every element of the storage.
-        self._marks: weakref.WeakKeyDictionary[torch.UntypedStorage, Marks]
-        self._marks = weakref.WeakKeyDictionary()
+        self._states = weakref.WeakKeyDictionary[torch.UntypedStorage, StorageState]()
+        # Each `where` in these marks is flat, with a place for every element of the storage.
+        self._marks = weakref.WeakKeyDictionary[torch.UntypedStorage, Marks]()
 
     @property
     def any_marked(self) -> bool:
         return bool(self._marks)
 
     def of(self, tensor: Tensor) -> StorageState:
-        storage = tensor.untyped_storage()
-        state = self._states.get(storage)
-        if state is None:
-            state = self._states[storage] = StorageState()
-        return state
+        return self._states.setdefault(tensor.untyped_storage(), StorageState())
 
     def scan(self, tensor: Tensor) -> Extent:
         """Measures and remembers the range of a tensor that was just written."""
         state, extent = self.of(tensor), extent_of(tensor)
-        state.before_clamp = None
+        state.extent = state.before_clamp = None
         if _is_whole(tensor):
             state.extent, state.dtype, state.unset = extent, tensor.dtype, False
-        else:
-            state.extent = None
         return extent
 
     def recall(self, tensor: Tensor) -> Extent:
@@ -74,7 +56,7 @@ class StorageStates:
         """Returns the marks that lie inside this view, in its shape."""
         marks = {}
         for candidate, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
-            where = _part(flat, tensor) if _fits(flat, tensor) else None
+            where = _part(flat, tensor) if flat is not None and _fits(flat, tensor) else None
             if where is None or where.any():
                 marks[candidate] = Mark(where, floor)
         return marks
@@ -105,18 +87,14 @@ def _elements(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _fits(flat: Tensor | None, tensor: Tensor) -> bool:
+def _fits(flat: Tensor, tensor: Tensor) -> bool:
     """Tells whether a mask still matches a storage, which may have been resized or retyped."""
-    return flat is not None and len(flat) == _elements(tensor)
+    return len(flat) == _elements(tensor)
 
 
-def _part(flat: Tensor | None, tensor: Tensor) -> Tensor:
-    assert flat is not None
+def _part(flat: Tensor, tensor: Tensor) -> Tensor:
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    return (
-        tensor.nbytes == tensor.untyped_storage().nbytes()
-        and in_memory_order(tensor).is_contiguous()
-    )
+    return tensor.numel() == _elements(tensor) and in_memory_order(tensor).is_contiguous()

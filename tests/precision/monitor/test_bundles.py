@@ -122,6 +122,6 @@ def test_bad_bundles(tmp_path, capsys):
     torch.save(torch.load(path) | {"format_version": 2}, other := tmp_path / "other.pt")
     assert "upgrade abnkit" in refusal(other)
     torch.save(Network().state_dict(), other)
-    assert "no bundle" in refusal(other)
+    assert "not a bundle" in refusal(other)
     other.write_bytes(path.read_bytes()[:999])
     assert "damaged" in refusal(other)

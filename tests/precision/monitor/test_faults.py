@@ -38,6 +38,7 @@ RUNS = {
     "fused": {"fused": True},
     "converted": {"model": lambda: abnkit.convert(Network())},
     "in place": {"model": lambda: abnkit.convert(Network(), "inplace")},
+    "budget": {"model": lambda: abnkit.convert(Network(), budget="min")},
     "checkpointed": {"model": Checkpointed},
     "reentrant": {"model": Reentrant},
 }
@@ -63,7 +64,7 @@ def test_names_the_fault_and_changes_nothing(options, parts):
 
 
 @pytest.mark.parametrize("wrap", ["outside", "inside", "method"])
-def test_a_compiled_model_is_compiled_once(wrap):
+def test_a_compiled_model_is_compiled_once_to_train_and_once_to_validate(wrap):
     def run(monitored):
         torch.compiler.reset()
         (model, optimizer, scaler), graphs = made(), []
@@ -73,11 +74,13 @@ def test_a_compiled_model_is_compiled_once(wrap):
         watch = abnkit.monitor_precision(compiled if wrap == "outside" else model, optimizer)
         with watch if monitored else nullcontext() as report:
             train(compiled, optimizer, scaler, 4, {2: 500})
-        return report, state_of(model, optimizer, scaler), len(graphs)
+            with torch.no_grad():
+                losses = [compiled(batch(step)[0]).square().mean() for step in range(2)]
+        return report, (state_of(model, optimizer, scaler), losses), len(graphs)
 
     (_, expected, _), (report, state, graphs) = run(False), run(True)
     assert_identical(state, expected)
-    assert (report.first.step, report.first.module, graphs) == (2, "square", 1)
+    assert (report.first.step, report.first.module, graphs) == (2, "square", 2)
 
 
 class Stateful(nn.Module):
@@ -292,7 +295,7 @@ def test_a_fault_that_repeats_is_not_replayed_at_every_step(monkeypatch):
 
 def test_calls_without_a_step_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(calls, "MOST_BYTES", 10_000)
-    recorder = calls.CallRecorder(model := nn.Linear(100, 100), print)
+    recorder = calls.CallRecorder(model := nn.Linear(100, 100), print, trains=True)
     for _ in range(50):
         model(torch.ones(100))
     recorder.close()

@@ -62,9 +62,10 @@ def test_a_converted_models_norm():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 1)).half()
     nn.init.constant_(model[1].weight, 100)
     x = torch.randn(16, 4).half()
-    largest = float(model[:3](x).detach().max())
-    norm = sampled(abnkit.convert(model), x)["1"]
-    assert norm["largest"] == pytest.approx(largest, rel=2e-3) and norm["underflow"] is not None
+    expected = {name: float(model[: int(name) + 1](x).detach().abs().max()) for name in "12"}
+    rows = sampled(abnkit.convert(model), x)
+    assert {name: rows[name]["largest"] for name in "12"} == pytest.approx(expected, rel=2e-3)
+    assert rows["2"]["underflow"] is not None  # One node runs the backward of both.
 
 
 def test_it_warns_in_time_and_forecasts_the_step(tmp_path):
@@ -166,8 +167,9 @@ def test_gradients_of_every_kind_are_checked():
     optimizer = torch.optim.SGD(weights)
 
     def finite():
-        totals = readings.Reading(readings.totals_of(readings.gradients_of(optimizer))).values()
-        return [math.isfinite(total) for total in totals]
+        reading = readings.Reading()
+        reading.waiting += readings.totals_of(readings.gradients_of(optimizer))
+        return [math.isfinite(total) for total in reading.values()]
 
     assert finite() == [True] * 3
     for weight in weights:

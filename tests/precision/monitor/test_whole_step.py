@@ -1,12 +1,14 @@
 """Faults outside the model's training calls: in the loss, the optimizer and inference."""
 
 import copy
+import os
 from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as dispatch_modes
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -203,14 +205,105 @@ def test_recording_the_loss_changes_nothing(loss):
     assert report.title() == "No fault in 4 steps.", report
 
 
-def test_a_second_loss_is_checked_though_its_ops_are_not_recorded():
+@pytest.mark.parametrize("scale", [None, 64.0])
+@pytest.mark.parametrize("shares_the_graph", [True, False])
+def test_the_op_of_a_second_loss_is_named(shares_the_graph, scale):
+    model, optimizer, scaler = made(scale, lambda: nn.Linear(2, 2))
+    with abnkit.monitor_precision(model, optimizer) as report:
+        for shift in (-100, -100, 100):
+            first = model(torch.ones(2))
+            second = first if shares_the_graph else model(torch.ones(2))
+            scaler.scale(first.sum()).backward(retain_graph=shares_the_graph)
+            logs = (second - shift).log()
+            scaler.scale(logs.sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    (found,) = report.findings
+    assert (found.step, found.op, report.non_finite_steps) == (2, "aten.log", 1)
+    assert found.source.code == "logs = (second - shift).log()"
+
+
+def test_a_loss_that_was_not_recorded_is_known_by_its_backward():
     model, optimizer, _ = made(model=lambda: nn.Linear(2, 2))
     with abnkit.monitor_precision(model, optimizer) as report:
-        out = model(torch.ones(2))
-        out.sum().backward(retain_graph=True)
-        (out - 100).log().sum().backward()
+        model(torch.ones(2)).sum().backward()
+        penalty = (model.weight - 100).log().sum()
+        penalty.backward()
         optimizer.step()
-    assert (report.first.op, report.non_finite_steps) == ("the loss", 1)
+    assert (report.first.op, report.first.source.code) == ("the loss", "penalty.backward()")
+
+
+def dice(out, target):
+    shares = out.sigmoid().half()
+    total = shares.sum() + target.sum()
+    return 1 - 2 * (shares[:1] * target[:1]).sum() / total
+
+
+def ignored_targets(out, target):
+    labels = torch.full((len(out),), 0 if len(out) < 100 else -100)
+    return F.cross_entropy(out, labels)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("then", ["validates", "trains", "ends"])
+@pytest.mark.parametrize(
+    ("loss", "line"), [(dice, "total = shares.sum()"), (ignored_targets, "return F.cross_entropy")]
+)
+def test_the_loss_of_a_validation_pass(loss, line, then, context):
+    model, optimizer, _ = made(model=lambda: nn.Linear(1, 1))
+    nn.init.constant_(model.bias, 9)
+    with abnkit.monitor_precision(model, optimizer) as report:
+        for size in (8, 80_000, 8)[: 3 if then == "validates" else 2]:
+            assert report.first is None
+            with context():
+                target = torch.eye(size, 1).half()
+                loss(model(torch.zeros(size, 1)), target).item()
+        if then == "trains":
+            model(torch.ones(1))
+        assert (report.first is None) == (then == "ends")
+    (found,) = report.findings
+    assert found.source.code.startswith(line) and not report.remarks and not dispatch_modes()
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_metrics_of_a_validation_pass_raise_no_alarm_and_do_not_change(context):
+    def validate():
+        with context(), torch.autocast("cpu", torch.float16):
+            out = model.eval()(batch(0)[0])
+            found = (out > 1e4).float().sum()
+            precision = (found * 0) / found
+            guarded = torch.where(found > 0, out.sum() / found, 0)
+            # Autocast acts on the products inside this op, which has no rule of its own.
+            product = torch.linalg.multi_dot([out.float().T, out.float()])
+            return precision, guarded, product, out.masked_fill(out < 9, -torch.inf).max()
+
+    model, optimizer, _ = run = made()
+    with abnkit.monitor_precision(model, optimizer) as report:
+        train(*run, 2)
+        results = validate(), validate()
+    assert_identical(results[1], validate())
+    assert results[0][0].isnan() and report.title() == "No fault in 2 steps."
+
+
+def test_an_op_between_two_parts_in_validation():
+    model, optimizer, _ = made(model=lambda: Autoencoder().half(), eps=1e-3)
+    with abnkit.monitor_precision(model, optimizer) as report:
+        for _ in range(2):
+            model.training_step(torch.randn(16, 4).half()).backward()
+            optimizer.step()
+        with torch.no_grad():
+            model.training_step(torch.randn(16, 4).half() * 50)
+    assert report.first.source.code == "deviation = log_variance.exp()"
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_data_loader_records_nothing():
+    model, optimizer, _ = made(model=lambda: nn.Linear(1, 1))
+    with abnkit.monitor_precision(model, optimizer), torch.no_grad():
+        model(torch.ones(1))
+        if not (child := os.fork()):
+            os._exit(len(dispatch_modes()))
+        assert (len(dispatch_modes()), os.waitpid(child, 0)[1]) == (1, 0)
 
 
 def test_a_teacher_in_inference_mode_between_forward_and_backward():
@@ -243,7 +336,8 @@ def test_gradients_that_a_gpu_has_not_finished_are_read_a_step_later(options, op
 def test_nothing_is_read_in_a_graph_capture(monkeypatch):
     for file in ("calls", "monitoring"):
         monkeypatch.setattr(f"abnkit.precision.monitor.{file}.is_capturing", lambda _: True)
-    monkeypatch.setattr(Reading, "__init__", lambda *_: pytest.fail("it read a tensor"))
+    for method in ("start", "values"):
+        monkeypatch.setattr(Reading, method, lambda *_: pytest.fail("it read a tensor"))
     model, optimizer, _ = run = made()
     with abnkit.monitor_precision(model, optimizer, every=1) as report:
         train(*run, 2)

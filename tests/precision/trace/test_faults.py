@@ -368,8 +368,29 @@ def test_a_converted_model_names_the_same_modules(strategy):
     with abnkit.trace_precision(abnkit.convert(model, strategy)) as converted:
         model(x)
     assert converted.first.module == stock.first.module == "0.3"
-    relus = {"0.2", "1.2"}  # which are fused into the norms
-    assert {row.module for row in converted.layers} == {row.module for row in stock.layers} - relus
+    assert {row.module for row in converted.layers} == {row.module for row in stock.layers}
+
+
+@pytest.mark.parametrize("options", [{}, {"strategy": "inplace"}, {"budget": "min"}])
+@pytest.mark.parametrize("norm", [lambda: nn.BatchNorm2d(3), lambda: nn.GroupNorm(1, 3)])
+def test_an_overflow_in_a_fused_norm_belongs_to_the_norm(norm, options):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), norm(), nn.LeakyReLU(), nn.Conv2d(3, 3, 1)).half()
+    nn.init.constant_(model[1].weight, 6e4)
+    with abnkit.trace_precision(abnkit.convert(model, **options)) as report:
+        model(torch.randn(4, 3, 8, 8).half())
+    assert [(x.module, x.phase) for x in report.findings] == [("1", "forward")]
+
+
+def test_a_harmless_overflow_stays_harmless_when_a_budget_recomputes_it():
+    def block():
+        gate = Apply(lambda x: x * (x.detach() * 300 * 300).tanh())
+        return nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), gate
+
+    model = abnkit.convert(nn.Sequential(*block(), *block(), *block()).half(), budget="min")
+    with abnkit.trace_precision(model) as report:
+        for _ in range(3):
+            model(torch.randn(4, 3, 8, 8).half()).mean().backward()
+    assert report.first is None and report.harmless
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("float8_e4m3fn", "448"), ("float8_e5m2", "57,344")])
