@@ -26,14 +26,14 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
     norms: list[nn.Module] = [module for module in model.modules() if isinstance(module, kinds)]
     regions = {m: vars(m)[REGION] for m in model.modules() if REGION in vars(m)}
     inside = {module for kept in regions for module in kept.modules()}
-    wide = {p for module in (*norms, *inside) for p in module.parameters(recurse=False)}
+    wide = {p for module in {*norms, *inside} for p in module.parameters(recurse=False)}
     floats = (p for p in model.parameters() if p.is_floating_point())
     changing = {p for p in floats if p.dtype != (torch.float32 if p in wide else dtype)}
     refuse_under_ddp(model, changing, "policy.prepare(model)")
-    # The norms get these values back after the cast, so that 16 bits do not round them.
+    # These tensors get their values back after the cast, so that 16 bits do not round them.
     saved = [
         (table, name, tensor.data.float())
-        for table in chain(*map(tensor_tables, norms))
+        for table in chain(*map(tensor_tables, {*norms, *inside}))
         for name, tensor in table.items()
         if tensor is not None and tensor.is_floating_point()
     ]

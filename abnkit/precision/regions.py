@@ -5,7 +5,7 @@ import inspect
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import pairwise
@@ -120,7 +120,7 @@ class Float32Region:
         self._narrow: dict[str, torch.dtype] = {}  # `revert` gives each tensor back this dtype.
         for path, part in module.named_modules():
             if (inner := vars(part).get(REGION)) is not None:
-                self._narrow |= {_joined(path, key): was for key, was in inner._narrow.items()}
+                self._narrow |= {f"{path}.{key}": was for key, was in inner._narrow.items()}
                 inner._unhook(part)
             suspend_boundary(part, True)
         for name, tensor in _tensors(module):
@@ -203,7 +203,7 @@ class Float32Region:
         self._unhook(module)
         for path, part in module.named_modules():
             suspend_boundary(part, False)
-            named = ((_joined(path, key), x) for key, x in _tensors(part, recurse=False))
+            named = _tensors(part, path, recurse=False)
             narrow = [(x, self._narrow[name]) for name, x in named if name in self._narrow]
             if any((x.isfinite() != x.to(dtype).isfinite()).any() for x, dtype in narrow):
                 kind = type(part).__name__
@@ -273,13 +273,8 @@ def _check(model: nn.Module, kept: list[nn.Module]) -> None:
             )
 
 
-def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-    yield from module.named_parameters(recurse=recurse)
-    yield from module.named_buffers(recurse=recurse)
-
-
-def _joined(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
+def _tensors(module: nn.Module, path: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(path, recurse), *module.named_buffers(path, recurse)]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> None:

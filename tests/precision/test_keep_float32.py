@@ -159,6 +159,13 @@ def test_a_later_cast_leaves_weights_and_buffers_alone(change, cast):
     assert {p.dtype for p in abnkit.revert(model).parameters()} == {torch.bfloat16}
 
 
+def test_a_policy_leaves_a_kept_norm_of_a_converted_model_alone():
+    model = abnkit.convert(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()))
+    nn.init.constant_(model[1].weight, 1.0001)
+    Policy("O3").prepare(keep_float32(model, "1"))(torch.randn(8, 4).half())
+    assert torch.equal(model[1].weight, torch.full((4,), 1.0001))
+
+
 def test_a_shared_weight_that_is_cast_later_is_explained():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model[1].weight = model[0].weight

@@ -134,18 +134,14 @@ def _load_state(
 ) -> dict[str, nn.Module]:
     modules, own, saved = dict(model.named_modules()), _tensors_of(model), bundle["tensors"]
     weights = dict(model.named_parameters(remove_duplicate=False))
-    for name in sorted(own.keys() | saved.keys()):
-        if name not in own or name not in saved:
-            lacking = "the bundle" if name in own else "this model"
-            raise BundleError(f"the bundle is of another model: {lacking} has no {name!r}")
-        is_set = name in weights and not nn.parameter.is_lazy(own[name])
-        if is_set and own[name].shape != saved[name].shape:
-            raise BundleError(
-                f"the bundle is of another model: its {name!r} has the shape "
-                f"{tuple(saved[name].shape)}, and this model's {tuple(own[name].shape)}"
-            )
-    if bundle["module"] not in modules:
-        raise BundleError(f"the bundle is of another model: this has no {bundle['module']!r}")
+    problems = [f"the bundle has no {name!r}" for name in own if name not in saved]
+    problems += [f"this model has no {name!r}" for name in saved if name not in own]
+    problems += [f"this model has no {bundle['module']!r}"] * (bundle["module"] not in modules)
+    for name, weight in weights.items():
+        if name in saved and not nn.parameter.is_lazy(weight) and weight.shape != saved[name].shape:
+            problems.append(f"{name!r} has {saved[name].shape} there, and {weight.shape} here")
+    if problems:
+        raise BundleError(f"the bundle is of another model: {problems[0]}")
     for name, values in saved.items():
         owner, _, key = name.rpartition(".")
         if name in weights:

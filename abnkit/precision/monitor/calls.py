@@ -3,8 +3,9 @@
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import in_backward, in_function_transform, is_compiled, never_compiled
-from abnkit.precision._private import BUFFERS, flattened
+from abnkit.precision._private import BUFFERS, copies_of
 from abnkit.precision.monitor.loss_ops import LossOps
 from abnkit.precision.monitor.readings import highest_of, is_capturing
 from abnkit.precision.stand_ins import RandomState, StandIns, snapshot
@@ -28,28 +29,29 @@ _LARGEST_COPIED_BUFFER = 2**20  # A buffer with more values is a table or a quan
 
 
 class ModuleStates:
-    """Holds the modules as they were when a call began. Weights do not change within a step."""
+    """Holds the modules as they were when a call began. Weights do not change within a step.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self.attributes = {module: module.__dict__.copy() for module in modules}
+    `stateless` are modules that have nothing to record but their `training` flag.
+    """
+
+    def __init__(self, modules: list[nn.Module], stateless: Sequence[nn.Module] = ()) -> None:
+        self._stateless, self._flags = stateless, [module.training for module in stateless]
+        self._attributes = {module: vars(module).copy() for module in modules}
         groups = defaultdict(list)
-        for attributes in self.attributes.values():
-            if attributes[BUFFERS]:
-                table = attributes[BUFFERS] = attributes[BUFFERS].copy()
-                for buffer in filter(_is_small, table.values()):
-                    groups[buffer.dtype, buffer.device].append(buffer)
-        # One op copies all the buffers of a dtype, however many there are.
-        self._groups = [(group, flattened(group).detach()) for group in groups.values()]
-        self.nbytes = sum(flat.nbytes for _, flat in self._groups)
+        for attributes in self._attributes.values():
+            table = attributes[BUFFERS] = attributes[BUFFERS].copy()
+            for buffer in filter(_is_small, table.values()):
+                groups[buffer.dtype, buffer.device].append(buffer)
+        self._groups = [(group, copies_of(group)) for group in groups.values()]
+        self.nbytes = sum(buffer.nbytes for group in groups.values() for buffer in group)
+
+    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
+        flags = zip(self._stateless, self._flags, strict=True)
+        return {m: vars(m) | {"training": flag} for m, flag in flags} | self._attributes
 
     def buffers_by_id(self) -> dict[int, Tensor]:
         """Returns new tensors with the recorded values, by the ids of the originals."""
-        return {
-            id(buffer): part.view(buffer.shape).clone()
-            for group, flat in self._groups
-            if sum(sizes := [buffer.numel() for buffer in group]) == len(flat)
-            for buffer, part in zip(group, flat.split(sizes), strict=True)
-        }
+        return {id(x): y.clone() for pair in self._groups for x, y in zip(*pair, strict=True)}
 
 
 @dataclass(eq=False)
@@ -94,6 +96,7 @@ class CallRecorder:
 
     def __init__(self, model: nn.Module, on_inference: Callable[..., None], trains: bool) -> None:
         self.model, self._on_inference, self._trains = unwrapped(model), on_inference, trains
+        self.records_loss = True
         self.paused = self.saw_a_call = self.dropped_a_call = False
         self.traced: set[object] = set()  # The overflows at these places have been looked into.
         self.calls: list[ModelCall] = []
@@ -112,8 +115,10 @@ class CallRecorder:
 
     def list_modules(self) -> None:
         """Looks for the model's modules. That is slow, so it is repeated only at each sample."""
-        self._modules = list(self.model.modules())
-        values = [value for module in self._modules for value in vars(module).values()]
+        modules = list(self.model.modules())
+        self._stateless = list(filter(_is_stateless, modules))
+        self._modules = list(filterfalse(_is_stateless, modules))
+        values = [value for module in modules for value in vars(module).values()]
         self._generators = [value for value in values if type(value) is torch.Generator]
         tables = (vars(module)[BUFFERS] for module in self._modules)
         self._half_tables = [x for x in tables if any(map(_is_a_half_statistic, x.values()))]
@@ -202,7 +207,8 @@ class CallRecorder:
         copies.of_tree(given)
         # The tensors in any other object, such as a key-value cache, are too large to copy.
         batch = snapshot((args, kwargs), lambda x: copies.get(id(x), x))
-        states, draws = ModuleStates(self._modules), RandomState.now(device, self._generators)
+        states = ModuleStates(self._modules, self._stateless)
+        draws = RandomState.now(device, self._generators)
         call = ModelCall(inner, batch, states, draws, device, autocast, trains)
         call.source = caller_of(sys._getframe())[0]
         call.nbytes = states.nbytes + sum(x.nbytes for x in given if has_values(x))
@@ -220,17 +226,18 @@ class CallRecorder:
             self._end_validation([] if call.trains else [call])
             if call.trains:
                 call.nbytes += sum(output.nbytes for output in outputs)
-                ops = self._keep(call)
+                self._keep(call)
+                ops = self._loss_ops if self.records_loss else None
                 taps = {id(x): _tapped(x, call.gradients, i) for i, x in enumerate(outputs)}
                 result = map_tensors(result, lambda tensor: taps.get(id(tensor), tensor))
-            elif self._trains and ops is not self._loss_ops:  # It is no teacher within a step.
+            elif self._trains and ops is not self._loss_ops:  # Or it is a teacher within a step.
                 ops = self._validation = LossOps(False, self.traced)
                 ops.note_outputs(outputs)
         if ops is not None and threading.get_ident() == self._thread:
             ops.start()
         return result
 
-    def _keep(self, call: ModelCall) -> LossOps:
+    def _keep(self, call: ModelCall) -> None:
         calls, added, self.saw_a_call = self.calls, [call], True
         calls.append(call)
         while calls[1:] and (len(calls) > MOST_CALLS or sum(x.nbytes for x in calls) > MOST_BYTES):
@@ -238,7 +245,6 @@ class CallRecorder:
             self._loss_ops, added, self.dropped_a_call = LossOps(True, self.traced), calls, True
         self._loss_ops.reading.waiting += [x for kept in added for x in kept.highest]
         self._loss_ops.is_selective = False
-        return self._loss_ops
 
 
 def _tapped(output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
@@ -259,6 +265,11 @@ class _RecordGradient(torch.autograd.Function):
         if has_values(grad):
             ctx.gradients[ctx.place] = grad.detach()
         return grad, None, None
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    return is_stock and not (vars(module)[BUFFERS] or "forward" in vars(module))
 
 
 def _is_small(buffer: Any) -> bool:

@@ -23,8 +23,8 @@ WEIGHTS, _GRADIENTS = "the weights", "the gradients"
 _PHASES: dict[str, Phase] = {WEIGHTS: "optimizer", _GRADIENTS: "backward"}
 _CURES = {
     "the loss": "The model's outputs were finite, so the fault arose outside the model, in code "
-    "that could not be traced. Compute the loss in float32, and look for a log, root or division "
-    "at 0, or a target that is not finite.",
+    "that was not recorded. With every=1, the monitor records each step. Compute the loss in "
+    "float32, and look for a log, root or division at 0, or a target that is not finite.",
     "the data": "The input held such values before this call. Check the data, and the code that "
     "makes the input.",
     _GRADIENTS: "The GPU reported the fault only after the update had changed the weights, so the "
@@ -88,8 +88,12 @@ def diagnose(model: nn.Module, step: RecordedStep, traces_calls: bool) -> list[F
             step.error = step.error or error_summary(error)
     if broken or fallback:
         return fallback
-    losses = [(line, loss) for line, loss in step.loss_ops.losses if not loss.isfinite()]
-    return [replace(finding_without_op("the loss", "loss", x), source=at) for at, x in losses[:1]]
+    line = step.loss_ops.losses[-1][0] if step.loss_ops.losses else None
+    gradients = [(line, x) for call in step.calls for x in call.gradients.values()]
+    for line, x in step.loss_ops.losses + gradients * (step.in_gradients and step.loss_scale == 1):
+        if not x.isfinite().all():
+            return [replace(finding_without_op("the loss", "loss or gradient", x), source=line)]
+    return []
 
 
 def trace_call(

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import nn
 
 from abnkit.precision.monitor.bundles import save_bundle
-from abnkit.precision.monitor.diagnosis import RecordedStep
+from abnkit.precision.monitor.calls import ModelCall
 from abnkit.precision.monitor.report import MonitorReport
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.precision.monitor.updates import Stall
@@ -25,8 +25,9 @@ _MOST_FINDINGS, _MOST_BUNDLES, _MOST_REMARKS = 100, 3, 10
 
 
 class MonitorLog:
-    def __init__(self, report: MonitorReport, folder: Path | None, every: int) -> None:
+    def __init__(self, report: MonitorReport, model: nn.Module, folder: Path | None) -> None:
         self.report, self._suffix = report, "" if report.rank is None else f"-rank{report.rank}"
+        self._model = model
         self._warned: set[str] = set()  # These modules have been reported as at risk.
         self._path = folder and folder.absolute() / f"precision{self._suffix}.jsonl"
         if self._path is not None:
@@ -35,7 +36,9 @@ class MonitorLog:
                 file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
                 if file.read(1) not in (b"", b"\n"):  # An earlier run was killed within a line.
                     file.write(b"\n")
-        self.write("start", [{"format": FORMAT, "format_version": VERSION, "every": every}])
+        self.write(
+            "start", [{"format": FORMAT, "format_version": VERSION, "every": report.trends.every}]
+        )
 
     def add_sample(self, layers: dict[str, LayerSample]) -> None:
         self.report.trends.add(layers)
@@ -55,18 +58,20 @@ class MonitorLog:
                 self.write("stall", [asdict(stall)])
                 self.remark(str(stall))
 
-    def add_findings(self, findings: list[Finding], model: nn.Module, step: RecordedStep) -> None:
+    def add_findings(
+        self, findings: list[Finding], step: int, call: ModelCall | None = None, scale: float = 1
+    ) -> None:
         report, known, bundle = self.report, {x.site for x in self.report.findings}, None
-        first, *_ = findings = [replace(x, step=step.number, rank=report.rank) for x in findings]
+        first, *_ = findings = [replace(x, step=step, rank=report.rank) for x in findings]
         new = [finding for finding in findings if finding.site not in known]
         report.findings += new[: _MOST_FINDINGS - len(report.findings)]
         is_new = first.site not in known and len(known) < _MOST_FINDINGS
-        if is_new and self._path and step.call and len(report.bundles) < _MOST_BUNDLES:
+        if is_new and self._path and call and len(report.bundles) < _MOST_BUNDLES:
             # A resumed run counts its steps from 0 again, so the plain name may be taken.
-            names = (f"step-{step.number}{self._suffix}{f'-{n}' * (n > 1)}.pt" for n in count(1))
+            names = (f"step-{step}{self._suffix}{f'-{n}' * (n > 1)}.pt" for n in count(1))
             try:
                 path = next(x for x in map(self._path.with_name, names) if not x.exists())
-                save_bundle(path, model, step.call, first, step.loss_scale)
+                save_bundle(path, self._model, call, first, scale)
                 report.bundles.append(bundle := path)
             except Exception as error:  # The disk may be full, for example.
                 self.remark(f"The monitor could not save a bundle. {error_summary(error)}")

@@ -1,7 +1,7 @@
 """Records the ops that run outside the model's calls, so that the tracer can run them again.
 
-These are the loss, and any code between the model's parts. Every step records them, because a bad
-batch may never come again. Only the inputs that no recorded op has made are kept.
+These are the loss, and any code between the model's parts. They are recorded before anything is
+known to be wrong, because a bad batch may never come again. Only their outside inputs are kept.
 """
 
 import sys
@@ -82,7 +82,8 @@ class LossOps(BackgroundMode):
             if slot := self._known(tensor):
                 self._ends[slot] = float(tensor.numel() == 1)
                 tensor = self._unscaled.get(slot, tensor)
-            if tensor.numel() == 1 and not tensor.is_complex():
+            # A float16 loss of shape (1,) may have overflowed in an unrecorded scaling.
+            if (tensor.numel() == 1 if slot else not tensor.dim()) and not tensor.is_complex():
                 self.losses.append((source, loss := tensor.detach()))
                 self.reading.waiting.append(loss)
 

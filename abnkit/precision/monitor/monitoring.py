@@ -3,7 +3,8 @@
 import math
 import os
 import sys
-from collections import Counter, deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -22,7 +23,7 @@ from abnkit.precision.monitor.log import MonitorLog
 from abnkit.precision.monitor.loss_ops import LossOps
 from abnkit.precision.monitor.readings import gradients_of, is_capturing, totals_of
 from abnkit.precision.monitor.report import MonitorReport
-from abnkit.precision.monitor.sampling import Sample, Sampler
+from abnkit.precision.monitor.sampling import Sample
 from abnkit.precision.monitor.steps import StepWatch, inner_optimizer
 from abnkit.precision.monitor.trends import Trends
 from abnkit.precision.monitor.updates import Stall, UpdateChecks
@@ -36,6 +37,9 @@ from abnkit.sync.groups import default_group
 _FREE_REPLAYS = 8  # After so many replays for one reason, only one in `every` steps is allowed.
 _EARLY_CHECK = 10  # This step's update is checked, so that a stall shows before the second sample.
 _MOST_UNREAD = 8  # Inference may run this many calls ahead of a GPU.
+# Recording a loss takes about 0.5 ms, which is too much for steps under this many seconds. Those
+# are recorded only if they are sampled, or shortly after the start or a suspicious step.
+QUICK_STEP, STEPS_ON_ALERT = 0.02, 100
 
 
 @contextmanager
@@ -68,7 +72,7 @@ def monitor_precision(
     _check_arguments(model, optimizer, scaler, every)
     names = [name for name, _ in unwrapped(model).named_modules()]
     report = MonitorReport(Trends(every), None if world is None else world.rank(), names)
-    log = MonitorLog(report, None if folder is None else Path(folder), every)
+    log = MonitorLog(report, unwrapped(model), None if folder is None else Path(folder))
     monitor = _Monitor(model, optimizer, scaler, every, log)
     with ExitStack() as stack:
         stack.callback(monitor.recorder.close)
@@ -105,11 +109,10 @@ class _Monitor:
         self._every, self._log, self._report = every, log, log.report
         self._updates = optimizer and UpdateChecks(self._model, optimizer)
         self._next_sample, self._last_counted = 0, -1
-        self._replays: Counter[str] = Counter()  # These two have the reason for a replay as key.
-        self._last_replay: dict[str, int] = {}
+        self._alert_until, self._last_update = STEPS_ON_ALERT, time.perf_counter()
+        self._replays: dict[str, list[int]] = defaultdict(list)  # Each reason has its steps.
         self._unread: deque[RecordedStep] = deque()  # A GPU is still computing these.
-        self._updated: RecordedStep | None = None  # This step's update is to be checked.
-        self._weights_are_lost = False
+        self._weights_are_lost = self._checks_update = False
 
     @never_compiled
     def before_update(self, scaler: GradScaler | None, found_inf: bool | Tensor | None) -> None:
@@ -132,23 +135,26 @@ class _Monitor:
         if not (step.in_forward or step.in_gradients):
             # Float16 weights overflow easily, but on a GPU a check of every update would wait.
             is_half = any(x.dtype == torch.float16 and x.is_cpu for x in gradients[:1])
-            if is_sampled or step.number == _EARLY_CHECK:
+            if is_due := is_sampled or step.number == _EARLY_CHECK:
                 self._log.add_stalls(self._updates.before(step.number))
-            if is_sampled or step.number == _EARLY_CHECK or is_half:
-                self._updated = RecordedStep(step.number, [], step.loss_ops)
+            self._checks_update = is_due or is_half
 
     @never_compiled
     def after_update(self) -> None:
-        step, self._updated, kind = self._updated, None, self.recorder.device.type
-        if step is not None:
-            self._log.add_stalls(self._updates.after(step.number))
+        step, kind = self._report.steps, self.recorder.device.type
+        if self._checks_update:
+            self._checks_update = False
+            self._log.add_stalls(self._updates.after(step))
             self._check_weights(step)
         self._updates.note_rates()
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            self._log.add_stalls(self._updates.stale_casts(self._report.steps, kind))
+            self._log.add_stalls(self._updates.stale_casts(step, kind))
         self._report.steps += 1
         if not self.recorder.saw_a_call:
             self.recorder.hook_children()
+        earlier, self._last_update = self._last_update, time.perf_counter()
+        is_steady = self._alert_until <= self._report.steps < self._next_sample
+        self.recorder.records_loss = not is_steady or self._last_update - earlier > QUICK_STEP
 
     def finish(self) -> None:
         """Checks a step that the loop has left unfinished, and all that is still unread."""
@@ -198,6 +204,8 @@ class _Monitor:
         is_zero = step.scaler is None and bool(totals) and not any(totals)
         is_broken = step.in_forward or step.in_gradients
         traces_calls = is_broken or (is_zero and self._may_replay("zero", step.number))
+        if is_broken or is_zero:
+            self._alert_until = step.number + STEPS_ON_ALERT
         if is_sampled or lines or traces_calls:
             if is_broken and step.scaler is not None:
                 step.loss_scale = max(step.scaler.get_scale(), 1)
@@ -207,25 +215,24 @@ class _Monitor:
                 self._explain(step, traces_calls)
             self._weights_are_lost |= step.in_gradients and step.scaler is None
 
-    def _check_weights(self, step: RecordedStep) -> None:
+    def _check_weights(self, step: int) -> None:
         try:
             findings = [] if self._weights_are_lost else self._updates.overflows()
         except Exception as error:  # An optimizer may hold any kind of tensor.
             return self._log.remark(f"The update could not be checked. {error_summary(error)}")
         if findings:
             line, self._weights_are_lost = caller_of(sys._getframe())[0], True
-            self._log.add_findings([replace(x, source=line) for x in findings], self._model, step)
+            self._log.add_findings([replace(x, source=line) for x in findings], step)
 
     def _sample(self, step: RecordedStep) -> bool:
         """Measures one call of each hooked module. Tells whether it saw a new overflow."""
-        names = {module: name for name, module in self._model.named_modules()}
-        ranked, sample = [x for x in step.calls if x.gradients] + step.calls, Sample({}, set(), {})
+        ranked = [call for call in step.calls if call.gradients] + step.calls
+        sample = Sample(self._model, step.number)
         for call in {call.module: call for call in reversed(ranked)}.values():
             try:
-                (sampler := Sampler(call, names)).measure()
+                sample.add(call)
             except Exception as error:  # Nothing that goes wrong in a replay may end the run.
                 self._log.remark(f"A replay stopped early. {error_summary(error)}")
-            sampler.add_to(sample, step.number)
         self._next_sample = (step.number // self._every + 1) * self._every
         self.recorder.list_modules()
         if counts := [(name, float(is_tiny), 1) for name, is_tiny in sample.underflows.items()]:
@@ -237,11 +244,10 @@ class _Monitor:
         return is_new
 
     def _may_replay(self, reason: str, step: int, counts: bool = True) -> bool:
-        is_free = self._replays[reason] < _FREE_REPLAYS
-        is_allowed = is_free or step - self._last_replay[reason] >= self._every
+        steps = self._replays[reason]
+        is_allowed = len(steps) < _FREE_REPLAYS or step - steps[-1] >= self._every
         if is_allowed and counts:
-            self._replays[reason] += 1
-            self._last_replay[reason] = step
+            steps.append(step)
         return is_allowed
 
     def _explain(self, step: RecordedStep, traces_calls: bool) -> None:
@@ -261,7 +267,7 @@ class _Monitor:
         if self._last_counted < step.number:  # A closure may run several times in one step.
             self._last_counted, report.non_finite_steps = step.number, report.non_finite_steps + 1
         if findings:
-            self._log.add_findings(findings, self._model, step)
+            self._log.add_findings(findings, step.number, step.call, step.loss_scale)
         elif replays:
             self._log.write("fault", [{"step": step.number, "kind": None}])
             if report.non_finite_steps == 1 and report.first is None:

@@ -47,7 +47,7 @@ class Replay(DispatchMode):
     @contextmanager
     def prepared(self) -> Iterator[None]:
         """Puts the model in the state that it had at the call, until the block ends."""
-        call, modules = self.call, self.call.states.attributes
+        call, modules = self.call, self.call.states.attributes()
         if any(map(is_sharded_unit, modules)):
             raise ReplayError("FSDP would have to gather the weights from the other ranks")
         self._stand_ins.update(call.states.buffers_by_id())

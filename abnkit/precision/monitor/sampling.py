@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit.precision._private import next_node_number, node_number, unobserved
@@ -45,20 +45,57 @@ class LayerSample:
     attention_logit: float | None = None  # It is the largest in scaled_dot_product_attention.
 
 
-@dataclass
 class Sample:
-    layers: dict[str, LayerSample]
-    overflows: set[object]  # These modules and ops gave inf or NaN in float16.
-    underflows: dict[str, bool]  # This says whether all of a module's float16 gradients are tiny.
+    """Collects the figures of one step, from the replays of one or more calls."""
+
+    def __init__(self, model: nn.Module, step: int) -> None:
+        self._step, self._names = step, {module: name for name, module in model.named_modules()}
+        self.layers: dict[str, LayerSample] = {}
+        self.overflows: set[object] = set()  # These modules and ops gave inf or NaN in float16.
+        self.underflows: dict[str, bool] = {}  # It says if all of a module's gradients are tiny.
+
+    def add(self, call: ModelCall) -> None:
+        replay = _MeasuredReplay(call, self._names)
+        try:
+            replay.run()
+        finally:  # What a replay measured before it failed is still valid.
+            self._read(replay)
+
+    def _read(self, replay: "_MeasuredReplay") -> None:
+        layers, step = self.layers, self._step
+        for module, signature, lowest, highest in replay.extents:
+            low, limit = lowest.item(), torch.finfo(lowest.dtype).max
+            is_mask = low <= -_MASK * limit and signature.family not in _PRODUCTS
+            if not (largest := max(highest.item(), 0.0 if is_mask else -low, 0.0)) < math.inf:
+                if lowest.dtype == torch.float16:
+                    self.overflows.add((module, signature.name))
+                continue
+            headroom = limit / largest if largest else math.inf
+            if module not in layers or headroom < layers[module].headroom:
+                where = (step, module, signature.name, dtype_name(lowest.dtype))
+                layers[module] = LayerSample(*where, largest, headroom)
+        for module, values in replay.gradients:
+            sizes = np.abs(values.float().numpy(force=True))
+            if (peak := sizes.max()) < math.inf and module in layers:
+                share = max(_underflowing_share(sizes, values.dtype), layers[module].underflow or 0)
+                layers[module] = replace(layers[module], underflow=share)
+            # At the first step, a layer that starts at zero makes other gradients exactly zero.
+            if values.dtype == torch.float16 and (step or peak):
+                was_tiny = self.underflows.get(module, True)
+                self.underflows[module] = was_tiny and peak < _FOUR_BITS
+        for logit, module in sorted(
+            (x.item(), name) for name, x in replay.logits if name in layers
+        ):
+            layers[module] = replace(layers[module], attention_logit=logit)
 
 
-class Sampler(Replay):
-    def __init__(self, call: ModelCall, names: dict[torch.nn.Module, str]) -> None:
+class _MeasuredReplay(Replay):
+    def __init__(self, call: ModelCall, names: dict[nn.Module, str]) -> None:
         super().__init__(call)
         self._names, self._in_forward = names, True
-        self._extents: list[tuple[str, Signature, Tensor, Tensor]] = []
-        self._gradients: list[tuple[str, Tensor]] = []
-        self._logits: list[tuple[str, Tensor]] = []
+        self.extents: list[tuple[str, Signature, Tensor, Tensor]] = []
+        self.gradients: list[tuple[str, Tensor]] = []
+        self.logits: list[tuple[str, Tensor]] = []
         self._owners: dict[int, str] = {}  # This maps the number of an autograd node to its module.
         self._unset: set[int] = set()  # The storages with these ids come from torch.empty.
 
@@ -71,7 +108,7 @@ class Sampler(Replay):
                 self._note_op(signature, args, kwargs or {}, returned)
         return returned
 
-    def measure(self) -> None:
+    def run(self) -> None:
         with self.prepared():
             with tracking_modules():
                 self.forward()
@@ -81,31 +118,6 @@ class Sampler(Replay):
                     node.register_prehook(partial(self._note_gradients, module))
             self.backward()
 
-    def add_to(self, sample: Sample, step: int) -> None:
-        layers = sample.layers
-        for module, signature, lowest, highest in self._extents:
-            low, limit = lowest.item(), torch.finfo(lowest.dtype).max
-            is_mask = low <= -_MASK * limit and signature.family not in _PRODUCTS
-            if not (largest := max(highest.item(), 0.0 if is_mask else -low, 0.0)) < math.inf:
-                if lowest.dtype == torch.float16:
-                    sample.overflows.add((module, signature.name))
-                continue
-            headroom = limit / largest if largest else math.inf
-            if module not in layers or headroom < layers[module].headroom:
-                where = (step, module, signature.name, dtype_name(lowest.dtype))
-                layers[module] = LayerSample(*where, largest, headroom)
-        for module, values in self._gradients:
-            sizes = np.abs(values.float().numpy(force=True))
-            if (peak := sizes.max()) < math.inf and module in layers:
-                share = max(_underflowing_share(sizes, values.dtype), layers[module].underflow or 0)
-                layers[module] = replace(layers[module], underflow=share)
-            # At the first step, a layer that starts at zero makes other gradients exactly zero.
-            if values.dtype == torch.float16 and (step or peak):
-                was_tiny = sample.underflows.get(module, True)
-                sample.underflows[module] = was_tiny and peak < _FOUR_BITS
-        for logit, module in sorted((x.item(), name) for name, x in self._logits if name in layers):
-            layers[module] = replace(layers[module], attention_logit=logit)
-
     def _note_op(self, signature: Signature, args: Any, kwargs: Any, returned: Any) -> None:
         module = next((self._names[m] for m in running_modules() if m in self._names), None)
         if module is None:
@@ -113,9 +125,9 @@ class Sampler(Replay):
         if torch.is_grad_enabled() or signature.is_abnkit:
             self._owners.setdefault(next_node_number() - 1, module)
         if signature.family == "safe_softmax":  # Attention calls it when it is not fused.
-            self._logits.append((module, args[0].amax()))
+            self.logits.append((module, args[0].amax()))
         elif signature.family.startswith("scaled_dot_product") and can_scan(args[0]):
-            self._logits.append((module, _largest_logit(signature, args, kwargs)))
+            self.logits.append((module, _largest_logit(signature, args, kwargs)))
         measured = []
         for _, _, tensor in signature.results_in(returned)[:1]:  # Later results are for backward.
             self._unset.discard(id(tensor.untyped_storage()))
@@ -127,13 +139,13 @@ class Sampler(Replay):
                 measured.append(tensor)
         for tensor in measured:
             if tensor.dtype in _FLOATS:
-                self._extents.append((module, signature, *torch.aminmax(in_memory_order(tensor))))
+                self.extents.append((module, signature, *torch.aminmax(in_memory_order(tensor))))
 
     def _note_gradients(self, module: str, gradients: Sequence[Tensor | None]) -> None:
         with unobserved():
             for gradient in filter(can_scan, gradients):
                 if gradient.dtype in _FLOATS:
-                    self._gradients.append((module, spaced_values(gradient).clone()))
+                    self.gradients.append((module, spaced_values(gradient).clone()))
 
 
 def _largest_logit(signature: Signature, args: Any, kwargs: Any) -> Tensor:

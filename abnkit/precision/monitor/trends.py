@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.precision.trace.findings import module_label
@@ -18,16 +18,10 @@ _RISKS = ((4, math.inf), (16, 20), (1024, 3))
 
 
 @dataclass(frozen=True)
-class LayerRisk:
+class LayerRisk(LayerSample):
     """Describes a layer that is close to overflowing, as of the latest finite sample."""
 
-    step: int
-    module: str
-    op: str
-    dtype: str
-    largest: float
-    headroom: float
-    steps_left: int | None  # It assumes the present growth, and is None if there is none.
+    steps_left: int | None = None  # It assumes the present growth, and is None without any.
 
     def __str__(self) -> str:
         text = (
@@ -41,7 +35,7 @@ class LayerRisk:
 
 class Trends:
     def __init__(self, every: int) -> None:
-        self._every = every
+        self.every = every
         self._recent: deque[Samples] = deque(maxlen=_WINDOW)
         self._spaced: list[Samples] = []
         self._count, self._stride = 0, 1
@@ -77,9 +71,9 @@ class Trends:
             if now.headroom > _RISKS[-1][0]:
                 continue
             left = _steps_left([past[now.module] for past in self._recent if now.module in past])
-            if any(now.headroom <= room and left <= n * self._every for room, n in _RISKS):
-                facts = (now.step, now.module, now.op, now.dtype, now.largest, now.headroom)
-                risks.append((left, LayerRisk(*facts, math.ceil(left) if left < 1e9 else None)))
+            if any(now.headroom <= room and left <= n * self.every for room, n in _RISKS):
+                steps_left = math.ceil(left) if left < 1e9 else None
+                risks.append((left, LayerRisk(**asdict(now), steps_left=steps_left)))
         return [risk for _, risk in sorted(risks, key=lambda pair: (pair[0], pair[1].headroom))]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -20,16 +19,11 @@ class OpCall:
     signature: Signature
     args: Any
     kwargs: Any
-    locate: Callable[[], OpLocation]
+    location: OpLocation
     loss_scale: float
     # These hold the range, and sometimes a copy, of each overwritten input, by the input's id.
     old_extents: dict[int, Extent] = field(default_factory=dict)
     old_values: dict[int, Tensor] = field(default_factory=dict)
-
-    @cached_property
-    def location(self) -> OpLocation:
-        """The location is found only when it is needed, because that takes a walk up the stack."""
-        return self.locate()
 
     def inputs(self, wanted: Callable[[Any], bool] = can_scan) -> list[Value]:
         return tensors_in(self.signature.read, self.args, self.kwargs, wanted)

@@ -4,7 +4,6 @@ import linecache
 import os
 import threading
 from collections.abc import Iterable, Iterator
-from enum import IntEnum, auto
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -51,43 +50,35 @@ class OpLocation(NamedTuple):
     in_scaler: bool = False
 
 
-class _Role(IntEnum):
-    USER = auto()
-    LIBRARY = auto()
-    ABNKIT = auto()
-    OPTIMIZER = auto()
-    SCALER = auto()
-    RECOMPUTING = auto()
-    REPLAYING = auto()  # The monitor runs the op, so the frames above this one do not count.
+# The first of these paths that holds a file gives the role of its code. Other code is the user's.
+_ROLES = {
+    _TORCH / "optim": "optimizer",
+    _TORCH / "nn/utils/clip_grad.py": "optimizer",
+    _TORCH / "amp/grad_scaler.py": "scaler",
+    _TORCH / "utils/checkpoint.py": "checkpoint",
+    _TORCH: "library",
+    _ABNKIT / "precision/masters.py": "optimizer",
+    _ABNKIT / "precision/monitor/replay.py": "replay",
+    _ABNKIT / "precision/monitor/loss_ops.py": "replay",
+    **{_ABNKIT / name: "layer" for name in ("functional", "ops", "sync")},
+    _ABNKIT / "lab": "user",
+    _ABNKIT: "library",
+}
 
 
 @cache
-def _role_of(file: str) -> _Role:
+def _role_of(file: str) -> str:
     path = Path(file)
-    for prefix, role in (
-        (_TORCH / "optim", _Role.OPTIMIZER),
-        (_TORCH / "nn/utils/clip_grad.py", _Role.OPTIMIZER),
-        (_TORCH / "amp/grad_scaler.py", _Role.SCALER),
-        (_TORCH / "utils/checkpoint.py", _Role.RECOMPUTING),
-        (_TORCH, _Role.LIBRARY),
-        (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
-        (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
-        (_ABNKIT / "precision/monitor/loss_ops.py", _Role.REPLAYING),
-        *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
-        (_ABNKIT / "lab", _Role.USER),  # The built-in models count as user code.
-        (_ABNKIT, _Role.LIBRARY),
-    ):
-        if path.is_relative_to(prefix):
-            return role
     in_python = path.parent == Path(os.__file__).parent or file.startswith("<frozen")
-    return _Role.LIBRARY if in_python else _Role.USER
+    roles = (role for prefix, role in _ROLES.items() if path.is_relative_to(prefix))
+    return next(roles, "library" if in_python else "user")
 
 
 def caller_of(frame: FrameType | None) -> tuple[Source | None, bool]:
     """Returns the innermost line outside torch and abnkit, and whether it called a `GradScaler`."""
     in_scaler = False
-    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
-        frame, in_scaler = frame.f_back, in_scaler or role is _Role.SCALER
+    while frame is not None and (role := _role_of(frame.f_code.co_filename)) != "user":
+        frame, in_scaler = frame.f_back, in_scaler or role == "scaler"
     return frame and Source(frame.f_code.co_filename, frame.f_lineno), in_scaler
 
 
@@ -136,18 +127,6 @@ class Locator:
         """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
         return self.on_stack(_callers(caller), running_modules(), node)
 
-    def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Tells whether only a fault would need the location, as in backward or an optimizer."""
-        if torch.is_grad_enabled():
-            return False
-        if node is None:
-            return caller is not None and _role_of(caller.f_code.co_filename) is _Role.OPTIMIZER
-        # A checkpoint may be recomputing an autograd function, whose node needs its location.
-        count, thread = private.next_node_number(), threading.get_ident()
-        if thread == self._thread:
-            return count == self._numbered
-        return (thread, count - 1) in self._made_in_backward
-
     def on_stack(
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
@@ -159,29 +138,28 @@ class Locator:
             if code is private.RUN_BACKWARD:
                 break
             role = _role_of(code.co_filename)
-            if role is _Role.REPLAYING:
+            if role == "replay":  # The frames above the monitor's are no part of the step.
                 source = source or self.recorded_line
                 break
-            if role is not _Role.USER:
-                if role is not _Role.ABNKIT or source is None:
+            if role != "user":
+                if role != "layer" or source is None:
                     roles.add(role)
             elif source is None:
                 source = Source(code.co_filename, frame.f_lineno if line < 0 else line)
                 if module is not None:
                     break
 
-        in_abnkit, in_scaler = _Role.ABNKIT in roles, _Role.SCALER in roles
+        in_abnkit, in_scaler = "layer" in roles, "scaler" in roles
         if node is None:
-            stepping = module is None and (in_scaler or _Role.OPTIMIZER in roles)
+            stepping = module is None and (in_scaler or "optimizer" in roles)
             phase: Phase = "optimizer" if stepping else "forward"
             return OpLocation(module, source, phase, None, False, in_abnkit, in_scaler)
         origin = self.origin_of(node)
-        if module is not None or _Role.RECOMPUTING in roles:
+        source = source or origin.source
+        if module is not None or "checkpoint" in roles:
             module = origin.module if module is None else module
-            return OpLocation(module, source or origin.source, "forward", None, True, in_abnkit)
-        return OpLocation(
-            origin.module, source or origin.source, "backward", node.name(), False, in_abnkit
-        )
+            return OpLocation(module, source, "forward", None, True, in_abnkit)
+        return OpLocation(origin.module, source, "backward", node.name(), False, in_abnkit)
 
     def origin_of(self, node: Any) -> OpLocation:
         """Returns the location of the forward op that made this node."""

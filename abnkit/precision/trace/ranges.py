@@ -89,14 +89,7 @@ def scale_limits(ranges: list[LayerRange]) -> tuple[float, float] | None:
 @dataclass
 class _Histogram:
     largest: float = 0.0
-    counts: NDArray[np.float64] = field(default_factory=lambda: np.zeros(256))
-
-    def histogram(self) -> NDArray[np.float64]:
-        counts = self.counts[1:255].copy()
-        # The sample of a sparse tensor may have missed all that matters.
-        top = np.clip(np.searchsorted(_EDGES, self.largest, side="right") - 1, 0, len(counts) - 1)
-        counts[top] = max(counts[top], 1)
-        return counts
+    counts: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_EDGES)))
 
 
 @dataclass
@@ -133,7 +126,11 @@ class Histograms:
         entry = parts.get(part) or parts.setdefault(part, _Histogram())
         entry.largest = max(entry.largest, largest)
         exponents = (sample.view(np.int32) >> 23) & 255
-        entry.counts += np.bincount(exponents, minlength=256) * (tensor.numel() / sample.size)
+        counts = np.bincount(exponents, minlength=256)[1:255] * (tensor.numel() / sample.size)
+        # The sample of a tensor that is mostly zero may have missed all that matters.
+        top = np.clip(np.searchsorted(_EDGES, largest, side="right") - 1, 0, len(counts) - 1)
+        counts[top] = max(counts[top], 1)
+        entry.counts += counts
 
     def discard(self, module: str, part: object) -> None:
         parts = self._histograms.get((module, "activation"), {})
@@ -144,7 +141,6 @@ class Histograms:
         ranges = []
         for (module, quantity), parts in self._histograms.items():
             largest = max(entry.largest for entry in parts.values())
-            real = [entry for entry in parts.values() if entry.largest >= _NOISE * largest]
-            histograms = np.stack([entry.histogram() for entry in real])
-            ranges.append(LayerRange(module, quantity, largest, histograms))
+            real = [entry.counts for entry in parts.values() if entry.largest >= _NOISE * largest]
+            ranges.append(LayerRange(module, quantity, largest, np.stack(real)))
         return ranges

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -91,25 +90,22 @@ class Tracer(DispatchMode):
             # The values leave the tracer's sight here, or they become the gradient of a leaf.
             for tensor in filter(has_values, tensors_of((args, kwargs))):
                 self.consequences.confirm(tensor)
-        caller = sys._getframe().f_back
-        locate = partial(self.locator.here, caller, node)
-        call = OpCall(op, signature, args, kwargs, locate, self.forecast.loss_scale)
+        location = self.locator.here(sys._getframe().f_back, node)
+        call = OpCall(op, signature, args, kwargs, location, self.forecast.loss_scale)
         if signature.is_opaque:
             self.forecast.note_opaque_op()
             for value in call.inputs():
                 self._states.of(value.tensor).extent = None  # A collective writes to it later.
             return op(*args, **kwargs)
-        if is_located := not self.locator.can_wait(caller, node):
-            changes_a_view = bool(signature.written) and can_scan(args[0]) and is_view(args[0])
-            self.locator.note_new_nodes(call.location, changes_a_view)
-            if node is None:
-                self.forecast.follow_loss_scale(call)
-            if signature.family == "lift_fresh" and can_scan(args[0]):
-                marks = self._candidates.add(causes.literal_marks(call, args[0]))
-                self._states.mark(args[0], marks)
+        changes_a_view = bool(signature.written) and can_scan(args[0]) and is_view(args[0])
+        self.locator.note_new_nodes(location, changes_a_view)
+        if node is None:
+            self.forecast.follow_loss_scale(call)
+        if signature.family == "lift_fresh" and can_scan(args[0]):
+            self._states.mark(args[0], self._candidates.add(causes.literal_marks(call, args[0])))
         if signature.is_view or signature.allocates:
             return self._run_unscanned(call)
-        return self._run_scanned(call, is_located)
+        return self._run_scanned(call)
 
     def note_return(self, module: nn.Module, result: Any) -> None:
         """Treats the result of the outermost running module as the model's output."""
@@ -138,7 +134,7 @@ class Tracer(DispatchMode):
                 self._follow(call, marked, [Value("output", None, result)], {})
         return result
 
-    def _run_scanned(self, call: OpCall, is_located: bool) -> Any:
+    def _run_scanned(self, call: OpCall) -> Any:
         signature, args, marked = call.signature, call.args, self._marked_inputs(call)
         # Integer tensors need following only once a fault may have reached them.
         wanted = has_values if self._states.any_marked else can_scan
@@ -159,7 +155,7 @@ class Tracer(DispatchMode):
         if signature.family in _CLAMPS and floats and can_scan(args[0]):
             unclamped = call.old_extents.get(id(args[0])) or self._states.recall(args[0])
             self._states.of(floats[0].tensor).before_clamp = unclamped
-        if is_located and call.location.module is not None and call.location.phase == "forward":
+        if call.location.module is not None and call.location.phase == "forward":
             self.forecast.add_results(call, floats, extents)
             for value in floats if signature.is_abnkit else ():
                 self._states.of(value.tensor).norm = call.location.module

@@ -1,6 +1,7 @@
 """Faults outside the model's training calls: in the loss, the optimizer and inference."""
 
 import copy
+import math
 import os
 from contextlib import nullcontext
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import abnkit
+from abnkit.precision.monitor import monitoring
 from abnkit.precision.monitor.bundles import load_bundle, trace_bundle
 from abnkit.precision.monitor.readings import Reading
 from tests.precision.models import Apply
@@ -231,6 +233,43 @@ def test_a_loss_that_was_not_recorded_is_known_by_its_backward():
         penalty.backward()
         optimizer.step()
     assert (report.first.op, report.first.source.code) == ("the loss", "penalty.backward()")
+
+
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        """Leaves the weights alone, so that the run survives a bad gradient."""
+
+
+@pytest.mark.parametrize("term", [torch.log, torch.sqrt])
+@pytest.mark.parametrize(
+    ("quick_step", "bad_steps", "named_at"),
+    [(0, [5], 5), (math.inf, [2], 2), (math.inf, [8], 8), (math.inf, [5, 7], 7)],
+    ids=["slow steps", "at the start", "sampled", "after a suspicious step"],
+)
+def test_which_steps_record_their_loss(quick_step, bad_steps, named_at, term, monkeypatch):
+    monkeypatch.setattr(monitoring, "QUICK_STEP", quick_step)
+    monkeypatch.setattr(monitoring, "STEPS_ON_ALERT", 3)
+    model, recorded = nn.Linear(2, 2), []
+    optimizer = Idle(model.parameters(), {})
+    with abnkit.monitor_precision(model, optimizer, every=8) as report:
+        for step in range(10):
+            out = model(torch.ones(2))
+            recorded.append(bool(dispatch_modes()))
+            term(out.abs() * (step not in bad_steps)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert {x.step for x in report.findings} == set(bad_steps)
+    assert {x.step for x in report.findings if x.op != "the loss"} == {named_at}
+    assert all("term(out.abs()" in x.source.code for x in report.findings)
+    assert all(recorded) == (quick_step == 0)
+
+
+def test_a_replay_has_the_training_flag_of_its_call():
+    model, optimizer, _ = made(model=lambda: nn.Sequential(nn.PReLU(), nn.Dropout(0.5)).half())
+    with abnkit.monitor_precision(model, optimizer) as report:
+        model(torch.full((32,), 4e4).half())
+        model.eval()
+    assert report.first.module == "1"
 
 
 def dice(out, target):
