@@ -1,4 +1,4 @@
-"""Times a run with and without abnkit.monitor_precision, a step of each in turn."""
+"""Times a run with and without abnkit.monitor_precision, in turns on one model."""
 
 import argparse
 import statistics
@@ -17,11 +17,12 @@ from abnkit.lab.common.measure import seconds
 from abnkit.lab.workload.methods import apply_method
 from abnkit.lab.workload.parameters import workload_from
 from abnkit.memory.step import OPTIMIZERS
+from abnkit.precision.monitor.monitoring import QUICK_STEP, STEPS_ON_ALERT
 from abnkit.reports import Row
 from abnkit.reports.report import text_table
 
 DEFAULT_EVERY = 100
-EVERY = 3  # so that a short run has many samples
+TIMED = 5  # Each round takes the median of so many steps of each kind.
 
 
 def trainer(case: str, scaled: bool, device: torch.device):
@@ -54,21 +55,27 @@ def trainer(case: str, scaled: bool, device: torch.device):
 def measure(case: str, scaled: bool, rounds: int, device: torch.device) -> Row:
     """One model runs both ways, since two copies differ in speed by more than the monitor costs."""
     model, optimizer, timed = trainer(case, scaled, device)
-    plain, ordinary, sampled = [], [], []
-    for _ in range(rounds + 1):
-        before = timed()
-        with abnkit.monitor_precision(model, optimizer, every=EVERY) as report:
-            with_sample, *_, without = [timed() for _ in range(EVERY)]
-        timed()
-        plain.append((before + timed()) / 2)
-        ordinary.append(without / plain[-1])
-        sampled.append(with_sample / plain[-1])
+
+    def median_step() -> float:
+        return statistics.median(timed() for _ in range(TIMED))
+
+    # Quick steps reach their steady cost only after the first steps, which record their loss.
+    every = max(STEPS_ON_ALERT if median_step() < QUICK_STEP else 0, TIMED + 1)
+    figures = []
+    for _ in range(rounds):
+        with abnkit.monitor_precision(model, optimizer, every=every) as report:
+            first = [timed() for _ in range(every)][-TIMED:]
+            with_sample, ordinary = timed(), median_step()
+        plain = median_step()
+        monitored = statistics.median(first), ordinary, with_sample
+        figures.append((plain, *(seconds / plain for seconds in monitored)))
         assert report.rows() and not (report.remarks or report.non_finite_steps)
-    usual, sample = (statistics.median(ratios[1:]) for ratios in (ordinary, sampled))
+    plain, recorded, usual, sample = map(statistics.median, zip(*figures, strict=True))
     return {
         "case": case,
         "scaler": scaled,
-        "plain_seconds": statistics.median(plain[1:]),
+        "plain_seconds": plain,
+        "step_that_records_its_loss": recorded,
         "ordinary_step": usual,
         "sampled_step": sample,
         "whole_run": usual + (sample - usual) / DEFAULT_EVERY,

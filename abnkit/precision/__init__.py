@@ -6,7 +6,7 @@ from abnkit.precision.policy import Policy
 from abnkit.precision.regions import keep_float32
 from abnkit.precision.stepper import Stepper
 from abnkit.precision.trace.findings import Finding
-from abnkit.precision.trace.ranges import LayerRange
+from abnkit.precision.trace.forecast import LayerRange
 from abnkit.precision.trace.report import PrecisionReport
 from abnkit.precision.trace.tracing import trace_precision
 

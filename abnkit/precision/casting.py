@@ -1,5 +1,7 @@
 """Casts a model to a policy's dtype, and what goes in and out of it."""
 
+from collections.abc import Set
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -61,7 +63,7 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
     {torch.float16: model.half, torch.bfloat16: model.bfloat16}.get(dtype, model.float)()
 
 
-def refuse_under_ddp(model: nn.Module, changing: set[Tensor], call: str) -> None:
+def refuse_under_ddp(model: nn.Module, changing: Set[Tensor], call: str) -> None:
     for module in model.modules():
         if isinstance(module, DistributedDataParallel) and changing & {*module.parameters()}:
             raise ValueError(
@@ -99,6 +101,11 @@ def set_boundary(module: nn.Module, inside: torch.dtype, outside: torch.dtype) -
 def suspend_boundary(module: nn.Module, suspended: bool) -> None:
     if BOUNDARY in vars(module):
         vars(module)[BOUNDARY].suspended = suspended
+
+
+def recast(tree: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
+    """Casts tensors. One that appears twice is cast once, as attention checks `query is key`."""
+    return map_tensors(tree, cache(lambda x: x.to(dtype) if x.dtype in sources else x))
 
 
 def cast_floats(tree: Any, dtype: torch.dtype) -> Any:

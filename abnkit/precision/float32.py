@@ -32,8 +32,9 @@ def float32_op(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             f"abnkit.float32_op wraps a function, and would hide the parameters of this "
             f"{type(fn).__name__} from the model. Wrap the function that its forward calls"
         )
-    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-        return float32_op(fn.apply)  # type: ignore[attr-defined]
+    given: Any = fn
+    if isinstance(given, type) and issubclass(given, torch.autograd.Function):
+        return float32_op(given.apply)
     if not callable(fn):
         raise TypeError(f"abnkit.float32_op takes a function, got {type(fn).__name__}")
 

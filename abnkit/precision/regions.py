@@ -7,7 +7,6 @@ import warnings
 import weakref
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import cache
 from itertools import pairwise
 from types import MethodType
 from typing import Any, TypeVar
@@ -18,8 +17,8 @@ from torch import Tensor, nn
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import never_compiled
 from abnkit.precision._private import APPLY, remove_forward_hooks
-from abnkit.precision.casting import HALVES, REGION, refuse_under_ddp, suspend_boundary
-from abnkit.precision.trees import map_tensors, tensors_of
+from abnkit.precision.casting import HALVES, REGION, recast, refuse_under_ddp, suspend_boundary
+from abnkit.precision.trees import tensors_of
 from abnkit.precision.wrappers import callable_parts, check_is_module, hook_call, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -154,7 +153,7 @@ class Float32Region:
         casting, dtype = _entered.calls.pop()
         for device in casting:
             torch.set_autocast_enabled(device, True)
-        return None if dtype is None else _recast(output, (torch.float32,), dtype)
+        return None if dtype is None else recast(output, (torch.float32,), dtype)
 
     def before_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Enters float32 for a submodule or a method that is called from outside the module."""
@@ -177,7 +176,7 @@ class Float32Region:
         _entered.calls.append((casting, None if stays_wide else result))
         for device in casting:
             torch.set_autocast_enabled(device, False)
-        return _recast(batch, HALVES, torch.float32)
+        return recast(batch, HALVES, torch.float32)
 
     def apply(self, method: Any, change: Any, *args: Any, **kwargs: Any) -> Any:
         """Moves or casts the module as `change` says, except that float32 never becomes 16 bits."""
@@ -282,8 +281,3 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> None:
     grad, tensor.grad = tensor.grad, None
     tensor.data = tensor.data.to(dtype)
     tensor.grad = None if grad is None else grad.to(dtype)
-
-
-def _recast(tree: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    """Casts tensors. One that appears twice is cast once, as attention checks `query is key`."""
-    return map_tensors(tree, cache(lambda x: x.to(dtype) if x.dtype in sources else x))

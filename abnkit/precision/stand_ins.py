@@ -123,16 +123,17 @@ class RandomState(NamedTuple):
 @contextmanager
 def leaving_no_trace(
     device: torch.device,
-    modules: dict[nn.Module, dict[str, Any]],
+    model: nn.Module | dict[nn.Module, dict[str, Any]],
     stand_ins: StandIns,
     draws: RandomState | None = None,
 ) -> Iterator[None]:
     """Runs the block on stand-ins, and draws its random numbers from `draws` if that is given.
 
+    `model` may also be the attributes that each of its modules had at an earlier time.
     Gradients are on in the block, and the caller's autocast, compiler and warnings are off.
     """
     present = RandomState.now(device, dict(draws.own) if draws else ())
-    draws = draws or present
+    draws, modules = draws or present, model if isinstance(model, dict) else attributes_of(model)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
@@ -26,6 +27,23 @@ def hook_call(module: nn.Module, before: Any, after: Any) -> list[RemovableHandl
     """Runs `before` first in each call of the module, and `after` at its end, even on an error."""
     first = module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
     return [first, module.register_forward_hook(after, always_call=True)]
+
+
+class Tap(torch.autograd.Function):
+    """Passes a tensor through one function, and its gradient through another.
+
+    It sees the gradient of this one use of the tensor, where a hook would see the sum of all uses.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, on_forward: Any, on_backward: Any) -> Any:
+        ctx.on_backward = on_backward
+        ctx.set_materialize_grads(False)
+        return on_forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, None, None]:
+        return None if grad is None else ctx.on_backward(grad), None, None
 
 
 def callable_parts(module: nn.Module) -> list[nn.Module]:

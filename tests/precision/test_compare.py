@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import abnkit
 from abnkit.lab.common.measure import relative_error
 from abnkit.precision import compare_precision, keep_float32
-from abnkit.precision.compare.search import smallest_cure
+from abnkit.precision.compare.comparing import smallest_cure
 from abnkit.reports.figures import png_bytes
 from tests.precision.models import Apply, attention_network
 

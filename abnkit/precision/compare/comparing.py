@@ -1,7 +1,9 @@
 """`compare_precision` measures each layer's error, and finds the modules that need float32."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,15 +12,12 @@ from torch import Tensor, nn
 
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.casting import HALVES, cast_model
-from abnkit.precision.compare.errors import error_of
-from abnkit.precision.compare.probes import Direction, Probes
+from abnkit.precision.compare.probes import DIRECTIONS, Probes, error_of
 from abnkit.precision.compare.report import LayerError, PrecisionComparison, StepError
-from abnkit.precision.compare.rounding import Format
-from abnkit.precision.compare.runs import Runner, StepResults
-from abnkit.precision.compare.search import patterns_among, smallest_cure
-from abnkit.precision.stand_ins import StandIns, attributes_of, leaving_no_trace
+from abnkit.precision.compare.runs import Format, Runner, StepResults
+from abnkit.precision.stand_ins import StandIns, leaving_no_trace
 from abnkit.precision.trace.findings import dtype_name, error_summary
-from abnkit.precision.trace.ranges import FLOAT16_MAX
+from abnkit.precision.trace.forecast import FLOAT16_MAX
 from abnkit.precision.wrappers import check_is_module, unwrapped
 
 _TOLERANCES: dict[Format, float] = {
@@ -28,8 +27,9 @@ _TOLERANCES: dict[Format, float] = {
     torch.float8_e4m3fn: 0.16,
     torch.float8_e5m2: 0.32,
 }
-_DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _LARGEST_SCALE = 2.0**16
+_MOST_PATTERNS = 8
+_MOST_THINNED = 8  # A larger set is returned whole, since trying without each module takes a step.
 
 
 def compare_precision(
@@ -67,8 +67,7 @@ def compare_precision(
         raise ValueError("compare_precision needs values, and this model is on the meta device")
     model = unwrapped(model)
     runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
-    stand_ins = leaving_no_trace(runner.device, attributes_of(model), StandIns())
-    with following_lists(autocast_lists), stand_ins:
+    with following_lists(autocast_lists), leaving_no_trace(runner.device, model, StandIns()):
         cast_model(model, torch.float32, float32_norms=False)
         lists = lists_for(model) if autocast and dtype in HALVES else None
         return _Comparer(runner, tolerance).compare(dtype, lists)
@@ -89,7 +88,8 @@ class _Comparer:
         largest = max((float(x.abs().max()) for x in gradients if x.numel()), default=0)
         # A GradScaler would settle near this scale. The 8 leaves room for gradients inside modules.
         room = FLOAT16_MAX / (8 * largest) if 0 < largest < math.inf else 1
-        self._scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
+        scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
+        self._scales = {each: scale if each == torch.float16 else 1.0 for each in _TOLERANCES}
         self._trials: dict[tuple[Format, frozenset[str]], StepError] = {}
 
     def compare(self, dtype: Format, lists: str | None) -> PrecisionComparison:
@@ -102,7 +102,7 @@ class _Comparer:
         candidates = sorted(added, key=lambda name: -added[name])
         cure = smallest_cure(candidates, lambda names: self._judge(dtype, names).accurate) or []
         return PrecisionComparison(
-            *(dtype_name(dtype), lists, self._scale_of(formats[0]), layers, steps),
+            *(dtype_name(dtype), lists, self._scales[formats[0]], layers, steps),
             float32_modules=[name for name in added if name in cure],
             cured=self._judge(dtype, frozenset(cure)),
             trials=sum(half == dtype for half, _ in self._trials),
@@ -127,11 +127,9 @@ class _Comparer:
         return [n for n, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)]
 
     def _layers(self, formats: tuple[Format, ...]) -> tuple[LayerError, ...]:
-        free, forced = {}, {}
-        for dtype in formats:
-            free[dtype_name(dtype)] = self._watch(dtype, False).inherited
-            forced[dtype_name(dtype)] = self._watch(dtype, True).added
-        keys = [(name, way) for way in _DIRECTIONS for name in self._probes.calls]
+        free = {dtype_name(dtype): self._watch(dtype, False).inherited for dtype in formats}
+        forced = {dtype_name(dtype): self._watch(dtype, True).added for dtype in formats}
+        keys = [(name, way) for way in DIRECTIONS for name in self._probes.calls]
         return tuple(
             LayerError(
                 *key,
@@ -145,9 +143,10 @@ class _Comparer:
     def _watch(self, dtype: Format, forced: bool) -> Probes:
         probes = Probes(self._probes, forced)
         try:
-            results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), probes=probes)
-        except Exception as error:  # The report shows the error with the step's results.
-            _raise_if_fatal(error)
+            results = self._runner.run(dtype, loss_scale=self._scales[dtype], probes=probes)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # `_attempt` meets the same error, and reports it.
             return probes
         owned: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for name in results.gradients.keys() & self._watched.gradients.keys():
@@ -165,12 +164,9 @@ class _Comparer:
             name = name.rpartition(".")[0]
         return name
 
-    def _scale_of(self, dtype: Format) -> float:
-        return self._scale if dtype == torch.float16 else 1.0
-
     def _judge(self, dtype: Format, kept: frozenset[str]) -> StepError:
         if (dtype, kept) not in self._trials:
-            scale = self._scale_of(dtype)
+            scale = self._scales[dtype]
             step = self._attempt(dtype, kept, scale)
             while step.gradient == math.inf and step.output < math.inf and scale > 1:
                 scale = max(scale / 256, 1)  # A GradScaler would lower it too.
@@ -186,8 +182,9 @@ class _Comparer:
 
         try:
             results = self._runner.run(dtype, kept=sorted(kept), loss_scale=scale, goes_on=goes_on)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception as error:  # If the model refuses the dtype, that is the result.
-            _raise_if_fatal(error)
             return StepError(math.inf, None, False, False, error_summary(error))
         output, gradient = _output_error(results, exact), None
         if results.gradients:
@@ -214,6 +211,74 @@ def _broken_statistics(results: StepResults, exact: StepResults) -> list[str]:
     return [n for n, x in results.statistics.items() if n in finite and not x.max() < math.inf]
 
 
-def _raise_if_fatal(error: Exception) -> None:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        raise error
+def smallest_cure(
+    candidates: Sequence[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str] | None:
+    """Tries the modules that have one role in repeated blocks first, and then any modules.
+
+    `candidates` are all the modules that run, the likeliest first. "" is the whole model. `cures`
+    runs a step with some modules in float32, and tells whether it was accurate.
+    """
+    if cures(frozenset()):
+        return []
+    ranked = [name for name in candidates if name]
+    # Keeping one more module can undo a cure, since its result is cast back to 16 bits.
+    groups = [*patterns_among(ranked).values()][:_MOST_PATTERNS]
+    enough = next((names for names in groups if cures(frozenset(names))), None)
+    if enough is not None and len(enough) > _MOST_THINNED:
+        return enough
+    sizes = [2**power for power in range(len(ranked).bit_length())] + [len(ranked)]
+    tries = [*(ranked[:size] for size in sizes), [""]]
+    enough = enough or next((names for names in tries if cures(frozenset(names))), None)
+    if enough is None:
+        return None
+    chosen = frozenset(_needed(enough, frozenset(), cures))
+    for name in sorted(chosen):
+        others = chosen - {name}
+        chosen = others | _narrowed(name, others, ranked, cures)
+    while spare := next((name for name in sorted(chosen) if cures(chosen - {name})), None):
+        chosen -= {spare}
+    return sorted(chosen)
+
+
+def patterns_among(names: Sequence[str]) -> dict[str, list[str]]:
+    """Groups the modules that have one role in repeated blocks, under a pattern like "*.wo"."""
+    groups = defaultdict(list)
+    for name in names:
+        if role := re.search(r"\.[^.\d][^.]*(\.\d+)*$", name):
+            groups[f"*{role[0]}"].append(name)
+    return {pattern: group for pattern, group in groups.items() if len(group) > 1}
+
+
+def _needed(
+    names: list[str], others: frozenset[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str]:
+    """Returns the `names` that a cure needs besides `others`. It drops the unlikeliest first."""
+    size = max(len(names) // 2, 1)
+    while True:
+        for start in reversed(range(0, len(names), size)):
+            rest = names[:start] + names[start + size :]
+            if cures(others.union(rest)):
+                names = rest
+        if size == 1:
+            return names
+        size //= 2
+
+
+def _narrowed(
+    name: str, others: frozenset[str], ranked: list[str], cures: Callable[[frozenset[str]], bool]
+) -> frozenset[str]:
+    """Returns modules inside `name` that cure the step as well as it does, or else `name`."""
+    inside = [other for other in ranked if _holds(name, other)]
+    parts = [part for part in inside if not any(_holds(other, part) for other in inside)]
+    if not parts or not cures(others.union(parts)):
+        return frozenset([name])
+    chosen = frozenset(_needed(parts, others, cures))
+    for part in sorted(chosen):
+        rest = chosen - {part}
+        chosen = rest | _narrowed(part, others | rest, inside, cures)
+    return frozenset([name]) if chosen == set(parts) and len(parts) > 1 else chosen
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return inner.startswith(f"{outer}.") if outer else bool(inner)

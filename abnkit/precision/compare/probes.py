@@ -7,8 +7,7 @@ continues from the reference's values, so each error that it finds was added by 
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -17,13 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from abnkit._torch_private import in_backward, version
-from abnkit.precision.compare.errors import error_of, is_ordinary
 from abnkit.precision.trees import map_tensors, tensors_of
+from abnkit.precision.wrappers import Tap
 
 Direction = Literal["forward", "backward"]
+DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 # A key holds the module, the number of its call, whether the tensor is an input, and its index.
 Key = tuple[str, int, bool, int]
 Errors = dict[tuple[str, Direction], float]
+_MASK = 1e30  # A value of this size is a mask, which changes with the dtype.
 
 
 @dataclass
@@ -40,21 +41,18 @@ class Probes:
         self.calls: dict[str, list[float]] = defaultdict(list)  # Each call has a checksum.
         self.inherited: Errors = {}
         self.added: Errors = {}
-        self.loss_scale = 1.0
         self._reference, self._forced = reference, forced
         self._running: list[_Frame] = []
         # These modules were given a value that their dtype cannot hold, so they add no error.
         self._given_overflow: set[tuple[str | None, Direction]] = set()
 
-    @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for name, module in model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    enter, leave = partial(self._enter, name), self._leave
-                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-            yield
+    def watch(self, model: nn.Module, loss_scale: float) -> None:
+        """Hooks every module. The hooks go when the model's attributes are put back."""
+        self._loss_scale = loss_scale
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+                module.register_forward_hook(self._leave, always_call=True)
 
     def note_added(self, module: str | None, direction: Direction, error: float) -> None:
         if module is not None and (module, direction) not in self._given_overflow:
@@ -62,13 +60,14 @@ class Probes:
 
     def probe(self, key: Key, caller: str | None, direction: Direction, value: Tensor) -> Tensor:
         """Records or measures a tensor, and returns the values that the run continues with."""
+        value = value.clone() if direction == "forward" else value  # The module may overwrite it.
         if self._reference is None:
             self.values[key, direction] = value.detach().clone()
             return value
         right = self._reference.values.get((key, direction))
         if right is None or right.shape != value.shape:  # The runs have taken different branches.
             return value
-        right = right * self.loss_scale if direction == "backward" else right
+        right = right * self._loss_scale if direction == "backward" else right
         error, module = error_of([(value, right)]), key[0]
         is_incoming = key[2] == (direction == "forward")
         sender, receiver = (caller, module) if is_incoming else (module, caller)
@@ -118,7 +117,8 @@ class Probes:
         def probe(tensor: Tensor) -> Tensor:
             if _is_watched(tensor) and id(tensor) not in done:
                 key = (frame.module, frame.call, is_input, len(done))
-                copy = done[id(tensor)] = _Probe.apply(tensor, partial(self.probe, key, caller))
+                probes = [partial(self.probe, key, caller, way) for way in DIRECTIONS]
+                copy = done[id(tensor)] = Tap.apply(tensor, *probes)
                 if is_input:
                     frame.copies.append((tensor, copy, version(copy)))
             return done.get(id(tensor), tensor)
@@ -126,19 +126,32 @@ class Probes:
         return map_tensors(tree, probe)
 
 
-class _Probe(torch.autograd.Function):
-    """Copies a tensor, so that the gradient of this one use can be measured."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, probe: Any) -> Tensor:
-        ctx.probe = probe
-        probed: Tensor = probe("forward", tensor)
-        return probed.clone() if probed is tensor else probed
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.probe("backward", grad), None
-
-
 def _is_watched(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_ordinary(reference: Tensor) -> Tensor:
+    return reference.abs() < _MASK
+
+
+def error_of(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """Returns the relative L2 error of all pairs as one vector, or infinity if any is NaN."""
+    error = size = 0.0
+    for value, reference in pairs:
+        if (square := _square(reference)) < _MASK:  # It holds no mask.
+            error, size = error + _square(value.detach() - reference), size + square
+            continue
+        ordinary = is_ordinary(reference)
+        difference = torch.where(ordinary, value.detach().to(reference.dtype) - reference, 0)
+        error += _square(difference)
+        size += _square(torch.where(ordinary, reference, 0))
+    if not math.isfinite(error):
+        return math.inf
+    return math.sqrt(error / size) if size else float(error > 0)
+
+
+def _square(tensor: Tensor) -> float:
+    square = float(torch.linalg.vector_norm(tensor)) ** 2
+    if square == math.inf or (square < 1e-30 and tensor.any()):  # Float32 was too narrow.
+        square = float(torch.linalg.vector_norm(tensor.cpu().double())) ** 2
+    return square

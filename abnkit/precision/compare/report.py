@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from abnkit.precision.autocast_lists import describe_lists
 from abnkit.precision.trace.findings import module_label
-from abnkit.precision.trace.reporting import label_modules, stacked_panels
+from abnkit.precision.trace.report import label_modules, stacked_panels
 from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
@@ -112,8 +112,7 @@ class PrecisionComparison(Report):
                 axes.set(ylabel=f"relative error, {phase}")
         worst = sorted(self.layers, key=lambda layer: -(layer.added[self.dtype] or 0))
         label_modules(panels[-1], modules, [layer.module for layer in worst])
-        figure: Figure = panels[0].figure
-        return figure
+        return cast("Figure", panels[0].figure)
 
     def __repr__(self) -> str:
         return str(self)

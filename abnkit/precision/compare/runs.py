@@ -9,13 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abnkit.precision import _private as private
 from abnkit.precision.casting import HALVES, cast_floats, cast_weights
-from abnkit.precision.compare.errors import is_ordinary
-from abnkit.precision.compare.probes import Probes
-from abnkit.precision.compare.rounding import Float32Draws, Format, RoundedProducts, without_tf32
-from abnkit.precision.regions import keep_float32
-from abnkit.precision.stand_ins import RandomState, StandIns, attributes_of, leaving_no_trace
+from abnkit.precision.compare.probes import Probes, is_ordinary
+from abnkit.precision.regions import in_float32_region, keep_float32
+from abnkit.precision.stand_ins import RandomState, StandIns, leaving_no_trace, overridden
+from abnkit.precision.trace.op_call import signature_of
 from abnkit.precision.trees import items_of, map_tensors, tensors_of
+
+Loss = Callable[[Any], Tensor]
+Format = torch.dtype | str  # The only string is "tf32".
+
+# These are the positions of the operands that each op multiplies. A bias is added in float32.
+_OPERANDS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "dot", "convolution"), (0, 1)),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), (1, 2)),
+    "convolution_backward": (0, 1, 2),
+    "mkldnn_rnn_layer": (0, 1, 2),
+}
+_CUDNN: Any = torch.backends.cudnn
+_TF32_SWITCHES = (_CUDNN.conv, _CUDNN.rnn, torch.backends.cuda.matmul)
 
 
 @dataclass
@@ -29,18 +42,12 @@ class StepResults:
 class Runner:
     """Runs steps on a float32 model, each of which leaves the model as it was."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        batch: tuple[Any, Any],
-        loss: Callable[[Any], Tensor] | None,
-        autocast: bool,
-    ) -> None:
+    def __init__(self, model: nn.Module, batch: Any, loss: Loss | None, autocast: bool) -> None:
         tensors = [*model.parameters(), *tensors_of(batch)]
         self.device = tensors[0].device if tensors else torch.device("cpu")
-        self.model = model
-        self._batch, self._loss, self.autocast = batch, loss or _default_loss, autocast
-        self._random_state, self._draws = RandomState.now(self.device), True
+        self.model, self.autocast = model, autocast
+        self._batch, self._loss = batch, loss or _default_loss
+        self._draws = RandomState.now(self.device)
 
     def run(
         self,
@@ -58,20 +65,16 @@ class Runner:
         args, kwargs = map_tensors(self._batch, lambda x: _own_copy(x, inner))
         stand_ins = StandIns()  # A step does not change the weights, so they are not copied.
         stand_ins |= {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
-        modules = attributes_of(model)
-        with leaving_no_trace(device, modules, stand_ins, self._random_state), ExitStack() as stack:
+        with leaving_no_trace(device, model, stand_ins, self._draws), ExitStack() as stack:
             keep_float32(model, kept)
             if inner in HALVES:
                 cast_weights(model, inner)
-            if half is None:
-                stack.enter_context(without_tf32())
             if probes is not None:
-                probes.loss_scale = loss_scale
-                stack.enter_context(probes.watching(model))
-            if half and self._draws:
-                stack.enter_context(Float32Draws())
-            elif half is None and dtype != torch.float32:
-                stack.enter_context(RoundedProducts(dtype))
+                probes.watch(model, loss_scale)
+            if half is None:  # TF32 would give a GPU's float32 products only float16's digits.
+                stack.enter_context(overridden(_TF32_SWITCHES, "fp32_precision", "ieee"))
+            if dtype != torch.float32:
+                stack.enter_context(Float32Draws() if half else RoundedProducts(dtype))
             with torch.autocast(device.type, half, enabled=bool(half) and self.autocast):
                 output = model(*args, **kwargs)
                 outputs = [x.detach().clone() for x in tensors_of(output) if x.is_floating_point()]
@@ -81,9 +84,6 @@ class Runner:
                 raise ValueError(f"loss must return a tensor of one number, got {got}")
             statistics = {n: x for n, x in model.named_buffers() if x.is_floating_point()}
             results = StepResults(outputs, loss.detach(), statistics)
-            if dtype == torch.float32:
-                now = RandomState.now(device)
-                self._draws = not all(map(torch.equal, *map(tensors_of, (now, self._random_state))))
             if loss.requires_grad and goes_on(results):
                 (loss.float() * loss_scale).backward()
             for name, parameter in model.named_parameters():
@@ -111,3 +111,53 @@ def _default_loss(output: Any) -> Tensor:
     if not terms:
         raise ValueError("the model returned no float tensor: pass loss= to find one in its output")
     return sum(terms[1:], terms[0])
+
+
+def rounded(tensor: Tensor, format: Format) -> Tensor:
+    """Returns float32 values that the format can hold."""
+    if tensor.dtype != torch.float32 or not tensor.numel():
+        return tensor
+    if isinstance(format, str):  # TF32 drops the last 13 bits.
+        bits = (tensor.view(torch.int32) + 0x1000) & ~0x1FFF
+        return torch.where(tensor.isfinite(), bits.view(torch.float32), tensor)
+    # Float8 training scales each tensor into the range. A power of 2 adds no error of its own.
+    largest = tensor.nan_to_num(0, 0, 0).abs().amax()
+    scale = (torch.finfo(format).max / largest).log2().floor().clamp(max=100).exp2()
+    return torch.where(tensor.abs() < math.inf, (tensor * scale).to(format).float() / scale, tensor)
+
+
+class RoundedProducts(private.DispatchMode):
+    """Rounds the operands of matrix products and convolutions, except in `keep_float32` modules."""
+
+    def __init__(self, format: Format) -> None:
+        super().__init__()
+        self._format = format
+        self._kept_nodes: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = signature_of(op).name.removeprefix("aten.")
+        places, node = _OPERANDS.get(name, ()), private.current_node()
+        if name.startswith("_scaled_dot_product"):
+            places = (0, 1, 2, 3) if name.endswith("backward") else (0, 1, 2)
+        if places and in_float32_region():
+            if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of(args)):
+                self._kept_nodes.add(private.next_node_number() - 1)
+        elif places and (node is None or private.node_number(node) not in self._kept_nodes):
+            args = [rounded(x, self._format) if i in places else x for i, x in enumerate(args)]
+        return op(*args, **(kwargs or {}))
+
+
+class Float32Draws(private.DispatchMode):
+    """Draws random numbers in float32 and rounds them, as a seed gives others in 16 bits."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        signature, kwargs = signature_of(op), kwargs or {}
+        half = kwargs.get("dtype") or next((x.dtype for x in args if isinstance(x, Tensor)), None)
+        is_fused = any(word in signature.name for word in ("attention", "rnn", "rrelu"))
+        if not signature.is_random or is_fused or half not in HALVES or "out" in kwargs:
+            return private.run_op(op, args, kwargs, signature.calls_others)
+        options = kwargs | ({"dtype": torch.float32} if "dtype" in kwargs else {})
+        result = op(*cast_floats(args, torch.float32), **options)
+        if signature.written:
+            return args[0].copy_(result)
+        return cast_floats(result, half)

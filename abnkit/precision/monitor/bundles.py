@@ -20,8 +20,7 @@ from abnkit.precision._private import tensor_tables
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.casting import BOUNDARY, REGION, set_boundary
 from abnkit.precision.monitor.calls import ModelCall, ModuleStates
-from abnkit.precision.monitor.diagnosis import trace_call
-from abnkit.precision.monitor.replay import Replay
+from abnkit.precision.monitor.replay import Replay, trace_call
 from abnkit.precision.regions import keep_float32
 from abnkit.precision.stand_ins import RandomState, StandIns
 from abnkit.precision.trace.findings import Finding

@@ -22,7 +22,7 @@ from abnkit.precision.stand_ins import RandomState, StandIns, snapshot
 from abnkit.precision.trace.op_location import Source, caller_of
 from abnkit.precision.trace.scans import can_scan, has_values
 from abnkit.precision.trees import map_tensors, tensors_of
-from abnkit.precision.wrappers import callable_parts, hook_call, unwrapped
+from abnkit.precision.wrappers import Tap, callable_parts, hook_call, unwrapped
 
 MOST_CALLS, MOST_BYTES = 1024, 2**30  # Beyond these, a step's oldest calls are dropped.
 _LARGEST_COPIED_BUFFER = 2**20  # A buffer with more values is a table or a quantised weight.
@@ -154,7 +154,8 @@ class CallRecorder:
             ops.reading.start()
         result = backward(*args, **kwargs)
         # A gradient penalty or a second loss may still come.
-        if was_recording and not (is_last and not retains_graph and self._are_all_used()):
+        may_go_on = retains_graph or not (is_last and all(call.gradients for call in self.calls))
+        if was_recording and may_go_on:
             ops.is_selective |= is_last
             ops.start()
         return result
@@ -174,9 +175,6 @@ class CallRecorder:
             if not isinstance(module, torch.jit.ScriptModule):  # A scripted module takes no hook.
                 self._handles += hook_call(module, *map(UncopiedHook, (self._before, self._after)))
         return modules
-
-    def _are_all_used(self) -> bool:
-        return all(call.gradients for call in self.calls)
 
     def _is_idle(self) -> bool:
         # A replay swaps the model's tensors, which is not safe while another thread trains.
@@ -248,23 +246,12 @@ class CallRecorder:
 
 
 def _tapped(output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
-    return output if output.grad_fn is None else _RecordGradient.apply(output, gradients, place)
+    def keep(gradient: Tensor) -> Tensor:
+        gradients.update({place: gradient.detach()} if has_values(gradient) else {})
+        return gradient
 
-
-class _RecordGradient(torch.autograd.Function):
-    """Keeps an output's gradient. A hook would also see what the model's own loss adds to it."""
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
-        ctx.gradients, ctx.place = gradients, place
-        ctx.set_materialize_grads(False)
-        return output.detach()  # Autograd would forbid the caller to overwrite a view.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if has_values(grad):
-            ctx.gradients[ctx.place] = grad.detach()
-        return grad, None, None
+    # It is detached, because autograd would forbid the caller to overwrite a view.
+    return output if output.grad_fn is None else Tap.apply(output, Tensor.detach, keep)
 
 
 def _is_stateless(module: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from abnkit.precision.monitor.updates import Stall
 from abnkit.precision.trace.findings import Finding, error_summary
 from abnkit.reports import Row
 
-FORMAT, VERSION = "abnkit.monitor", 1
+_FORMAT = {"format": "abnkit.monitor", "format_version": 1}
 # These limits are needed because a broken run repeats its fault in every step.
 _MOST_FINDINGS, _MOST_BUNDLES, _MOST_REMARKS = 100, 3, 10
 
@@ -36,9 +36,7 @@ class MonitorLog:
                 file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
                 if file.read(1) not in (b"", b"\n"):  # An earlier run was killed within a line.
                     file.write(b"\n")
-        self.write(
-            "start", [{"format": FORMAT, "format_version": VERSION, "every": report.trends.every}]
-        )
+        self.write("start", [_FORMAT | {"every": report.trends.every}])
 
     def add_sample(self, layers: dict[str, LayerSample]) -> None:
         self.report.trends.add(layers)

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from abnkit.precision._private import BackgroundMode, run_op, tree_map
 from abnkit.precision.monitor.readings import Reading
 from abnkit.precision.trace.findings import Finding
+from abnkit.precision.trace.op_call import Signature, signature_of, tensors_in
 from abnkit.precision.trace.op_location import Source, caller_of
 from abnkit.precision.trace.scans import can_scan, has_values
-from abnkit.precision.trace.signatures import Signature, signature_of, tensors_in
 from abnkit.precision.trace.tracing import tracing
 from abnkit.precision.trees import tensors_of
 

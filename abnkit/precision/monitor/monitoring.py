@@ -18,14 +18,13 @@ from torch.optim import Optimizer
 
 from abnkit._torch_private import never_compiled
 from abnkit.precision.monitor.calls import CallRecorder, ModelCall
-from abnkit.precision.monitor.diagnosis import WEIGHTS, RecordedStep, diagnose
 from abnkit.precision.monitor.log import MonitorLog
 from abnkit.precision.monitor.loss_ops import LossOps
 from abnkit.precision.monitor.readings import gradients_of, is_capturing, totals_of
-from abnkit.precision.monitor.report import MonitorReport
+from abnkit.precision.monitor.replay import WEIGHTS, RecordedStep, diagnose
+from abnkit.precision.monitor.report import MonitorReport, Trends
 from abnkit.precision.monitor.sampling import Sample
 from abnkit.precision.monitor.steps import StepWatch, inner_optimizer
-from abnkit.precision.monitor.trends import Trends
 from abnkit.precision.monitor.updates import Stall, UpdateChecks
 from abnkit.precision.stand_ins import overridden
 from abnkit.precision.stepper import Stepper
@@ -122,8 +121,8 @@ class _Monitor:
         self._check_unread(0)
         self._scaler, step.in_gradients = scaler or self._scaler, found_inf is True
         gradients = gradients_of(self._optimizer) if found_inf is None else []
-        if gradients or isinstance(found_inf, Tensor):
-            step.gradients.waiting += totals_of(gradients or [found_inf])
+        if checked := [found_inf] if isinstance(found_inf, Tensor) else gradients:
+            step.gradients.waiting += totals_of(checked)
             step.gradients.start()
         is_sampled = bool(step.calls) and step.number >= self._next_sample
         is_urgent = is_sampled or step.in_gradients or not step.loss_ops.reading.is_finite()
@@ -227,7 +226,7 @@ class _Monitor:
     def _sample(self, step: RecordedStep) -> bool:
         """Measures one call of each hooked module. Tells whether it saw a new overflow."""
         ranked = [call for call in step.calls if call.gradients] + step.calls
-        sample = Sample(self._model, step.number)
+        sample = Sample(step.number, {module: name for name, module in self._model.named_modules()})
         for call in {call.module: call for call in reversed(ranked)}.values():
             try:
                 sample.add(call)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abnkit.precision.casting import HALVES
-from abnkit.precision.monitor.diagnosis import WEIGHTS, finding_without_op
 from abnkit.precision.monitor.readings import totals_of
+from abnkit.precision.monitor.replay import WEIGHTS, finding_without_op
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.scans import can_scan, local_values, spaced_values
 from abnkit.precision.trace.tracing import tracing
@@ -84,7 +84,7 @@ class UpdateChecks:
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
         self._model, self._optimizer = model, optimizer
         self._is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
-        self._rates: list[Any] = []
+        self._rates: dict[int, Any] = {}  # Each group had this learning rate in the last step.
         self._earlier: dict[Tensor, tuple[int, Tensor]] = {}  # It has a step and sampled values.
         self._watched: list[tuple[str, Tensor, Tensor]] = []  # The mask marks nonzero gradients.
         self._was_zero = False
@@ -92,7 +92,7 @@ class UpdateChecks:
         self._cast: Any = None  # It is the autograd node of the probe's cast.
 
     def note_rates(self) -> None:
-        self._rates = [group.get("lr") for group in self._optimizer.param_groups]
+        self._rates = {id(group): group.get("lr") for group in self._optimizer.param_groups}
 
     def before(self, step: int) -> list[Stall]:
         """Measures the gradients, and notes some values of each 16-bit weight."""
@@ -169,8 +169,8 @@ class UpdateChecks:
         twin = nn.Parameter(weight.detach().nan_to_num(0, 0, 0))
         twin.grad = repaired(weight.grad)
         state = {key: repaired(value) for key, value in self._optimizer.state[weight].items()}
-        optimizer = object.__new__(type(self._optimizer))
-        parts = {"state": defaultdict(dict, {twin: state}), "defaults": dict(group)}
+        optimizer, defaults = object.__new__(type(self._optimizer)), self._optimizer.defaults
+        parts = {"state": defaultdict(dict, {twin: state}), "defaults": dict(defaults)}
         optimizer.__setstate__(parts | {"param_groups": [group | {"params": [twin]}]})
         with tracing(self._model) as tracer:
             optimizer.step()
@@ -186,11 +186,10 @@ class UpdateChecks:
 
     def _at_full_rate(self, group: dict[str, Any]) -> bool:
         """Tells whether the rate is near its peak. Small updates are intended at other times."""
-        index = next(i for i, other in enumerate(self._optimizer.param_groups) if other is group)
-        if index >= len(self._rates) or group.get("lr") is None:
-            return index < len(self._rates)
+        if id(group) not in self._rates or group.get("lr") is None:
+            return id(group) in self._rates
         peak = group.get("max_lr", group.get("initial_lr", 0))
-        return bool(0 < group["lr"] <= self._rates[index] and group["lr"] >= peak / 2)
+        return bool(0 < group["lr"] <= self._rates[id(group)] and group["lr"] >= peak / 2)
 
 
 def _is_mask(tensor: Tensor, gradient: Tensor) -> Tensor:

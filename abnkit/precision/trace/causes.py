@@ -1,30 +1,40 @@
-"""Decides whether an op caused the inf or NaN in its result, or only passed it on."""
+"""Decides whether an op is at fault, because it caused an inf or NaN or refused a dtype."""
 
+import linecache
 import math
 import re
+import traceback
 from dataclasses import replace
+from types import FrameType, TracebackType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from abnkit.precision.trace.candidates import Candidate, Mark, Marks
-from abnkit.precision.trace.cures import with_cure
-from abnkit.precision.trace.findings import Finding, Kind, Operand
-from abnkit.precision.trace.op_call import OpCall
-from abnkit.precision.trace.scans import Extent, extent_of
-from abnkit.precision.trace.signatures import CASTS, Value
+from abnkit._module_stack import modules_that_raised
+from abnkit.precision._private import RUN_BACKWARD, unobserved
+from abnkit.precision.trace.findings import Finding, Kind, Operand, with_cure
+from abnkit.precision.trace.marks import Candidate, Mark, Marks
+from abnkit.precision.trace.op_call import CASTS, OpCall, Value
+from abnkit.precision.trace.op_location import Locator
+from abnkit.precision.trace.scans import Extent
 
 _LOGS = ("log", "log2", "log10")
 _MAKE_MASKS = (*CASTS, *_LOGS, "log1p", "add", "sub", "rsub", "mul", "div", "where")
 _DIVIDE = ("div", "addcdiv", "reciprocal", "rsqrt", "pow", *_LOGS)
 _SAYS_INFINITY = re.compile(r"(?<![a-z])inf(inity)?(?![a-z])", re.IGNORECASE)
 _HAVE_POLES = ("log1p", "atanh", "logit")
+_ABOUT_DTYPES = re.compile(
+    r"dtype|scalar ?type|input type|\b(Half|BFloat16|b?float(16|32|64)|fp16|fp32)\b", re.IGNORECASE
+)
+_TOO_LARGE = re.compile(r"cannot be converted to type .* without overflow")
+_MOST_SHOWN = 8
 
 
 def own_marks(call: OpCall, result: Value, extent: Extent, inherited: Marks) -> Marks:
     """Marks those of the result's non-finite values that this op caused, if there are any."""
     inputs = [x for x in call.inputs() if call.signature.feeds(x, result)]
-    read = [call.old_extents.get(id(t)) or extent_of(t) for _, _, t in inputs]
+    read = [call.extent_of(value.tensor) for value in inputs]
     given = [before for before in read if not before.finite]
     constants = [Extent(-abs(x), abs(x)) for _, x in call.numbers() if not math.isfinite(x)]
 
@@ -46,10 +56,6 @@ def own_marks(call: OpCall, result: Value, extent: Extent, inherited: Marks) -> 
     if _has_new_sign(call, given, extent) and (not inherited or _only_masks(call, inherited)):
         return _marked(call, inputs, result, where, given_inf=True)
     return {}
-
-
-def reads_nan(call: OpCall) -> bool:
-    return any((call.old_extents.get(id(t)) or extent_of(t)).nan for _, _, t in call.inputs())
 
 
 def float8_overflow(call: OpCall, given: Tensor, result: Tensor, extent: Extent) -> Finding | None:
@@ -131,3 +137,58 @@ def _divides_by_zero(call: OpCall, inputs: list[Value], where: Tensor) -> bool:
     if earlier := call.old_extents.get(id(divisor)):
         return earlier.low <= 0 <= earlier.high
     return bool(torch.any((divisor == 0).to(where.device) & where))
+
+
+def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
+    message = _first_line(error)
+    too_large = _TOO_LARGE.search(message)
+    if not (too_large or _ABOUT_DTYPES.search(message)):
+        return None
+    inputs = call.inputs(lambda x: isinstance(x, Tensor))[:_MOST_SHOWN]
+    return call.finding("overflow" if too_large else "dtype mismatch", inputs, error=message)
+
+
+def refused_in_python(error: Exception, locator: Locator) -> Finding | None:
+    """Explains a dtype check that raised before any op ran, as attention's and an RNN's do."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    call = _failed_call(error.__traceback__)
+    checked = isinstance(error, RuntimeError | TypeError | ValueError | AssertionError)
+    # A bare assert says what it is about only in its source.
+    if not (checked and frames and _ABOUT_DTYPES.search(str(error) or call)):
+        return None
+    if not (tensors := next(filter(None, (_tensors_of(f, call) for f, _ in frames)), None)):
+        return None
+    owners = (frame.f_locals.get("self") for frame, _ in frames)
+    node = next((owner for owner in owners if isinstance(owner, BackwardCFunction)), None)
+    in_backward = any(frame.f_code is RUN_BACKWARD for frame, _ in frames)
+    location = locator.locate(frames, modules_that_raised(error, in_backward), node)
+    if in_backward and not location.recomputing:
+        location = location._replace(phase="backward")
+    with unobserved():
+        inputs = tuple(Operand.of_tensor(name, x.detach()) for name, x in tensors.items())
+    callee = re.match(r"([\w.]+)\(", call)
+    op = callee[1] if callee else frames[0][0].f_code.co_qualname
+    head = (op, location.phase, location.module, location.source, inputs)
+    return with_cure(Finding("dtype mismatch", *head, node=location.node, error=_first_line(error)))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _failed_call(tb: TracebackType | None) -> str:
+    """Returns the source text of the innermost expression or statement."""
+    last = traceback.extract_tb(tb)[-1]
+    lines = linecache.getlines(last.filename)[(last.lineno or 1) - 1 : last.end_lineno]
+    return "".join(lines).encode()[last.colno or 0 :].decode(errors="ignore").strip()
+
+
+def _tensors_of(frame: FrameType, call: str) -> dict[str, Tensor]:
+    """Returns the frame's tensors that the failed call names, or failing that all of them."""
+    tensors = {name: x for name, x in frame.f_locals.items() if isinstance(x, Tensor)}
+    if isinstance(module := frame.f_locals.get("self"), nn.Module):
+        own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        tensors |= {name: tensor for name, tensor in own if name not in tensors}
+    words = set() if call.startswith("raise") else set(re.findall(r"\w+", call))
+    named = {name: tensor for name, tensor in tensors.items() if name in words}
+    return dict(list((named or tensors).items())[:_MOST_SHOWN])

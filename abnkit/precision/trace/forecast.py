@@ -5,34 +5,160 @@ that an infinity would do no harm, as in the tanh of GPT-2's activation. So a mo
 are too large for float16 is run again in float16, to see whether it really fails.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from abnkit._module_stack import running_modules
 from abnkit.precision import _private as private
-from abnkit.precision.stand_ins import StandIns, attributes_of, leaving_no_trace, snapshot
-from abnkit.precision.trace.op_call import OpCall
+from abnkit.precision.stand_ins import StandIns, leaving_no_trace, snapshot
+from abnkit.precision.trace.op_call import STATISTICS, OpCall, Value
 from abnkit.precision.trace.op_location import Locator, nodes_from
-from abnkit.precision.trace.ranges import FLOAT16_MAX, Histograms, Quantity
-from abnkit.precision.trace.scans import Extent, can_scan
-from abnkit.precision.trace.signatures import STATISTICS, Value
-from abnkit.precision.trace.storage_states import StorageStates
+from abnkit.precision.trace.scans import Extent, can_scan, extent_of, sample_of
 from abnkit.precision.trees import tensors_of
 
+Quantity = Literal["activation", "running statistics", "gradient", "weight gradient"]
+Key = tuple[str, Quantity]  # The string is the name of a module.
+
+FLOAT16_MAX = 65504.0
+FLOAT16_ZERO = 2.0**-25  # This is half the smallest subnormal number, and it rounds to 0.
+FLOAT16_NORMAL = 2.0**-14
+_ROUNDS_TO_INF = 65520.0
+_NOISE = 2.0**-20  # A gradient this far below its module's largest is a rounding error of 0.
+_TOLERATED = 0.01  # Underflow may flush this share of the values, or cause this relative error.
+
+# Bin i holds the magnitudes from _EDGES[i] to twice that, whose float32 exponent bits are i + 1.
+_EDGES = 2.0 ** np.arange(-126, 128)
+_MIDDLES = _EDGES * math.sqrt(2)
 _TOO_LARGE = "too large"  # This names the part of a histogram that float16 cannot hold.
 
 
+@dataclass(frozen=True)
+class LayerRange:
+    """Describes one quantity of one module. Gradients are unscaled. Shares come from a sample."""
+
+    module: str
+    quantity: Quantity
+    largest: float  # This magnitude is exact.
+    _parts: NDArray[np.float64] = field(repr=False, compare=False)  # Each op has a histogram.
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.quantity.endswith("gradient")
+
+    def quantile(self, share: float) -> float:
+        """Returns a quantile of the magnitudes that are not 0, within a factor of 2."""
+        total = np.cumsum(self._parts.sum(0))
+        return min(float(_MIDDLES[np.searchsorted(total, share * total[-1])]), self.largest)
+
+    def overflows(self, loss_scale: float = 1.0) -> bool:
+        return self.largest * self._factor(loss_scale) >= _ROUNDS_TO_INF
+
+    def flushed(self, loss_scale: float = 1.0) -> float:
+        """Returns the share of the non-zero values that float16 rounds to 0."""
+        lost = _MIDDLES * self._factor(loss_scale) < FLOAT16_ZERO
+        return float(self._parts[:, lost].sum() / self._parts.sum())
+
+    def underflow_error(self, loss_scale: float = 1.0) -> float:
+        """Returns the relative L2 error from values that are flushed or subnormal in float16.
+
+        For gradients it is that of the worst op, since all that comes after depends on each.
+        """
+        values = _MIDDLES * self._factor(loss_scale)
+        errors = np.where(values < FLOAT16_ZERO, values, FLOAT16_ZERO / math.sqrt(3))
+        errors[values >= FLOAT16_NORMAL] = 0
+        return math.sqrt(((self._parts @ errors**2) / (self._parts @ values**2)).max())
+
+    def verdict(self, loss_scale: float = 1.0) -> str:
+        """Returns "overflows", "underflows", "partly flushed" or "fits", for float16."""
+        if self.overflows(loss_scale):
+            return "overflows"
+        if self.underflow_error(loss_scale) > _TOLERATED:
+            return "underflows"
+        return "partly flushed" if self.flushed(loss_scale) > _TOLERATED else "fits"
+
+    def _factor(self, loss_scale: float) -> float:
+        return loss_scale if self.is_gradient else 1.0
+
+
+def scale_limits(ranges: list[LayerRange]) -> tuple[float, float] | None:
+    """Returns the least power of 2 with no underflow, and the greatest with no overflow."""
+    gradients = [layer for layer in ranges if layer.is_gradient]
+    if not gradients:
+        return None
+    high = 2.0 ** math.floor(math.log2(FLOAT16_MAX / max(layer.largest for layer in gradients)))
+    low = high * 2.0**-60
+    for layer in gradients:
+        while layer.underflow_error(low) > _TOLERATED:
+            low *= 2
+    return low, high
+
+
+@dataclass
+class _Histogram:
+    largest: float = 0.0
+    counts: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_EDGES)))
+
+
+@dataclass
+class Histograms:
+    _histograms: dict[Key, dict[object, _Histogram]] = field(default_factory=dict)
+    saw_16_bits: bool = False
+
+    def add(self, key: Key, part: object, tensor: Tensor, extent: Extent, scale: float = 1) -> None:
+        if extent.nan:
+            return
+        self.saw_16_bits |= tensor.element_size() == 2
+        sample = sample_of(tensor)
+        largest = extent.largest
+        # A mask of inf or finfo.min says nothing of the range, as it changes with the dtype.
+        limit = FLOAT16_MAX if tensor.dtype == torch.float16 else 3e38
+        if largest == math.inf or extent.low <= -limit:
+            sample = sample[np.abs(sample) < limit]
+            ends = [abs(end) for end in extent if abs(end) < limit]
+            largest = max([float(np.abs(sample).max(initial=0)), *ends])
+        if scale != 1:
+            with np.errstate(over="ignore", under="ignore"):
+                sample, largest = sample / np.float32(scale), largest / scale
+        if not largest or not sample.size:
+            return
+        parts = self._histograms.setdefault(key, {})
+        entry = parts.get(part) or parts.setdefault(part, _Histogram())
+        entry.largest = max(entry.largest, largest)
+        exponents = (sample.view(np.int32) >> 23) & 255
+        counts = np.bincount(exponents, minlength=256)[1:255] * (tensor.numel() / sample.size)
+        # The sample of a tensor that is mostly zero may have missed all that matters.
+        top = np.clip(np.searchsorted(_EDGES, largest, side="right") - 1, 0, len(counts) - 1)
+        counts[top] = max(counts[top], 1)
+        entry.counts += counts
+
+    def discard(self, module: str, part: object) -> None:
+        parts = self._histograms.get((module, "activation"), {})
+        if parts.pop(part, None) and not parts:
+            del self._histograms[module, "activation"]
+
+    def ranges(self) -> list[LayerRange]:
+        ranges = []
+        for (module, quantity), parts in self._histograms.items():
+            largest = max(entry.largest for entry in parts.values())
+            real = [entry.counts for entry in parts.values() if entry.largest >= _NOISE * largest]
+            ranges.append(LayerRange(module, quantity, largest, np.stack(real)))
+        return ranges
+
+
 class Forecast:
-    def __init__(self, locator: Locator, states: StorageStates) -> None:
+    def __init__(self, locator: Locator) -> None:
         self.histograms, self.loss_scale = Histograms(), 1.0
-        self._locator, self._states = locator, states
-        self._handles: list[RemovableHandle] = []
-        self._hooked: set[tuple[int, int]] = set()
+        self._locator = locator
+        self._hooks, self._hooked = ExitStack(), set[int]()
         self._to_check: dict[nn.Module, Any] = {}  # It maps running modules to their arguments.
         self._not_to_check: set[nn.Module] = set()
 
@@ -45,13 +171,13 @@ class Forecast:
             if location.recomputing or (in_layer and not _is_layers_output(call, tensor)):
                 continue
             if name in STATISTICS:
-                self.histograms.add(location.module, "running statistics", tensor, extent)
+                self.histograms.add((location.module, "running statistics"), None, tensor, extent)
             elif index == 0:  # The other results are for backward, and are always float32.
                 part = None
                 if tensor.dtype == torch.float32 and FLOAT16_MAX < extent.largest < 3e38:
                     part, module = _TOO_LARGE, running_modules()[0]
                     self._to_check[module] = private.call_in_progress(module)
-                self.histograms.add(location.module, "activation", tensor, extent, part=part)
+                self.histograms.add((location.module, "activation"), part, tensor, extent)
 
     def note_opaque_op(self) -> None:
         """Notes that the running modules must not run again, as they may wait for other ranks."""
@@ -75,40 +201,31 @@ class Forecast:
             self.remove_hooks()
 
     def watch_gradients_after(self, running: Any) -> None:
-        """Hooks the autograd nodes that follow the running one, once in each backward pass.
+        """Hooks the autograd nodes that follow the running one, to measure their gradients.
 
         Measuring the ops inside a node would be wrong, as some do not grow with the loss scale.
         """
-        this_pass = private.current_backward_pass()
-        is_hooked = (this_pass, private.node_number(running)) in self._hooked
-        if is_hooked or hasattr(running, "variable"):
+        if private.node_number(running) in self._hooked or hasattr(running, "variable"):
             return
         for node in nodes_from([running]):
             is_leaf = hasattr(node, "variable")  # The nodes of all leaves share one number.
-            key = (this_pass, -id(node.variable) if is_leaf else private.node_number(node))
+            number = -id(node.variable) if is_leaf else private.node_number(node)
             module, source = self._locator.origin_of(node)[:2]
-            is_new = key not in self._hooked and node is not running
-            self._hooked.add(key)
+            is_new = number not in self._hooked and node is not running
+            self._hooked.add(number)
             if is_new and module is not None and not _transposes_a_leaf(node):
-                op = None if is_leaf else (node.name(), source)
-                hook = partial(self._add_gradients, module, op, this_pass)
-                self._handles.append(node.register_prehook(hook))
+                key: Key = module, "weight gradient" if is_leaf else "gradient"
+                hook = partial(self._add_gradients, key, (node.name(), source))
+                self._hooks.enter_context(node.register_prehook(hook))
 
     def remove_hooks(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._hooks.close()
         self._hooked.clear()
 
-    def _add_gradients(
-        self, module: str, op: object, hooked_in: int, gradients: Sequence[Tensor | None]
-    ) -> None:
-        if hooked_in != private.current_backward_pass():
-            return
-        quantity: Quantity = "weight gradient" if op is None else "gradient"
+    def _add_gradients(self, key: Key, op: object, gradients: Sequence[Tensor | None]) -> None:
         with private.unobserved():
             for gradient in map(Tensor.detach, filter(can_scan, gradients)):
-                extent = self._states.recall(gradient)
-                self.histograms.add(module, quantity, gradient, extent, self.loss_scale, op)
+                self.histograms.add(key, op, gradient, extent_of(gradient), self.loss_scale)
 
 
 def _is_layers_output(call: OpCall, tensor: Tensor) -> bool:
@@ -133,7 +250,7 @@ def _works_in_half(module: nn.Module, batch: Any, result: Any, tracing: Callable
         # An input that is too large is the fault of the module that made it.
         halves.update({id(x): x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half() for x in given})
         try:
-            with leaving_no_trace(given[0].device, attributes_of(module), halves), torch.no_grad():
+            with leaving_no_trace(given[0].device, module, halves), torch.no_grad():
                 args, kwargs = snapshot(batch, halves.of)
                 with tracing(module) as tracer:
                     module.forward(*args, **kwargs)

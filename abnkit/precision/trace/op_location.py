@@ -3,7 +3,7 @@
 import linecache
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from abnkit._module_stack import running_modules
 from abnkit.precision import _private as private
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -57,7 +56,7 @@ _ROLES = {
     _TORCH / "amp/grad_scaler.py": "scaler",
     _TORCH / "utils/checkpoint.py": "checkpoint",
     _TORCH: "library",
-    _ABNKIT / "precision/masters.py": "optimizer",
+    _ABNKIT / "precision/stepper.py": "optimizer",
     _ABNKIT / "precision/monitor/replay.py": "replay",
     _ABNKIT / "precision/monitor/loss_ops.py": "replay",
     **{_ABNKIT / name: "layer" for name in ("functional", "ops", "sync")},
@@ -93,12 +92,6 @@ def nodes_from(roots: list[Any]) -> list[Any]:
     return nodes
 
 
-def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None:
-        yield frame, -1  # A line number is slow to get, and only one is needed.
-        frame = frame.f_back
-
-
 class Locator:
     def __init__(self, model: nn.Module) -> None:
         self._names = {module: name for name, module in model.named_modules()}
@@ -123,14 +116,10 @@ class Locator:
         """Returns the name of the first of these modules that belongs to the model."""
         return next((self._names[m] for m in modules if m in self._names), None)
 
-    def here(self, caller: FrameType | None, node: Any) -> OpLocation:
-        """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
-        return self.on_stack(_callers(caller), running_modules(), node)
-
-    def on_stack(
+    def locate(
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
-        """Locates an op by frames and modules, innermost first. A line of -1 is the current one."""
+        """Locates an op by its frames and modules, innermost first, and its autograd node."""
         module = self.module_among(modules)
         source, roles = None, set()
         for frame, line in frames:
@@ -145,7 +134,7 @@ class Locator:
                 if role != "layer" or source is None:
                     roles.add(role)
             elif source is None:
-                source = Source(code.co_filename, frame.f_lineno if line < 0 else line)
+                source = Source(code.co_filename, line)
                 if module is not None:
                     break
 

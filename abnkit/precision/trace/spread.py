@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from abnkit.precision._private import tree_map
-from abnkit.precision.trace.candidates import Candidate, Mark, Marks
-from abnkit.precision.trace.op_call import OpCall
+from abnkit.precision.trace.marks import Candidate, Mark, Marks
+from abnkit.precision.trace.op_call import CASTS, OpCall, Value
 from abnkit.precision.trace.scans import can_scan, extent_of, has_values
-from abnkit.precision.trace.signatures import CASTS, Value
 
 # These ops only choose among the values of their data arguments.
 _SELECT = {
@@ -26,6 +25,8 @@ _SELECT = {
 }
 _DATA = {"self", "other", "value", "values", "source", "tensors", "weight", "grad_output"}
 _TAKE_MASKS = ("softmax", "attention", "logsumexp", "transformer")
+
+Marked = list[tuple[Value, Marks]]  # It lists the inputs that earlier faults have reached.
 
 
 class _AffectedInput(NamedTuple):
@@ -49,7 +50,7 @@ class _AffectedInput(NamedTuple):
         return not (self.where & (self.given != -math.inf)).any()
 
 
-def spread(call: OpCall, marked: list[tuple[Value, Marks]], result: Tensor) -> Marks:
+def spread(call: OpCall, marked: Marked, result: Tensor) -> Marks:
     marks: Marks = {}
     signature, verdicts = call.signature, set()
     for candidate in sorted({x for _, on in marked for x in on}, key=lambda x: x.number):
@@ -95,7 +96,7 @@ def _through_selection(call: OpCall, affected: list[_AffectedInput], result: Ten
             args[position] = tree_map(indicator, args[position])
         elif name in _DATA and name in kwargs:
             kwargs[name] = indicator(kwargs[name])
-    return Mark(_union([call.op(*args, **kwargs) != 0, *choosers], result), floor)
+    return Mark(_union([call.signature.op(*args, **kwargs) != 0, *choosers], result), floor)
 
 
 def _through_pointwise(
@@ -149,7 +150,7 @@ def _without_overflow(call: OpCall, affected: list[_AffectedInput]) -> Tensor:
         return call.as_given(value).to(dtype, copy=True)
 
     args, kwargs = tree_map(widened, (call.args, call.kwargs))
-    right: Tensor = call.op(*args, **kwargs)
+    right: Tensor = call.signature.op(*args, **kwargs)
     return right
 
 

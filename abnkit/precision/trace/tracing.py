@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -10,25 +11,29 @@ from torch import Tensor, nn
 
 from abnkit._module_stack import running_modules, tracking_modules
 from abnkit._torch_private import in_backward, is_view
-from abnkit.precision._private import DispatchMode, current_node, run_op, unobserved
+from abnkit.precision._private import DispatchMode, current_node, unobserved
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.trace import causes
-from abnkit.precision.trace.candidates import Candidate, Candidates, Mark, Marks
-from abnkit.precision.trace.consequences import Consequences
 from abnkit.precision.trace.findings import Finding, module_label
 from abnkit.precision.trace.forecast import Forecast
-from abnkit.precision.trace.op_call import OpCall
+from abnkit.precision.trace.marks import (
+    Candidate,
+    Candidates,
+    Consequences,
+    Mark,
+    Marks,
+    StorageStates,
+)
+from abnkit.precision.trace.op_call import CASTS, OpCall, Value, signature_of
 from abnkit.precision.trace.op_location import Locator
-from abnkit.precision.trace.refusals import refused_by_op, refused_in_python
 from abnkit.precision.trace.report import PrecisionReport
-from abnkit.precision.trace.scans import FLOAT8, Extent, can_scan, has_values
-from abnkit.precision.trace.signatures import CASTS, Value, signature_of
-from abnkit.precision.trace.spread import spread
-from abnkit.precision.trace.storage_states import StorageStates
+from abnkit.precision.trace.scans import FLOAT8, Extent, can_scan, extent_of, has_values
+from abnkit.precision.trace.spread import Marked, spread
 from abnkit.precision.trees import tensors_of
 from abnkit.precision.wrappers import check_is_module
 
 _CLAMPS = ("clamp", "clamp_max", "clamp_min")
+_NORM_TABLES = ("table", "statistics", "moments")
 _NOTE = "abnkit.trace_precision: "
 
 
@@ -63,7 +68,7 @@ def tracing(model: nn.Module) -> Iterator["Tracer"]:
                 yield tracer
         except Exception as error:
             if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-                tracer.note_refusal(error, refused_in_python(error, tracer.locator))
+                tracer.note_refusal(error, causes.refused_in_python(error, tracer.locator))
             tracer.consequences.confirm_unused()
             raise
         finally:
@@ -79,7 +84,7 @@ class Tracer(DispatchMode):
         self._candidates, self._states = Candidates(), StorageStates()
         self.locator = Locator(model)
         self.consequences = Consequences(model, self._states, self._candidates)
-        self.forecast = Forecast(self.locator, self._states)
+        self.forecast = Forecast(self.locator)
         self.report = PrecisionReport(self._candidates, self.forecast.histograms, lists_for(model))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,12 +95,10 @@ class Tracer(DispatchMode):
             # The values leave the tracer's sight here, or they become the gradient of a leaf.
             for tensor in filter(has_values, tensors_of((args, kwargs))):
                 self.consequences.confirm(tensor)
-        location = self.locator.here(sys._getframe().f_back, node)
-        call = OpCall(op, signature, args, kwargs, location, self.forecast.loss_scale)
+        location = self.locator.locate(walk_stack(sys._getframe().f_back), running_modules(), node)
+        call = OpCall(signature, args, kwargs, location, self.forecast.loss_scale)
         if signature.is_opaque:
             self.forecast.note_opaque_op()
-            for value in call.inputs():
-                self._states.of(value.tensor).extent = None  # A collective writes to it later.
             return op(*args, **kwargs)
         changes_a_view = bool(signature.written) and can_scan(args[0]) and is_view(args[0])
         self.locator.note_new_nodes(location, changes_a_view)
@@ -103,9 +106,13 @@ class Tracer(DispatchMode):
             self.forecast.follow_loss_scale(call)
         if signature.family == "lift_fresh" and can_scan(args[0]):
             self._states.mark(args[0], self._candidates.add(causes.literal_marks(call, args[0])))
-        if signature.is_view or signature.allocates:
-            return self._run_unscanned(call)
-        return self._run_scanned(call)
+        if not (signature.is_view or signature.allocates):
+            return self._run_and_scan(call)
+        result, marked = signature.run(args, kwargs), self._marked_inputs(call)
+        # Under inference_mode, an op such as `reshape` is not decomposed, and it may copy.
+        if marked and has_values(result) and not self._states.is_marked(result):
+            self._follow(call, marked, [Value("output", None, result)], {})
+        return result
 
     def note_return(self, module: nn.Module, result: Any) -> None:
         """Treats the result of the outermost running module as the model's output."""
@@ -121,40 +128,31 @@ class Tracer(DispatchMode):
             self._candidates.confirm(Candidate(finding))
             error.add_note(f"{_NOTE}{finding}")
 
-    def _run_unscanned(self, call: OpCall) -> Any:
-        result = call.op(*call.args, **call.kwargs)
-        if call.signature.allocates:
-            if can_scan(result):
-                state = self._states.of(result)
-                state.unset, state.extent = True, None
-        elif self._states.any_marked and has_values(result) and not self._states.is_marked(result):
-            # Under inference_mode, an op such as `reshape` is not decomposed, and it may copy.
-            marked = self._marked_inputs(call)
-            if marked:
-                self._follow(call, marked, [Value("output", None, result)], {})
-        return result
-
-    def _run_scanned(self, call: OpCall) -> Any:
+    def _run_and_scan(self, call: OpCall) -> Any:
         signature, args, marked = call.signature, call.args, self._marked_inputs(call)
         # Integer tensors need following only once a fault may have reached them.
         wanted = has_values if self._states.any_marked else can_scan
-        unset = self._note_overwritten(call, wanted, bool(marked)) if signature.written else set()
+        for tensor in call.overwritten(wanted) if signature.written else ():
+            if can_scan(tensor):
+                call.old_extents[id(tensor)] = extent_of(tensor)
+            meets_fault = marked or (can_scan(tensor) and not call.extent_of(tensor).finite)
+            if meets_fault and (signature.is_pointwise or self._states.is_marked(tensor)):
+                call.old_values[id(tensor)] = tensor.clone()
         try:
-            returned = run_op(call.op, args, call.kwargs, signature.calls_others)
+            returned = signature.run(args, call.kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
-            self.note_refusal(error, refused_by_op(call, error))
+            self.note_refusal(error, causes.refused_by_op(call, error))
             raise
 
         if signature.family in CASTS and getattr(returned, "dtype", None) in FLOAT8:
             self._note_float8(call, returned)
         written = call.written(wanted)
         results = signature.results_in(returned, wanted) + written
-        floats = [x for x in results if id(x.tensor) not in unset and can_scan(x.tensor)]
-        extents = [self._states.scan(value.tensor) for value in floats]
+        floats = [x for x in results if can_scan(x.tensor)]
+        extents = [extent_of(value.tensor) for value in floats]
         bad = {id(v.tensor): e for v, e in zip(floats, extents, strict=True) if not e.finite}
         if signature.family in _CLAMPS and floats and can_scan(args[0]):
-            unclamped = call.old_extents.get(id(args[0])) or self._states.recall(args[0])
-            self._states.of(floats[0].tensor).before_clamp = unclamped
+            self._states.of(floats[0].tensor).before_clamp = call.extent_of(args[0])
         if call.location.module is not None and call.location.phase == "forward":
             self.forecast.add_results(call, floats, extents)
             for value in floats if signature.is_abnkit else ():
@@ -170,48 +168,28 @@ class Tracer(DispatchMode):
                 self._states.mark(value.tensor, {})
         return returned
 
-    def _note_overwritten(self, call: OpCall, wanted: Any, is_marked: bool) -> set[int]:
-        """Remembers the inputs that the op will overwrite. Returns the ids of the unset ones."""
-        is_pointwise, unset = call.signature.is_pointwise, set()
-        for tensor in call.overwritten(wanted):
-            is_finite = True
-            if can_scan(tensor):
-                extent = call.old_extents[id(tensor)] = self._states.recall(tensor)
-                is_finite = extent.finite
-            if not is_pointwise and self._states.of(tensor).unset:
-                unset.add(id(tensor))
-            if (is_marked or not is_finite) and (is_pointwise or self._states.is_marked(tensor)):
-                call.old_values[id(tensor)] = tensor.clone()
-        return unset
-
     def _note_float8(self, call: OpCall, result: Tensor) -> None:
         given = call.args[1 if call.signature.family == "copy" else 0]
         if can_scan(given):
-            extent = self._states.recall(given)
+            extent = extent_of(given)
             if extent.largest == torch.finfo(result.dtype).max:  # A clamp may have saturated it.
                 extent = self._states.of(given).before_clamp or extent
-            finding = causes.float8_overflow(call, given, result, extent)
-            fault = finding and self._candidates.confirm(Candidate(finding))
+            found = causes.float8_overflow(call, given, result, extent)
+            fault = self._candidates.confirm(Candidate(found)) if found else None
             self._states.of(result).float8_fault = fault
 
-    def _marked_inputs(self, call: OpCall) -> list[tuple[Value, Marks]]:
+    def _marked_inputs(self, call: OpCall) -> Marked:
         inputs = call.inputs(has_values) if self._states.any_marked else []
         return [(x, marks) for x in inputs if (marks := self._states.marks_on(x.tensor))]
 
     def _follow(
-        self,
-        call: OpCall,
-        marked: list[tuple[Value, Marks]],
-        results: list[Value],
-        non_finite: dict[int, Extent],
+        self, call: OpCall, marked: Marked, results: list[Value], non_finite: dict[int, Extent]
     ) -> None:
         """Passes the inputs' marks on to the results, and adds the op's own marks."""
         self.consequences.note_read(call, results)
         # A fused norm runs during the activation's call, but its faults belong to the norm.
         for name, _, tensor in call.inputs() if call.signature.is_abnkit else ():
-            if name in ("table", "statistics", "moments") and (
-                norm := self._states.of(tensor).norm
-            ):
+            if name in _NORM_TABLES and (norm := self._states.of(tensor).norm):
                 call.location = call.location._replace(module=norm)
         for result in results:
             if call.location.phase == "optimizer":  # The op belongs to the weight that it updates.
@@ -229,8 +207,8 @@ class Tracer(DispatchMode):
         if casts := [cast for x in eights if (cast := self._states.of(x).float8_fault)]:
             return dict.fromkeys(casts, Mark(None, 0.0))
         marks = self._candidates.add(causes.own_marks(call, result, extent, inherited))
-        is_from_outside = extent.nan and not (marks or inherited) and causes.reads_nan(call)
-        if is_from_outside and self._candidates.unexplained is None:
+        is_new = not (marks or inherited or self._candidates.unexplained)
+        if is_new and extent.nan and any(call.extent_of(x).nan for *_, x in call.inputs()):
             module, source = module_label(call.location.module), call.location.source
             at = f" at {source}" if source else ""
             self._candidates.unexplained = f"{call.signature.name} in {module}{at}"

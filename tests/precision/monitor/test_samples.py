@@ -14,7 +14,8 @@ from torch import nn
 
 import abnkit
 from abnkit.precision._private import DispatchMode
-from abnkit.precision.monitor import readings, trends
+from abnkit.precision.monitor import readings
+from abnkit.precision.monitor.report import MOST_KEPT, Trends
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.reports.figures import png_bytes
 from tests.precision.models import Apply
@@ -115,11 +116,11 @@ def test_names_stay_text():
 
 
 def test_the_history_of_a_million_steps_is_bounded():
-    history = trends.Trends(every=100)
+    history = Trends(every=100)
     for step in range(0, 10**6, 100):
         history.add({"a": LayerSample(step, "a", "aten.mm", "float16", 1.0, 65504.0)})
     steps = [sample.step for sample in history.history()]
-    assert len(steps) <= trends.MOST_KEPT + 5 and (steps[0], steps[-1]) == (0, 999_900)
+    assert len(steps) <= MOST_KEPT + 5 and (steps[0], steps[-1]) == (0, 999_900)
     assert max(b - a for a, b in pairwise(steps)) < 10**6 / 50
 
 

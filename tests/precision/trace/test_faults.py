@@ -277,8 +277,11 @@ def ctc(x):
 
 
 def filled_by_rows(x):
-    out = torch.empty_like(x)
-    out.untyped_storage().fill_(255)
+    torch.use_deterministic_algorithms(True)  # It makes torch.empty give NaN.
+    try:
+        out = torch.empty_like(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
     for row in range(len(x)):
         out[torch.tensor([row])] = x[row]
     return out * 2

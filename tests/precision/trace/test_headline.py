@@ -215,8 +215,8 @@ class Block(nn.Module):
 @pytest.mark.parametrize("strategy", ["recompute", "inplace"])
 def test_a_converted_models_own_ops_are_the_users(strategy, monkeypatch):
     model = abnkit.convert(nn.Sequential(Block()).half(), strategy)
-    places, here = [], Locator.here
-    monkeypatch.setattr(Locator, "here", lambda *a: places.append(here(*a)) or places[-1])
+    places, locate = [], Locator.locate
+    monkeypatch.setattr(Locator, "locate", lambda *a: places.append(locate(*a)) or places[-1])
     with abnkit.trace_precision(model) as report:
         model(torch.randn(4, 3, 4, 4).half())
     first = report.first
