@@ -109,11 +109,23 @@ def test_a_mismatch(trace, name, policy):
         (["my_models:mixed", "--shape", "2", "3"], "shape (2, 3)"),
         (["my_models:energy", "--policy", "O5"], "unknown policy"),
         (["my_models:energy", "--dtype", "float32"], "unknown dtype"),
+        (["my_models:energy", "--dtype", "tf32"], "abnkit overflow compare-precision"),
         (["my_models:energy", "--inputs", "my_models:loss"], "calling my_models:loss failed"),
     ],
 )
 def test_bad_input(trace, flags, message):
     assert message in trace("--model", *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("TF32", 11), ("float8-e4m3fn", 4), ("float8_e5m2", 3)]
+)
+def test_the_comparison_takes_formats_that_no_policy_has(trace, dtype, bits, tmp_path):
+    flags = ["--model", "my_models:steep", "--dtype", dtype, "--out", "out"]
+    assert main(["overflow", "compare-precision", *flags]) == 0
+    step, _ = json.loads((tmp_path / "out/compare-precision.json").read_text())["rows"]
+    assert step["run"] == dtype.lower().replace("-", "_")
+    assert 2**-bits / 16 < step["output_error"] < 2**-bits
 
 
 def test_the_overhead_script(tmp_path, monkeypatch):

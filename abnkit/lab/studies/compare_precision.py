@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import torch
 
 from abnkit.lab.common.measure import Progress, no_progress, seeded
-from abnkit.lab.common.parameters import DTYPES, Range, checked
-from abnkit.lab.studies.accuracy import HalfDtype
+from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.workload import Workload
 from abnkit.lab.workload.parameters import takes_workload
 from abnkit.precision import compare_precision
@@ -17,6 +16,8 @@ from abnkit.reports import Report, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Format = Literal["float16", "bfloat16", "tf32", "float8_e4m3fn", "float8_e5m2"]
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class ComparisonStudy(Report):
 def run(
     workload: Workload,
     *,
-    dtype: Annotated[HalfDtype, "the one to make accurate; both are measured"] = "float16",
+    dtype: Annotated[Format, "the format to make accurate"] = "float16",
     autocast: Annotated[bool, "without it, the model is cast"] = True,
     autocast_lists: Annotated[Literal["cuda", "cpu"], "whose op lists a CPU follows"] = "cuda",
     tolerance: Annotated[float | None, Range(1e-6, 0.99), "of each output's error"] = None,
@@ -81,7 +82,7 @@ def run(
                 *(step.model, *step.inputs),
                 kwargs=step.kwargs,
                 loss=step.loss,
-                dtype=DTYPES[dtype],
+                dtype=dtype if dtype == "tf32" else getattr(torch, dtype),
                 autocast=autocast,
                 tolerance=tolerance,
                 autocast_lists=autocast_lists,
