@@ -22,7 +22,7 @@ from abnkit.reports import Row
 from abnkit.reports.report import text_table
 
 DEFAULT_EVERY = 100
-TIMED = 5  # Each round takes the median of so many steps of each kind.
+TIMED = 3  # Each round takes the median of so many steps of each kind.
 
 
 def trainer(case: str, scaled: bool, device: torch.device):
@@ -60,12 +60,14 @@ def measure(case: str, scaled: bool, rounds: int, device: torch.device) -> Row:
         return statistics.median(timed() for _ in range(TIMED))
 
     # Quick steps reach their steady cost only after the first steps, which record their loss.
-    every = max(STEPS_ON_ALERT if median_step() < QUICK_STEP else 0, TIMED + 1)
+    every = max(STEPS_ON_ALERT if median_step() < QUICK_STEP else 0, 2 * TIMED + 1)
     figures = []
     for _ in range(rounds):
         with abnkit.monitor_precision(model, optimizer, every=every) as report:
             first = [timed() for _ in range(every)][-TIMED:]
-            with_sample, ordinary = timed(), median_step()
+            with_sample = timed()
+            median_step()  # The first steps after a sample find the caches cold.
+            ordinary = median_step()
         plain = median_step()
         monitored = statistics.median(first), ordinary, with_sample
         figures.append((plain, *(seconds / plain for seconds in monitored)))

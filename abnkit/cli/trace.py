@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--bundle",
         type=Path,
         metavar="FILE",
-        help="from monitor_precision: replays that step's weights, batch and precision",
+        help="a file that monitor_precision saved at a fault; replays that step",
     )
     add_flag(
         parser,
@@ -44,20 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=["O0", "O1", "O3"],
         help=f"O0, O1, O2, O3, O3-norms, or {_AS_BUILT} to cast nothing (default: O0 O1 O3)",
     )
-    add("--dtype", default="float16", help="float16 (default) or bfloat16")
+    add("--dtype", default="float16", help="the policies' dtype: float16 (default) or bfloat16")
     add(
         "--autocast-lists",
         type=str.lower,
         choices=("cuda", "cpu"),
-        help="whose op lists autocast follows on a CPU (default: cuda, or the bundle's)",
+        help="autocast on a CPU casts ops as on this device (default: cuda, or as in the bundle)",
     )
     add(
         "--loss-scale",
         type=_positive_number,
-        help="default: 65536, or less if O0 shows that it overflows",
+        help="multiplies the loss (default: 65536, or less if O0 shows that it would overflow)",
     )
     add("--optimizer", default="sgd", help="sgd (default) or adam")
-    add("--steps", type=positive, default=1, help="default: 1")
+    add("--steps", type=positive, default=1, help="the number of training steps (default: 1)")
 
 
 def _positive_number(text: str) -> float:
@@ -83,7 +83,7 @@ def _trace_bundle(
     add_arguments(parser)
     for name in _SET_BY_A_BUNDLE:
         if vars(options).get(name, default := parser.get_default(name)) != default:
-            raise InputError(f"{flag_of(name)} cannot be combined with --bundle, which has its own")
+            raise InputError(f"{flag_of(name)} cannot be combined with --bundle, which sets it")
     try:
         bundle = load_bundle(options.bundle)
         report = trace_bundle(bundle, workload.stock.model, device, options.autocast_lists)
@@ -99,10 +99,11 @@ def _trace_policies(
 ) -> dict[str, PrecisionReport]:
     known = [*Policy.LEVELS, _AS_BUILT]
     levels = {one_of("policy", level, known) for level in listed_names(options.policy)}
-    dtype = DTYPES[one_of("dtype", options.dtype, ("float16", "bfloat16"))]
+    hint = ". For tf32 and float8, use `abnkit overflow compare-precision`"
+    dtype = DTYPES[one_of("dtype", options.dtype, ("float16", "bfloat16"), otherwise=hint)]
     optimizer = one_of("optimizer", options.optimizer, ("sgd", "adam"))
     with seeded(workload.seed or 0, device):
-        shape = workload.stock.shape  # builds it, under the seed
+        shape = workload.stock.shape  # This builds the model, so it needs the seed.
     results.prepare_folder(options.out)
 
     print(f"{options.model} on an input of shape {shape}")

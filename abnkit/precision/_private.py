@@ -149,12 +149,6 @@ def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     return flat.clone() if len(tensors) == 1 else flat
 
 
-def copies_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Copies tensors of one dtype and device, with a few kernel launches in all."""
-    with torch.no_grad():
-        return torch._foreach_mul(tensors, True)
-
-
 def norms_of(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     """Returns each tensor's norm in at least float32, with a few kernel launches in all."""
     return torch._foreach_norm(tensors, 2, torch.float32 if tensors[0].itemsize == 2 else None)

@@ -67,9 +67,8 @@ def lists_for(model: nn.Module) -> AutocastLists:
 
 
 def describe_lists(lists: str) -> str:
-    if lists == "cuda":
-        return "Any autocast followed CUDA's op lists."
-    return "Any autocast followed the CPU's op lists, which are not a GPU's."
+    which = "CUDA's op lists" if lists == "cuda" else "the CPU's op lists, which are not a GPU's"
+    return f"Any autocast followed {which}."
 
 
 @cache

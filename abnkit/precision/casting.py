@@ -15,16 +15,15 @@ from abnkit.precision._private import BatchNormBase, tensor_tables
 from abnkit.precision.trees import map_tensors
 
 HALVES = (torch.float16, torch.bfloat16)
-# These norms take 16-bit input with float32 parameters. On CUDA the other norms do not.
-_MIXING_NORMS = (BatchNormBase, ABN)
-_OTHER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+# Unlike BatchNorm, these norms refuse 16-bit input with float32 parameters on CUDA.
+_STRICT_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 BOUNDARY = "_abnkit_boundary"
 REGION = "_abnkit_float32"  # `keep_float32` sets this attribute, and `revert` reads it too.
 
 
 def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> None:
     """Casts the model in place. A 16-bit model still takes and returns float32."""
-    kinds = (*_MIXING_NORMS, *_OTHER_NORMS) if float32_norms else ()
+    kinds = (BatchNormBase, ABN, *_STRICT_NORMS) if float32_norms else ()
     norms: list[nn.Module] = [module for module in model.modules() if isinstance(module, kinds)]
     regions = {m: vars(m)[REGION] for m in model.modules() if REGION in vars(m)}
     inside = {module for kept in regions for module in kept.modules()}
@@ -52,7 +51,7 @@ def cast_model(model: nn.Module, dtype: torch.dtype, float32_norms: bool) -> Non
         return
     set_boundary(model, dtype, torch.float32)
     for norm in norms:
-        if isinstance(norm, _OTHER_NORMS):
+        if isinstance(norm, _STRICT_NORMS):
             set_boundary(norm, torch.float32, torch.float32 if norm is model else dtype)
     for module in inside:
         suspend_boundary(module, True)

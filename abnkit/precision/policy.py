@@ -1,7 +1,7 @@
 """Defines the precision policies O0 to O3, on top of `torch.amp`."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from abnkit.precision.casting import HALVES, cast_model
+from abnkit.precision.stand_ins import without_autocast
 from abnkit.precision.stepper import Stepper, vendor_kernels
 from abnkit.precision.wrappers import check_is_module
 
@@ -68,23 +69,15 @@ class Policy:
     @contextmanager
     def context(self, device: torch.device | str) -> Iterator[None]:
         """Applies the policy to the forward pass and the loss, in training and in inference."""
-        with self._autocast(torch.device(device).type), vendor_kernels(self.cudnn):
+        kind, casts = torch.device(device).type, self.level == "O1"
+        if casts and not torch.amp.is_autocast_available(kind):
+            raise ValueError(f"Policy: O1 needs autocast, which the {kind} device lacks")
+        autocast = torch.autocast(kind, self.dtype) if casts else without_autocast(kind)
+        with autocast, vendor_kernels(self.cudnn):
             yield
 
     def stepper(self, optimizer: torch.optim.Optimizer, *, loss_scale: float = 2.0**16) -> Stepper:
         """Returns what runs backward and `optimizer`. The scaling starts from `loss_scale`."""
-        scaled = self.level in ("O1", "O2") and self.dtype == torch.float16
-        return Stepper(
-            optimizer,
-            loss_scale=loss_scale if scaled else None,
-            master_weights=self.level == "O2",
-            cudnn=self.cudnn,
-        )
-
-    def _autocast(self, device_type: str) -> AbstractContextManager[object]:
-        available = torch.amp.is_autocast_available(device_type)
-        if self.level != "O1":
-            return torch.autocast(device_type, enabled=False) if available else nullcontext()
-        if not available:
-            raise ValueError(f"Policy: O1 needs autocast, which the {device_type} device lacks")
-        return torch.autocast(device_type, self.dtype)
+        is_scaled = self.level in ("O1", "O2") and self.dtype == torch.float16
+        scale, has_masters = loss_scale if is_scaled else None, self.level == "O2"
+        return Stepper(optimizer, loss_scale=scale, master_weights=has_masters, cudnn=self.cudnn)

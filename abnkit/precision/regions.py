@@ -23,8 +23,6 @@ from abnkit.precision.wrappers import callable_parts, check_is_module, hook_call
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_DEVICES = ("cpu", "cuda")
-
 
 def keep_float32(model: Model, names: str | Iterable[str]) -> Model:
     """Makes the named modules, with all that is in them, compute in float32. Returns `model`.
@@ -169,7 +167,7 @@ class Float32Region:
 
     def _enter(self, batch: Any, is_forward: bool) -> Any:
         given = [x.dtype for x in tensors_of(batch) if x.is_floating_point()]
-        casting = [device for device in _DEVICES if torch.is_autocast_enabled(device)]
+        casting = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         default = self.outside if is_forward and (self.takes_over or not given) else None
         result = next((dtype for dtype in given if dtype in HALVES), default)
         stays_wide = casting or (is_forward and self.hands_on)

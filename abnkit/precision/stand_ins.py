@@ -8,7 +8,7 @@ import copy
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,7 +137,7 @@ def leaving_no_trace(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(without_autocast(device.type))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(standing_in(modules, stand_ins))
@@ -150,6 +150,11 @@ def leaving_no_trace(
             stack.callback(default.graphsafe_set_state, default.graphsafe_get_state())
             default.graphsafe_set_state(torch.Generator(device).set_state(draws.cuda))
         yield
+
+
+def without_autocast(device_type: str) -> AbstractContextManager[object]:
+    is_available = torch.amp.is_autocast_available(device_type)
+    return torch.autocast(device_type, enabled=False) if is_available else nullcontext()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from abnkit._torch_private import version
 from abnkit.precision._private import flattened_parameters
 from abnkit.precision.casting import HALVES, recast
-from abnkit.precision.stand_ins import overridden
+from abnkit.precision.stand_ins import overridden, without_autocast
 from abnkit.precision.trace.scans import local_values
 
 # Without a floor, a run of non-finite batches halves the scale to 0, which it never leaves.
@@ -59,9 +59,7 @@ class Stepper:
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
         """Scales the loss and runs backward. Repeat it before `step` to accumulate gradients."""
-        casting = torch.amp.is_autocast_available(self._device_type)
-        no_autocast = torch.autocast(self._device_type, enabled=False) if casting else nullcontext()
-        with no_autocast, vendor_kernels(self._cudnn):
+        with without_autocast(self._device_type), vendor_kernels(self._cudnn):
             # A 16-bit loss could not hold its product with the scale.
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
             self._scaler.scale(wide).backward(retain_graph=retain_graph)

@@ -68,9 +68,6 @@ def test_tables_copies_and_norms():
     assert weights["bias"] is norm.bias and buffers["running_var"] is norm.running_var
     assert private.flattened([torch.eye(2), torch.tensor(5.0)]).tolist() == [1, 0, 0, 1, 5]
     assert private.flattened([norm.running_var]).data_ptr() != norm.running_var.data_ptr()
-    for tensor in (norm.running_var, norm.num_batches_tracked, torch.tensor([True, False])):
-        (copy,) = private.copies_of([tensor])
-        assert copy.dtype == tensor.dtype and copy.equal(tensor) and not copy.is_set_to(tensor)
     assert private.norms_of([torch.full((4,), 60_000.0).half()])[0] == 120_000
 
 

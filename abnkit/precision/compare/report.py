@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from abnkit.precision.autocast_lists import describe_lists
 from abnkit.precision.trace.findings import module_label
-from abnkit.precision.trace.report import label_modules, stacked_panels
-from abnkit.reports import Report, Row
+from abnkit.precision.trace.report import TextReport, label_modules, stacked_panels
+from abnkit.reports import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +49,7 @@ class StepError:
 
 
 @dataclass(frozen=True, repr=False)
-class PrecisionComparison(Report):
+class PrecisionComparison(TextReport):
     dtype: str
     autocast_lists: str | None  # It is None without autocast.
     loss_scale: float  # The float16 steps ran with it.
@@ -113,9 +113,6 @@ class PrecisionComparison(Report):
         worst = sorted(self.layers, key=lambda layer: -(layer.added[self.dtype] or 0))
         label_modules(panels[-1], modules, [layer.module for layer in worst])
         return cast("Figure", panels[0].figure)
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def _draw_errors(axes: Any, layers: dict[int, LayerError], dtype: str) -> None:

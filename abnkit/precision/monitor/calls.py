@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abnkit._pickles import pickled_stably
 from abnkit._torch_private import in_backward, in_function_transform, is_compiled, never_compiled
-from abnkit.precision._private import BUFFERS, copies_of
+from abnkit.precision._private import BUFFERS, flattened
 from abnkit.precision.monitor.loss_ops import LossOps
 from abnkit.precision.monitor.readings import highest_of, is_capturing
 from abnkit.precision.stand_ins import RandomState, StandIns, snapshot
@@ -42,8 +42,9 @@ class ModuleStates:
             table = attributes[BUFFERS] = attributes[BUFFERS].copy()
             for buffer in filter(_is_small, table.values()):
                 groups[buffer.dtype, buffer.device].append(buffer)
-        self._groups = [(group, copies_of(group)) for group in groups.values()]
-        self.nbytes = sum(buffer.nbytes for group in groups.values() for buffer in group)
+        # One op copies all the buffers of a dtype, however many there are.
+        self._groups = [(group, flattened(group).detach()) for group in groups.values()]
+        self.nbytes = sum(flat.nbytes for _, flat in self._groups)
 
     def attributes(self) -> dict[nn.Module, dict[str, Any]]:
         flags = zip(self._stateless, self._flags, strict=True)
@@ -51,7 +52,12 @@ class ModuleStates:
 
     def buffers_by_id(self) -> dict[int, Tensor]:
         """Returns new tensors with the recorded values, by the ids of the originals."""
-        return {id(x): y.clone() for pair in self._groups for x, y in zip(*pair, strict=True)}
+        return {
+            id(buffer): part.view(buffer.shape).clone()
+            for group, flat in self._groups
+            if sum(sizes := [buffer.numel() for buffer in group]) == len(flat)
+            for buffer, part in zip(group, flat.split(sizes), strict=True)
+        }
 
 
 @dataclass(eq=False)

@@ -36,8 +36,8 @@ from abnkit.sync.groups import default_group
 _FREE_REPLAYS = 8  # After so many replays for one reason, only one in `every` steps is allowed.
 _EARLY_CHECK = 10  # This step's update is checked, so that a stall shows before the second sample.
 _MOST_UNREAD = 8  # Inference may run this many calls ahead of a GPU.
-# Recording a loss takes about 0.5 ms, which is too much for steps under this many seconds. Those
-# are recorded only if they are sampled, or shortly after the start or a suspicious step.
+# Recording a loss takes about 0.5 ms, which is too much for a step with under 20 ms of processor
+# time. Such a step is recorded only if it is sampled, or soon after the start or a suspicious step.
 QUICK_STEP, STEPS_ON_ALERT = 0.02, 100
 
 
@@ -108,15 +108,15 @@ class _Monitor:
         self._every, self._log, self._report = every, log, log.report
         self._updates = optimizer and UpdateChecks(self._model, optimizer)
         self._next_sample, self._last_counted = 0, -1
-        self._alert_until, self._last_update = STEPS_ON_ALERT, time.perf_counter()
+        self._alert_until, self._last_update = STEPS_ON_ALERT, time.process_time()
         self._replays: dict[str, list[int]] = defaultdict(list)  # Each reason has its steps.
         self._unread: deque[RecordedStep] = deque()  # A GPU is still computing these.
         self._weights_are_lost = self._checks_update = False
 
     @never_compiled
     def before_update(self, scaler: GradScaler | None, found_inf: bool | Tensor | None) -> None:
-        step = RecordedStep(self._report.steps, *self.recorder.take(), scaler)
-        if is_capturing(self.recorder.device):
+        step = RecordedStep(self._report.steps, self.recorder.device, *self.recorder.take(), scaler)
+        if is_capturing(step.device):
             return
         self._check_unread(0)
         self._scaler, step.in_gradients = scaler or self._scaler, found_inf is True
@@ -151,15 +151,15 @@ class _Monitor:
         self._report.steps += 1
         if not self.recorder.saw_a_call:
             self.recorder.hook_children()
-        earlier, self._last_update = self._last_update, time.perf_counter()
+        earlier, self._last_update = self._last_update, time.process_time()
         is_steady = self._alert_until <= self._report.steps < self._next_sample
         self.recorder.records_loss = not is_steady or self._last_update - earlier > QUICK_STEP
 
     def finish(self) -> None:
         """Checks a step that the loop has left unfinished, and all that is still unread."""
         steps, self._next_sample = self._report.steps, self._report.steps + 1
-        if (step := RecordedStep(steps, *self.recorder.take(), self._scaler)).calls:
-            self._unread.append(step)
+        step = RecordedStep(steps, self.recorder.device, *self.recorder.take(), self._scaler)
+        self._unread += [step] if step.calls else []
         self._check_unread(0)
         if (steps and not self.recorder.saw_a_call) if self._optimizer else not steps:
             self._log.remark(
@@ -168,7 +168,7 @@ class _Monitor:
             )
 
     def _after_inference(self, calls: list[ModelCall], loss_ops: LossOps) -> None:
-        step = RecordedStep(self._report.steps, calls, loss_ops)
+        step = RecordedStep(self._report.steps, self.recorder.device, calls, loss_ops)
         loss_ops.reading.waiting += [highest for call in calls for highest in call.highest]
         loss_ops.reading.start()
         self._report.steps += self._optimizer is None
@@ -181,8 +181,9 @@ class _Monitor:
 
     def _check_unread(self, most_left: int) -> None:
         """Checks the earlier steps whose figures have arrived, and waits if too many have not."""
-        while self._unread and (len(self._unread) > most_left or self._unread[0].is_ready):
-            self._check(self._unread.popleft())
+        unread = self._unread
+        while unread and (len(unread) > most_left or unread[0].loss_ops.reading.is_ready):
+            self._check(unread.popleft())
 
     def _check(self, step: RecordedStep, is_sampled: bool = False) -> None:
         """Reads a step's figures, and replays the step if they are suspicious or it is sampled."""

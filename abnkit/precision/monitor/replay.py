@@ -50,10 +50,11 @@ class Replay(DispatchMode):
 
     def __init__(self, call: ModelCall) -> None:
         super().__init__()
-        self.call, self._inputs, self._stand_ins = call, StandIns(), StandIns(self._same_memory)
+        self.call, self._inputs = call, StandIns()
+        # `.data` shares the memory, but has a version counter of its own and no hook or gradient.
+        self._stand_ins = StandIns(lambda tensor: tensor.data)
         self.outputs: list[Tensor] = []
         self.on_op: Any = None  # It is called after each op that computes values.
-        self._shared: set[object] = set()  # The stand-ins share these storages with the model.
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -77,8 +78,10 @@ class Replay(DispatchMode):
         call, modules = self.call, self.call.states.attributes()
         if any(map(is_sharded_unit, modules)):
             raise ReplayError("FSDP would have to gather the weights from the other ranks")
-        self._stand_ins.update(call.states.buffers_by_id())
+        self._stand_ins.update(buffers := call.states.buffers_by_id())
         with leaving_no_trace(call.device, modules, self._stand_ins, call.random_state):
+            shared = (x for key, x in self._stand_ins.items() if key not in buffers)
+            self._shared = {x.untyped_storage() for x in shared if has_values(x)}
             for module in modules if default_group() is not None else ():
                 _leave_the_group(module)
             for module in modules if call.device.type == "cuda" else ():
@@ -132,11 +135,6 @@ class Replay(DispatchMode):
             torch.autograd.backward(roots, gradients, inputs=own if others else None)
         return all(finite)
 
-    def _same_memory(self, tensor: Tensor) -> Tensor:
-        if has_values(tensor):
-            self._shared.add(tensor.untyped_storage())
-        return tensor.data  # It has a version counter of its own, and no hook or gradient.
-
 
 def _leave_the_group(module: nn.Module) -> None:
     """Makes a synchronised norm use the statistics of this rank alone."""
@@ -152,6 +150,7 @@ class RecordedStep:
     """Holds one step, or one call without gradients, and what is known of its results."""
 
     number: int
+    device: torch.device
     calls: list[ModelCall]
     loss_ops: LossOps
     scaler: GradScaler | None = None
@@ -162,10 +161,6 @@ class RecordedStep:
     is_late: bool = False  # A GPU had the gradients ready only after the update.
     call: ModelCall | None = None  # The fault is in this call.
     error: str | None = None  # A replay stopped with this error.
-
-    @property
-    def is_ready(self) -> bool:
-        return self.loss_ops.reading.is_ready and self.gradients.is_ready
 
 
 def diagnose(model: nn.Module, step: RecordedStep, traces_calls: bool) -> list[Finding]:
@@ -191,9 +186,8 @@ def diagnose(model: nn.Module, step: RecordedStep, traces_calls: bool) -> list[F
         step.call = step.calls[-1] if step.calls else None
     try:
         if step.loss_ops.ops and not (fallback and fallback[0].op == WEIGHTS):
-            device = next((x.device for x in model.parameters()), torch.device("cpu"))
             draws = step.calls[0].random_state if step.calls else None
-            with leaving_no_trace(device, {}, StandIns(), draws):
+            with leaving_no_trace(step.device, {}, StandIns(), draws):
                 found = step.loss_ops.findings(model)
             if found := [x for x in found if not broken or _had_finite_inputs(x)]:
                 return found

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from abnkit._module_stack import modules_that_raised
 from abnkit.precision._private import RUN_BACKWARD, unobserved
-from abnkit.precision.trace.findings import Finding, Kind, Operand, with_cure
+from abnkit.precision.trace.findings import Finding, Kind, Operand, error_summary, with_cure
 from abnkit.precision.trace.marks import Candidate, Mark, Marks
 from abnkit.precision.trace.op_call import CASTS, OpCall, Value
 from abnkit.precision.trace.op_location import Locator
@@ -140,7 +140,7 @@ def _divides_by_zero(call: OpCall, inputs: list[Value], where: Tensor) -> bool:
 
 
 def refused_by_op(call: OpCall, error: Exception) -> Finding | None:
-    message = _first_line(error)
+    message = error_summary(error)
     too_large = _TOO_LARGE.search(message)
     if not (too_large or _ABOUT_DTYPES.search(message)):
         return None
@@ -168,12 +168,8 @@ def refused_in_python(error: Exception, locator: Locator) -> Finding | None:
         inputs = tuple(Operand.of_tensor(name, x.detach()) for name, x in tensors.items())
     callee = re.match(r"([\w.]+)\(", call)
     op = callee[1] if callee else frames[0][0].f_code.co_qualname
-    head = (op, location.phase, location.module, location.source, inputs)
-    return with_cure(Finding("dtype mismatch", *head, node=location.node, error=_first_line(error)))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+    head = (op, location.phase, location.module, location.source, inputs, None, location.node)
+    return with_cure(Finding("dtype mismatch", *head, error=error_summary(error)))
 
 
 def _failed_call(tb: TracebackType | None) -> str:

@@ -154,7 +154,7 @@ class Histograms:
         return ranges
 
 
-class Forecast:
+class LayerMeter:
     def __init__(self, locator: Locator) -> None:
         self.histograms, self.loss_scale = Histograms(), 1.0
         self._locator = locator

@@ -136,7 +136,8 @@ class StorageStates:
         """Returns the marks that lie inside this view, in its shape."""
         marks = {}
         for candidate, (flat, floor) in self._marks.get(tensor.untyped_storage(), {}).items():
-            where = _part(flat, tensor) if flat is not None and _fits(flat, tensor) else None
+            # The storage may have been resized or retyped since, and then all of it counts.
+            where = None if flat is None or len(flat) != _elements(tensor) else _part(flat, tensor)
             if where is None or where.any():
                 marks[candidate] = Mark(where, floor)
         return marks
@@ -152,7 +153,7 @@ class StorageStates:
             if candidate.settled or (whole and new and new.where is None):
                 stored[candidate] = Mark(None, floor)
                 continue
-            if old and old.where is not None and _fits(old.where, tensor):
+            if old and old.where is not None and len(old.where) == _elements(tensor):
                 flat = old.where.clone()
             else:
                 flat = tensor.new_full((_elements(tensor),), bool(old), dtype=torch.bool)
@@ -165,11 +166,6 @@ class StorageStates:
 
 def _elements(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
-
-
-def _fits(flat: Tensor, tensor: Tensor) -> bool:
-    """Tells whether a mask still matches a storage, which may have been resized or retyped."""
-    return len(flat) == _elements(tensor)
 
 
 def _part(flat: Tensor, tensor: Tensor) -> Tensor:

@@ -26,11 +26,7 @@ _WORKSPACE = ("kept", "log_alpha", "logsumexp", "reserve", "workspace")
 # BatchNorm's schemas do not declare that it writes to these.
 STATISTICS = ("running_mean", "running_var")
 # These kernels call matrix products, which autocast then changes. A custom op may do so too.
-_CALL_OTHERS = (
-    "_transformer_encoder_layer_fwd",
-    "_native_multi_head_attention",
-    "affine_grid_generator",
-)
+_CALL_OTHERS = re.compile(r"_transformer_encoder.*|_native_multi_head.*|affine_grid_generator")
 CASTS = ("to_copy", "to", "copy")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
@@ -79,8 +75,8 @@ class Signature:
         self.is_collective = namespace in _COLLECTIVES
         # Nothing can be followed through a collective, or through an op such as `torch.cond`.
         self.is_opaque = self.is_collective or schema is None
-        is_custom = not (self.is_abnkit or namespace == "aten")
-        self.calls_others = bool(schema) and (is_custom or name in _CALL_OTHERS or is_composite(op))
+        is_custom = _CALL_OTHERS.fullmatch(name) or not (self.is_abnkit or namespace == "aten")
+        self.calls_others = bool(schema and (is_custom or is_composite(op)))
         # These ops treat each item of their lists separately.
         self.by_item = name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
         self.is_random = torch.Tag.nondeterministic_seeded in tags

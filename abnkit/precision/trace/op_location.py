@@ -96,7 +96,7 @@ class Locator:
     def __init__(self, model: nn.Module) -> None:
         self._names = {module: name for name, module in model.named_modules()}
         self._owners = {id(p): name.rpartition(".")[0] for name, p in model.named_parameters()}
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         # These map the number of an autograd node to the op that made it. On a GPU, backward has a
         # thread of its own, which numbers the nodes separately when a checkpoint recomputes.
         self._made: dict[int, OpLocation] = {}
@@ -104,10 +104,6 @@ class Locator:
         self._numbered = private.next_node_number()
         self._changed_a_view: OpLocation | None = None
         self.recorded_line: Source | None = None  # The monitor sets it for an op that it replays.
-
-    @property
-    def on_its_thread(self) -> bool:
-        return threading.get_ident() == self._thread
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
@@ -164,7 +160,7 @@ class Locator:
     def note_new_nodes(self, location: OpLocation, changes_a_view: bool) -> None:
         """Assigns new autograd nodes to this op. Autograd numbers them before the op runs."""
         count, thread = private.next_node_number(), threading.get_ident()
-        if thread != self._thread:
+        if thread != self.thread:
             made = (location, private.current_backward_pass())
             self._made_in_backward.setdefault((thread, count - 1), made)
             return

@@ -31,7 +31,7 @@ _LIMITS = {
 
 
 class TextReport(Report):
-    """Shows as plain text in Jupyter too, since a finding takes several aligned lines."""
+    """Shows as plain text in Jupyter too, since findings and cures take several aligned lines."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -160,7 +160,7 @@ class PrecisionReport(TextReport):
             for index, (axes, quantities) in enumerate(zip(column, panels, strict=True)):
                 for side, quantity in enumerate(quantities):
                     if shown := [layer for layer in layers if layer.quantity == quantity]:
-                        _draw_ranges(axes, shown, modules, side, 2 * index + side)
+                        _draw_ranges(axes, shown, modules, 2 * index + side)
                 _draw_limits(axes)
                 axes.set(yscale="log", ylabel="unscaled magnitude" if index else "magnitude")
                 if index and scales is not None:
@@ -213,13 +213,11 @@ def _listed(label: str, findings: list[Finding], field: str) -> list[str]:
     return [*notes, f"{more} more are in .{field}."] if more > 0 else notes
 
 
-def _draw_ranges(
-    axes: Any, layers: list[LayerRange], modules: list[str], side: int, series: int
-) -> None:
+def _draw_ranges(axes: Any, layers: list[LayerRange], modules: list[str], series: int) -> None:
     from abnkit.reports.figures import look_of
 
     look = look_of(layers[0].quantity, (3, 0, 4, 1)[series])
-    positions = [modules.index(layer.module) + 0.3 * side - 0.15 for layer in layers]
+    positions = [modules.index(layer.module) + 0.3 * (series % 2) - 0.15 for layer in layers]
     lows, highs = [layer.quantile(0.01) for layer in layers], [layer.largest for layer in layers]
     axes.vlines(positions, lows, highs, color=look.colour, linewidth=1.2)
     medians = [layer.quantile(0.5) for layer in layers]

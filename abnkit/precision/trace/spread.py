@@ -6,6 +6,7 @@ right. Any other op spreads a wrong value to its whole result.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,10 +62,7 @@ def spread(call: OpCall, marked: Marked, result: Tensor) -> Marks:
                 verdicts.add(candidate.is_fault)
                 marks[candidate] = Mark(None, 0.0)
             continue
-        affected = [
-            _AffectedInput(value, given, _everywhere(given) if where is None else where, floor)
-            for value, given, (where, floor) in found
-        ]
+        affected = [_AffectedInput(v, x, _union([m.where], x), m.floor) for v, x, m in found]
         if signature.can_run_again and signature.family in _SELECT and "out" not in call.kwargs:
             mark = _through_selection(call, affected, result)
         elif signature.can_run_again and signature.is_pointwise:
@@ -182,12 +180,9 @@ def _is_non_finite(tensor: Tensor) -> bool:
     return can_scan(tensor) and not extent_of(tensor).finite
 
 
-def _everywhere(tensor: Tensor) -> Tensor:
-    return tensor.new_ones((), dtype=torch.bool).expand(tensor.shape)
-
-
-def _union(parts: list[Tensor], result: Tensor) -> Tensor:
+def _union(parts: Sequence[Tensor | None], result: Tensor) -> Tensor:
+    """Joins masks into one of the result's shape. As in a mark, None stands for all values."""
     union = torch.zeros_like(result, dtype=torch.bool)
     for part in parts:
-        union |= part.to(union.device)
+        union |= True if part is None else part.to(union.device)
     return union

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import get_ident
 from traceback import walk_stack
 from typing import Any
 
@@ -15,7 +16,7 @@ from abnkit.precision._private import DispatchMode, current_node, unobserved
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.trace import causes
 from abnkit.precision.trace.findings import Finding, module_label
-from abnkit.precision.trace.forecast import Forecast
+from abnkit.precision.trace.forecast import LayerMeter
 from abnkit.precision.trace.marks import (
     Candidate,
     Candidates,
@@ -72,7 +73,7 @@ def tracing(model: nn.Module) -> Iterator["Tracer"]:
             tracer.consequences.confirm_unused()
             raise
         finally:
-            tracer.forecast.remove_hooks()
+            tracer.meter.remove_hooks()
             tracer.consequences.note_state()
 
 
@@ -84,26 +85,26 @@ class Tracer(DispatchMode):
         self._candidates, self._states = Candidates(), StorageStates()
         self.locator = Locator(model)
         self.consequences = Consequences(model, self._states, self._candidates)
-        self.forecast = Forecast(self.locator)
-        self.report = PrecisionReport(self._candidates, self.forecast.histograms, lists_for(model))
+        self.meter = LayerMeter(self.locator)
+        self.report = PrecisionReport(self._candidates, self.meter.histograms, lists_for(model))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, node, kwargs = signature_of(op), current_node(), kwargs or {}
         if node is not None:
-            self.forecast.watch_gradients_after(node)
+            self.meter.watch_gradients_after(node)
         if self._states.any_marked and (signature.is_opaque or hasattr(node, "variable")):
             # The values leave the tracer's sight here, or they become the gradient of a leaf.
             for tensor in filter(has_values, tensors_of((args, kwargs))):
                 self.consequences.confirm(tensor)
         location = self.locator.locate(walk_stack(sys._getframe().f_back), running_modules(), node)
-        call = OpCall(signature, args, kwargs, location, self.forecast.loss_scale)
+        call = OpCall(signature, args, kwargs, location, self.meter.loss_scale)
         if signature.is_opaque:
-            self.forecast.note_opaque_op()
+            self.meter.note_opaque_op()
             return op(*args, **kwargs)
         changes_a_view = bool(signature.written) and can_scan(args[0]) and is_view(args[0])
         self.locator.note_new_nodes(location, changes_a_view)
         if node is None:
-            self.forecast.follow_loss_scale(call)
+            self.meter.follow_loss_scale(call)
         if signature.family == "lift_fresh" and can_scan(args[0]):
             self._states.mark(args[0], self._candidates.add(causes.literal_marks(call, args[0])))
         if not (signature.is_view or signature.allocates):
@@ -116,9 +117,10 @@ class Tracer(DispatchMode):
 
     def note_return(self, module: nn.Module, result: Any) -> None:
         """Treats the result of the outermost running module as the model's output."""
-        if (name := self.locator.module_among([module])) is None or not self.locator.on_its_thread:
+        name = self.locator.module_among([module])
+        if name is None or get_ident() != self.locator.thread:
             return
-        self.forecast.note_return(name, module, result, tracing)
+        self.meter.note_return(name, module, result, tracing)
         if not in_backward() and self.locator.module_among(running_modules()) is None:
             with unobserved(), torch.no_grad():
                 self.consequences.note_outputs(tensors_of(result))
@@ -154,7 +156,7 @@ class Tracer(DispatchMode):
         if signature.family in _CLAMPS and floats and can_scan(args[0]):
             self._states.of(floats[0].tensor).before_clamp = call.extent_of(args[0])
         if call.location.module is not None and call.location.phase == "forward":
-            self.forecast.add_results(call, floats, extents)
+            self.meter.add_results(call, floats, extents)
             for value in floats if signature.is_abnkit else ():
                 self._states.of(value.tensor).norm = call.location.module
         if marked or bad:

@@ -1,8 +1,10 @@
 """Magnitudes, underflow, warnings, and what they cost."""
 
+import gc
 import json
 import math
 import warnings
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
@@ -101,6 +103,32 @@ def test_a_healthy_run_gives_no_warning():
     with abnkit.monitor_precision(model, optimizer, every=3) as report:
         train(*run, 30)
     assert not report.at_risk and "No fault in 30 steps" in str(report)
+
+
+def test_a_replay_frees_its_activations_without_the_garbage_collector():
+    def double(x):
+        storages.append(weakref.ref((y := 2 * x).untyped_storage()))
+        return y
+
+    storages, model = [], nn.Sequential(nn.Linear(2, 2), Apply(double))
+    gc.disable()
+    try:
+        sampled(model, torch.ones(2))
+        assert len(storages) == 2 and storages[1]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_module_has_one_colour_in_every_plot():
+    def colours(gains):
+        model = nn.Sequential(*(Apply(partial(torch.mul, other=gain)) for gain in gains))
+        with abnkit.monitor_precision(model) as report:
+            model(torch.ones(1))
+        return {line.get_label(): line.get_color() for line in report.plot().axes[0].lines}
+
+    growing, shrinking = colours([2] * 5), colours([0.5] * 5)
+    assert [*growing] == [*shrinking][::-1] and growing == shrinking
+    assert len(set(growing.values())) == 5
 
 
 def test_names_stay_text():
