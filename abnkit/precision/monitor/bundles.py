@@ -6,7 +6,6 @@ A bundle holds tensors and plain values only, so it loads with `weights_only=Tru
 import dataclasses
 import os
 from collections import UserDict, namedtuple
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -73,8 +72,7 @@ def save_bundle(
         torch.save(on_the_host.of_tree(bundle), partial)
         partial.replace(path)
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        partial.unlink(missing_ok=True)
 
 
 def load_bundle(path: Path) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -123,7 +122,7 @@ class CallRecorder:
         """Looks for the model's modules. That is slow, so it is repeated only at each sample."""
         modules = list(self.model.modules())
         self._stateless = list(filter(_is_stateless, modules))
-        self._modules = list(filterfalse(_is_stateless, modules))
+        self._modules = [module for module in modules if not _is_stateless(module)]
         values = [value for module in modules for value in vars(module).values()]
         self._generators = [value for value in values if type(value) is torch.Generator]
         tables = (vars(module)[BUFFERS] for module in self._modules)

@@ -6,6 +6,8 @@ known to be wrong, because a bad batch may never come again. Only their outside 
 
 import sys
 import weakref
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import torch
@@ -24,8 +26,12 @@ _MOST_OPS = 4096
 _LARGEST_TOTAL = 1024  # A float16 result of up to this size, such as a sum, is always checked.
 
 
+@dataclass(frozen=True, slots=True)
 class _Slot:
     """Stands for a tensor in the recorded ops, without keeping it alive."""
+
+    number: int
+    requires_grad: bool = field(default=True, compare=False)
 
 
 class LossOps(BackgroundMode):
@@ -39,8 +45,9 @@ class LossOps(BackgroundMode):
         self.ops: list[Any] = []
         self.losses: list[tuple[Source | None, Tensor]] = []
         self.totals: list[tuple[Source | None, Tensor]] = []
-        self._slots: dict[int, tuple[weakref.ref[Tensor], _Slot]] = {}
-        self._given: dict[_Slot, tuple[Tensor, bool]] = {}  # The flag is `requires_grad`.
+        # A tensor is known by its memory, since `detach` and subclasses give it other objects.
+        self._slots, self._numbers = weakref.WeakKeyDictionary[Any, dict[Any, _Slot]](), count()
+        self._given: dict[_Slot, Tensor] = {}  # No recorded op made these.
         self._ends: dict[_Slot, float] = {}  # Backward starts from these, with these gradients.
         self._unscaled: dict[_Slot, Tensor] = {}
 
@@ -57,12 +64,12 @@ class LossOps(BackgroundMode):
             return result
         inputs = self._slot_of(args), {key: self._slot_of(x) for key, x in kwargs.items()}
         for _, _, written in tensors_in(signature.written, args, kwargs, has_values):
-            for slot, (given, requires_grad) in self._given.items():
+            for slot, given in self._given.items():
                 if has_values(given) and given.untyped_storage() is written.untyped_storage():
-                    self._given[slot] = given.clone(), requires_grad
+                    self._given[slot] = given.clone()
         result = run_op(op, args, kwargs, signature.calls_others)
         results = tensors_of(result)
-        slots = [self._remember(tensor, _Slot()) for tensor in results]
+        slots = [self._remember(tensor) for tensor in results]
         self.ops.append((op, *inputs, slots, source, torch.is_grad_enabled()))
         if results and self._is_total(signature, results[0]) and source not in self._traced_lines:
             self.totals.append((source, total := results[0].detach().clone()))
@@ -71,7 +78,7 @@ class LossOps(BackgroundMode):
 
     def note_outputs(self, outputs: list[Tensor]) -> None:
         """Notes the outputs of a validation call, from which its loss will be computed."""
-        self._given |= {self._slot_of(output): (output.detach(), True) for output in outputs}
+        self._given |= {self._remember(output): output.detach() for output in outputs}
 
     def note_model_inputs(self, tensors: list[Tensor]) -> None:
         """Notes that these tensors matter. A gradient of 0 will show any infinite derivative."""
@@ -93,15 +100,15 @@ class LossOps(BackgroundMode):
         Validation has no backward to say what the loss is. There, it is any single number that is
         a differentiable function of the outputs and is not used further. An accuracy is not.
         """
-        values = {
-            slot: x.as_subclass(Tensor).clone().requires_grad_(needs_grad and can_scan(x)).clone()
-            for slot, (x, needs_grad) in self._given.items()
-        }
+        values = {}
+        for slot, given in self._given.items():  # An op may overwrite its input, but not a leaf.
+            leaf = given.as_subclass(Tensor).clone()
+            values[slot] = leaf.requires_grad_(slot.requires_grad and can_scan(leaf)).clone()
 
         def filled(value: Any) -> Any:
-            if isinstance(value, torch.Generator):
-                return value.clone_state()
-            return values[value] if isinstance(value, _Slot) else value
+            if isinstance(value, _Slot):
+                return values[value] if value.requires_grad else values[value].detach()
+            return value.clone_state() if isinstance(value, torch.Generator) else value
 
         ends = list(self._ends)
         with tracing(model) as tracer:
@@ -121,7 +128,7 @@ class LossOps(BackgroundMode):
         return tracer.report.findings
 
     def _is_wanted(self, signature: Signature, args: Any) -> bool:
-        if signature.is_opaque or signature.name.startswith("profiler"):
+        if signature.is_opaque or signature.name.startswith(("profiler", "aten.detach")):
             return False
         if not torch.is_grad_enabled() and (signature.written or self.is_selective):
             # A write to an unknown tensor updates other state, such as an average of the weights.
@@ -136,12 +143,13 @@ class LossOps(BackgroundMode):
         is_new = not (signature.is_view or signature.allocates)
         return is_new and result.is_floating_point() and can_scan(result) and result.numel() <= most
 
-    def _known(self, tensor: Tensor) -> _Slot | None:
-        entry = self._slots.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else None
+    def _known(self, x: Tensor) -> _Slot | None:
+        return self._slots.get(x.untyped_storage(), {}).get(_layout(x)) if has_values(x) else None
 
-    def _remember(self, tensor: Tensor, slot: _Slot) -> _Slot:
-        self._slots[id(tensor)] = weakref.ref(tensor), slot
+    def _remember(self, tensor: Tensor, slot: _Slot | None = None) -> _Slot:
+        slot = slot or _Slot(next(self._numbers))
+        if has_values(tensor):
+            self._slots.setdefault(tensor.untyped_storage(), {})[_layout(tensor)] = slot
         return slot
 
     def _slot_of(self, value: Any) -> Any:
@@ -151,6 +159,10 @@ class LossOps(BackgroundMode):
         if not isinstance(value, Tensor):
             return value
         if (slot := self._known(value)) is None:
-            slot = self._remember(value, _Slot())
-            self._given[slot] = value.detach(), value.requires_grad and self.trains
-        return slot
+            slot = self._remember(value, _Slot(next(self._numbers), self.trains))
+            self._given[slot] = value.detach()
+        return _Slot(slot.number, value.requires_grad or not self.trains)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

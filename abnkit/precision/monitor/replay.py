@@ -41,10 +41,6 @@ _CURES = {
 }
 
 
-class ReplayError(RuntimeError):
-    """The model does something that a replay cannot repeat."""
-
-
 class Replay(DispatchMode):
     """Runs a call's forward and backward. As a mode, it refuses collectives and notes writes."""
 
@@ -60,9 +56,9 @@ class Replay(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = signature_of(op), kwargs or {}
         if signature.is_collective:
-            raise ReplayError(f"the model calls {signature.name}, and a replay runs on one rank")
+            raise RuntimeError(f"the model calls {signature.name}, and a replay runs on one rank")
         if types and any(hasattr(kind, "redistribute") for kind in types):
-            raise ReplayError("a DTensor may need the other ranks, and a replay runs on one")
+            raise RuntimeError("a DTensor may need the other ranks, and a replay runs on one")
         if signature.written and not signature.is_view:
             for _, _, tensor in tensors_in(signature.written, args, kwargs, has_values):
                 if tensor.untyped_storage() in self._shared:
@@ -77,7 +73,7 @@ class Replay(DispatchMode):
         """Puts the model in the state that it had at the call, until the block ends."""
         call, modules = self.call, self.call.states.attributes()
         if any(map(is_sharded_unit, modules)):
-            raise ReplayError("FSDP would have to gather the weights from the other ranks")
+            raise RuntimeError("FSDP would have to gather the weights from the other ranks")
         self._stand_ins.update(buffers := call.states.buffers_by_id())
         with leaving_no_trace(call.device, modules, self._stand_ins, call.random_state):
             shared = (x for key, x in self._stand_ins.items() if key not in buffers)
@@ -112,7 +108,7 @@ class Replay(DispatchMode):
         roots, gradients, finite = [], [], []
         for place, gradient in self.call.gradients.items():
             if place >= len(self.outputs) or self.outputs[place].shape != gradient.shape:
-                raise ReplayError("the model's outputs have other shapes than they had in the run")
+                raise RuntimeError("the model's outputs have other shapes than they had in the run")
             if self.outputs[place].requires_grad:
                 roots.append(self.outputs[place])
                 with unobserved():

@@ -160,7 +160,7 @@ class LayerMeter:
         self._locator = locator
         self._hooks, self._hooked = ExitStack(), set[int]()
         self._to_check: dict[nn.Module, Any] = {}  # It maps running modules to their arguments.
-        self._not_to_check: set[nn.Module] = set()
+        self.never_rerun: set[nn.Module] = set()  # These have failed, or they need other ranks.
 
     def add_results(self, call: OpCall, results: list[Value], extents: list[Extent]) -> None:
         """Adds the results of an op in the forward pass of one of the model's modules."""
@@ -179,17 +179,13 @@ class LayerMeter:
                     self._to_check[module] = private.call_in_progress(module)
                 self.histograms.add((location.module, "activation"), part, tensor, extent)
 
-    def note_opaque_op(self) -> None:
-        """Notes that the running modules must not run again, as they may wait for other ranks."""
-        self._not_to_check.update(running_modules())
-
     def note_return(self, name: str, module: nn.Module, result: Any, tracing: Any) -> None:
         """Forgets the module's results that were too large, if it works in float16 all the same."""
         if (batch := self._to_check.pop(module, None)) and not self.histograms.saw_16_bits:
-            if module not in self._not_to_check and _works_in_half(module, batch, result, tracing):
+            if module not in self.never_rerun and _works_in_half(module, batch, result, tracing):
                 self.histograms.discard(name, _TOO_LARGE)
             else:
-                self._not_to_check.add(module)
+                self.never_rerun.add(module)
 
     def follow_loss_scale(self, call: OpCall) -> None:
         """Reads the scale when a `GradScaler` applies it, and resets it at the next forward."""

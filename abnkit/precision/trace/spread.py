@@ -124,8 +124,9 @@ def _through_pointwise(
     differs = right.to(result.dtype) != result
     if result.is_floating_point() and not candidate.may_be_a_mask:
         differs |= result.abs() >= floor / 2  # A clamp to the dtype's range only hides it.
+    # A size is still infinite if another op's overflow has met this one.
     sizes = right[non_finite & result.isinf()].double().abs()
-    floor = float(sizes.nan_to_num(0).min()) if sizes.numel() else floor
+    floor = float(sizes.nan_to_num(0, floor).min()) if sizes.numel() else floor
     return Mark(where | (absorbed & differs), floor)
 
 

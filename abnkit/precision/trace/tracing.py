@@ -99,7 +99,7 @@ class Tracer(DispatchMode):
         location = self.locator.locate(walk_stack(sys._getframe().f_back), running_modules(), node)
         call = OpCall(signature, args, kwargs, location, self.meter.loss_scale)
         if signature.is_opaque:
-            self.meter.note_opaque_op()
+            self.meter.never_rerun.update(running_modules())
             return op(*args, **kwargs)
         changes_a_view = bool(signature.written) and can_scan(args[0]) and is_view(args[0])
         self.locator.note_new_nodes(location, changes_a_view)

@@ -137,6 +137,15 @@ class Image(torch.Tensor):
     pass
 
 
+def test_the_loss_of_a_tensor_subclass():
+    model, optimizer, _ = made(model=lambda: nn.Linear(1, 1))
+    with abnkit.monitor_precision(model, optimizer) as report:
+        out = model(torch.zeros(80_000, 1).as_subclass(Image)) + 9
+        dice(out, torch.ones_like(out).half()).backward()
+        optimizer.step()
+    assert report.first.source.code.startswith("total = shares.sum()")
+
+
 def test_a_batch_of_a_tensor_subclass_gets_its_bundle(tmp_path):
     def network():
         return nn.Sequential(nn.Linear(2, 2, False), Apply(lambda x: x.abs().sqrt()))

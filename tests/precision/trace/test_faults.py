@@ -59,6 +59,11 @@ def test_blames_the_cause_and_nothing_after_it(function, op, kind):
     assert {finding.op for finding in report.findings} == {op}
 
 
+def test_two_overflows_that_meet_and_end_as_a_finite_number():
+    report = traced(lambda x: 100 / (x.sum() + (x + 1).cumsum(0)[-1]), half(4e4, 4e4))
+    assert [finding.op for finding in report.findings] == ["aten.sum", "aten.cumsum"]
+
+
 def test_an_in_place_op_shows_the_range_that_it_overwrote():
     first = traced(lambda x: (x + 1).mul_(300), half(0, 300)).first
     assert [(x.low, x.high) for x in first.inputs] == [(1, 301), (300, 300)]
