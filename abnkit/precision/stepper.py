@@ -54,7 +54,7 @@ class Stepper:
 
     @property
     def loss_scale(self) -> float:
-        """The loss is now multiplied by this number, which is 1 if the policy does not scale."""
+        """Backward multiplies the loss by this number, which is 1 if the policy does not scale."""
         return self._scaler.get_scale()
 
     def backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:

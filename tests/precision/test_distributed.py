@@ -67,6 +67,6 @@ def trace_a_step(gain):
 def test_tracing_under_ddp(two):
     for report, same in two.run(trace_a_step, 1):
         assert same and report.first is None and report.layers
-    (innocent, _), (guilty, _) = two.run(trace_a_step, 1e6)
-    assert (guilty.first.op, guilty.first.module) == ("aten._to_copy", "")
-    assert innocent.first is None and "NaN came from outside the trace" in str(innocent)
+    (healthy, _), (faulty, _) = two.run(trace_a_step, 1e6)
+    assert (faulty.first.op, faulty.first.module) == ("aten._to_copy", "")
+    assert healthy.first is None and "NaN came from outside the trace" in str(healthy)

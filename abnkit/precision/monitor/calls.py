@@ -233,7 +233,7 @@ class CallRecorder:
                 ops = self._loss_ops if self.records_loss else None
                 taps = {id(x): _tapped(x, call.gradients, i) for i, x in enumerate(outputs)}
                 result = map_tensors(result, lambda tensor: taps.get(id(tensor), tensor))
-            elif self._trains and ops is not self._loss_ops:  # Or it is a teacher within a step.
+            elif self._trains and ops is not self._loss_ops:  # Validation has begun or goes on.
                 ops = self._validation = LossOps(False, self.traced)
                 ops.note_outputs(outputs)
         if ops is not None and threading.get_ident() == self._thread:

@@ -125,7 +125,7 @@ class MonitorReport(TextReport):
 
     @property
     def at_risk(self) -> list[LayerRisk]:
-        """These layers are close to overflowing. The one that will be first comes first."""
+        """These layers are close to overflowing, and the most urgent one comes first."""
         return self.trends.risks()
 
     def title(self) -> str:

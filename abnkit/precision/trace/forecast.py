@@ -136,7 +136,7 @@ class Histograms:
         exponents = (sample.view(np.int32) >> 23) & 255
         counts = np.bincount(exponents, minlength=256)[1:255] * (tensor.numel() / sample.size)
         # The sample of a tensor that is mostly zero may have missed all that matters.
-        top = np.clip(np.searchsorted(_EDGES, largest, side="right") - 1, 0, len(counts) - 1)
+        top = min(max(math.frexp(largest)[1] + 125, 0), len(counts) - 1)
         counts[top] = max(counts[top], 1)
         entry.counts += counts
 

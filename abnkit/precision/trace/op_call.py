@@ -135,8 +135,11 @@ class OpCall:
 
     def overwritten(self, wanted: Callable[[Any], bool]) -> list[Tensor]:
         """Returns the inputs that the op overwrites, including one that is also passed as `out`."""
-        starts = {_start_of(value.tensor) for value in self.written(wanted)}
-        return [x.tensor for x in self.inputs(wanted) if _start_of(x.tensor) in starts]
+        written = [value.tensor for value in self.written(wanted)]
+        if all(slot in self.signature.read for slot in self.signature.written):
+            return written
+        storages = {tensor.untyped_storage() for tensor in written}
+        return [x.tensor for x in self.inputs(wanted) if x.tensor.untyped_storage() in storages]
 
     def as_given(self, tensor: Tensor) -> Tensor:
         """Returns an input as it was before the op, if a copy of it was made."""
@@ -165,8 +168,3 @@ class OpCall:
         scale = self.loss_scale if location.phase == "backward" else 1.0
         finding = Finding(*head, tuple(operands), node=location.node, loss_scale=scale, **rest)
         return with_cure(finding, self.signature.family)
-
-
-def _start_of(tensor: Tensor) -> tuple[object, object]:
-    """Stands in for `data_ptr`, which a converted model would take for a write."""
-    return tensor.untyped_storage(), tensor.storage_offset()

@@ -43,10 +43,10 @@ def one_rank_overflows(sync, scale, folder):
 
 @pytest.mark.parametrize(("sync", "scale"), [(False, 64.0), (False, None), (True, 64.0)])
 def test_the_report_names_the_rank(two, sync, scale, tmp_path):
-    innocent, guilty = two.run(one_rank_overflows, sync, scale, tmp_path, native=sync)
-    assert (guilty.first.rank, guilty.first.step, guilty.first.module) == (1, 3, "square")
-    assert "3, rank 1" in str(guilty) and not guilty.remarks and innocent.first is None
-    assert innocent.scaler_skips == 1 or "another rank" in innocent.remarks[0]
+    healthy, faulty = two.run(one_rank_overflows, sync, scale, tmp_path, native=sync)
+    assert (faulty.first.rank, faulty.first.step, faulty.first.module) == (1, 3, "square")
+    assert "3, rank 1" in str(faulty) and not faulty.remarks and healthy.first is None
+    assert healthy.scaler_skips == 1 or "another rank" in healthy.remarks[0]
     names = ["precision-rank0.jsonl", "precision-rank1.jsonl", "step-3-rank1.pt"]
     assert sorted(path.name for path in tmp_path.iterdir()) == names
 
