@@ -36,7 +36,7 @@ from abnkit.sync.groups import default_group
 _FREE_REPLAYS = 8  # After so many replays for one reason, only one in `every` steps is allowed.
 _EARLY_CHECK = 10  # This step's update is checked, so that a stall shows before the second sample.
 _MOST_UNREAD = 8  # Inference may run this many calls ahead of a GPU.
-# Recording a loss takes about 0.5 ms, which is too much for a step with under 20 ms of processor
+# Recording a loss takes about 0.4 ms, which is too much for a step with under 20 ms of processor
 # time. Such a step is recorded only if it is sampled, or soon after the start or a suspicious step.
 QUICK_STEP, STEPS_ON_ALERT = 0.02, 100
 

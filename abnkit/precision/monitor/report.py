@@ -200,7 +200,7 @@ class MonitorReport(TextReport):
 
 
 def _style(label: str, place: int) -> dict[str, Any]:
-    """Gives each place its own hue. Steps of the golden ratio keep neighbours far apart."""
-    colour = colorsys.hls_to_rgb(place * 0.618 % 1, 0.36, 0.85)
+    """Gives each place a colour. Hues step by the golden ratio, and near hues differ in shade."""
+    colour = colorsys.hls_to_rgb(place * 0.618 % 1, (0.22, 0.38, 0.58)[place % 3], 0.85)
     # The space is needed because a legend leaves out a label that starts with an underscore.
-    return {"label": f" {label}", "color": colour, "marker": "osD^vPX"[place % 7], "ms": 3}
+    return {"label": f" {label}", "color": colour, "marker": "osD^vPX"[place % 7], "ms": 4}
