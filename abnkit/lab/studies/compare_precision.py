@@ -6,8 +6,7 @@ import torch
 
 from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.common.measure import Progress, no_progress, seeded
-from abnkit.lab.common.parameters import DTYPES, Range, checked
-from abnkit.lab.studies.accuracy import HalfDtype
+from abnkit.lab.common.parameters import Range, checked
 from abnkit.lab.workload import Workload
 from abnkit.lab.workload.parameters import takes_workload
 from abnkit.precision import compare_precision
@@ -15,13 +14,15 @@ from abnkit.precision.compare.report import PrecisionComparison, StepError
 from abnkit.precision.trace.findings import module_label
 from abnkit.reports import Row
 
+Format = Literal["float16", "bfloat16", "tf32", "float8_e4m3fn", "float8_e5m2"]
+
 
 @checked
 @takes_workload(synthetic=True, without=["blocks"])
 def run(
     workload: Workload,
     *,
-    dtype: Annotated[HalfDtype, "the dtype to make accurate; both are measured"] = "float16",
+    dtype: Annotated[Format, "the format to make accurate"] = "float16",
     autocast: Annotated[bool, "use autocast; otherwise the model is cast"] = True,
     autocast_lists: Annotated[
         Literal["cuda", "cpu"], "the autocast rules that a CPU follows"
@@ -38,7 +39,7 @@ def run(
                 *(step.model, *step.inputs),
                 kwargs=step.kwargs,
                 loss=step.loss,
-                dtype=DTYPES[dtype],
+                dtype=dtype if dtype == "tf32" else getattr(torch, dtype),
                 autocast=autocast,
                 tolerance=tolerance,
                 autocast_lists=autocast_lists,

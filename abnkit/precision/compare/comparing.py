@@ -1,7 +1,9 @@
 """`compare_precision` measures each layer's error, and finds the modules that need float32."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,16 +12,13 @@ from torch import Tensor, nn
 
 from abnkit.precision.autocast_lists import AutocastLists, following_lists, lists_for
 from abnkit.precision.casting import HALVES, cast_model
-from abnkit.precision.compare.errors import error_of
-from abnkit.precision.compare.probes import Direction, Probes
+from abnkit.precision.compare.probes import DIRECTIONS, Probes, error_of
 from abnkit.precision.compare.report import LayerError, PrecisionComparison, StepError
-from abnkit.precision.compare.rounding import Format
-from abnkit.precision.compare.runs import Runner, StepResults
-from abnkit.precision.compare.search import patterns_among, smallest_cure
-from abnkit.precision.stand_ins import StandIns, attributes_of, standing_in
-from abnkit.precision.trace.findings import dtype_name
-from abnkit.precision.trace.ranges import FLOAT16_MAX
-from abnkit.precision.wrappers import unwrapped
+from abnkit.precision.compare.runs import Format, Runner, StepResults
+from abnkit.precision.stand_ins import StandIns, leaving_no_trace
+from abnkit.precision.trace.findings import dtype_name, error_summary
+from abnkit.precision.trace.forecast import FLOAT16_MAX
+from abnkit.precision.wrappers import check_is_module, unwrapped
 
 _TOLERANCES: dict[Format, float] = {
     torch.float16: 0.02,
@@ -28,8 +27,9 @@ _TOLERANCES: dict[Format, float] = {
     torch.float8_e4m3fn: 0.16,
     torch.float8_e5m2: 0.32,
 }
-_DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _LARGEST_SCALE = 2.0**16
+_MOST_PATTERNS = 8
+_MOST_THINNED = 8  # A larger set is returned whole, since trying without each module takes a step.
 
 
 def compare_precision(
@@ -49,35 +49,26 @@ def compare_precision(
     Args:
         loss: takes the model's output, as float32. The default is the output's own `loss`, or
             else a random projection of it.
-        dtype: what `.float32_modules` is to cure. Either 16-bit dtype measures both. "tf32",
-            torch.float8_e4m3fn and torch.float8_e5m2 round the operands of matrix products and
-            convolutions, on any device.
+        dtype: the format that `.float32_modules` must make accurate. With a 16-bit dtype, both
+            are measured. "tf32", torch.float8_e4m3fn and torch.float8_e5m2 round the operands of
+            matrix products and convolutions, on any device.
         autocast: False casts the model and its inputs, as `model.half()` does.
         tolerance: the relative error allowed in each output: 0.02 in float16 and TF32, 0.08 in
-            bfloat16, 0.16 in e4m3 and 0.32 in e5m2, unless given. The gradient
-            is allowed its square root.
+            bfloat16, 0.16 in e4m3 and 0.32 in e5m2, unless given. The gradient's error may be as
+            large as the square root of this.
         autocast_lists: "cuda" makes autocast on a CPU cast each op as it would on a GPU.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"compare_precision takes an nn.Module, got {type(model).__name__}")
+    check_is_module("compare_precision", model)
     if dtype not in _TOLERANCES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, _TOLERANCES))}, got {dtype!r}")
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}")
     if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError(
-            "compare_precision needs real values, and this model is on the meta device"
-        )
+        raise ValueError("compare_precision needs values, and this model is on the meta device")
     model = unwrapped(model)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        following_lists(autocast_lists),
-        torch.compiler.set_stance("force_eager"),
-        standing_in(attributes_of(model), StandIns()),
-    ):
+    runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
+    with following_lists(autocast_lists), leaving_no_trace(runner.device, model, StandIns()):
         cast_model(model, torch.float32, float32_norms=False)
-        runner = Runner(model, (inputs, dict(kwargs or {})), loss, autocast)
         lists = lists_for(model) if autocast and dtype in HALVES else None
         return _Comparer(runner, tolerance).compare(dtype, lists)
 
@@ -95,9 +86,10 @@ class _Comparer:
         gradients = [x for (_, way), x in self._probes.values.items() if way == "backward"]
         gradients += self._exact.gradients.values()
         largest = max((float(x.abs().max()) for x in gradients if x.numel()), default=0)
-        # What a scaler would settle on, less some room for the gradients inside modules.
+        # A GradScaler would settle near this scale. The 8 leaves room for gradients inside modules.
         room = FLOAT16_MAX / (8 * largest) if 0 < largest < math.inf else 1
-        self._scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
+        scale = min(max(2.0 ** math.floor(math.log2(room)), 1), _LARGEST_SCALE)
+        self._scales = {each: scale if each == torch.float16 else 1.0 for each in _TOLERANCES}
         self._trials: dict[tuple[Format, frozenset[str]], StepError] = {}
 
     def compare(self, dtype: Format, lists: str | None) -> PrecisionComparison:
@@ -110,7 +102,7 @@ class _Comparer:
         candidates = sorted(added, key=lambda name: -added[name])
         cure = smallest_cure(candidates, lambda names: self._judge(dtype, names).accurate) or []
         return PrecisionComparison(
-            *(dtype_name(dtype), lists, self._scale_of(formats[0]), layers, steps),
+            *(dtype_name(dtype), lists, self._scales[formats[0]], layers, steps),
             float32_modules=[name for name in added if name in cure],
             cured=self._judge(dtype, frozenset(cure)),
             trials=sum(half == dtype for half, _ in self._trials),
@@ -130,19 +122,14 @@ class _Comparer:
         """Names the buffers of these modules that a cast of the model would change."""
         if self._runner.autocast or isinstance(dtype, str) or dtype not in HALVES:
             return []
-        named = (
-            x for name in cure for x in self._runner.model.get_submodule(name).named_buffers(name)
-        )
-        return [
-            name for name, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)
-        ]
+        model = self._runner.model
+        named = (x for name in cure for x in model.get_submodule(name).named_buffers(name))
+        return [n for n, x in named if x.is_floating_point() and not x.to(dtype).float().equal(x)]
 
     def _layers(self, formats: tuple[Format, ...]) -> tuple[LayerError, ...]:
-        free, forced = {}, {}
-        for dtype in formats:
-            free[dtype_name(dtype)] = self._watch(dtype, False).inherited
-            forced[dtype_name(dtype)] = self._watch(dtype, True).added
-        keys = [(name, way) for way in _DIRECTIONS for name in self._probes.calls]
+        free = {dtype_name(dtype): self._watch(dtype, False).inherited for dtype in formats}
+        forced = {dtype_name(dtype): self._watch(dtype, True).added for dtype in formats}
+        keys = [(name, way) for way in DIRECTIONS for name in self._probes.calls]
         return tuple(
             LayerError(
                 *key,
@@ -156,9 +143,10 @@ class _Comparer:
     def _watch(self, dtype: Format, forced: bool) -> Probes:
         probes = Probes(self._probes, forced)
         try:
-            results = self._runner.run(dtype, loss_scale=self._scale_of(dtype), probes=probes)
-        except Exception as error:  # `steps` says why, and the layers before it were measured
-            _raise_if_fatal(error)
+            results = self._runner.run(dtype, loss_scale=self._scales[dtype], probes=probes)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # `_attempt` meets the same error, and reports it.
             return probes
         owned: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for name in results.gradients.keys() & self._watched.gradients.keys():
@@ -176,15 +164,12 @@ class _Comparer:
             name = name.rpartition(".")[0]
         return name
 
-    def _scale_of(self, dtype: Format) -> float:
-        return self._scale if dtype == torch.float16 else 1.0
-
     def _judge(self, dtype: Format, kept: frozenset[str]) -> StepError:
         if (dtype, kept) not in self._trials:
-            scale = self._scale_of(dtype)
+            scale = self._scales[dtype]
             step = self._attempt(dtype, kept, scale)
             while step.gradient == math.inf and step.output < math.inf and scale > 1:
-                scale = max(scale / 256, 1)  # as a scaler would
+                scale = max(scale / 256, 1)  # A GradScaler would lower it too.
                 step = self._attempt(dtype, kept, scale)
             self._trials[dtype, kept] = step
         return self._trials[dtype, kept]
@@ -197,15 +182,15 @@ class _Comparer:
 
         try:
             results = self._runner.run(dtype, kept=sorted(kept), loss_scale=scale, goes_on=goes_on)
-        except Exception as error:  # any model may refuse any dtype, and that is a result
-            _raise_if_fatal(error)
-            message = f"{type(error).__name__}: {error}".partition("\n")[0]
-            return StepError(math.inf, None, False, False, message)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # If the model refuses the dtype, that is the result.
+            return StepError(math.inf, None, False, False, error_summary(error))
         output, gradient = _output_error(results, exact), None
         if results.gradients:
             found = results.gradients
             gradient = error_of((found.get(n, x * 0), x) for n, x in exact.gradients.items())
-        # A ReLU's gates flip in proportion to the forward error, and the gradient's is its root.
+        # An error e in forward flips about that share of ReLUs, which puts the gradient off by √e.
         accurate = output <= tolerance and (gradient or 0) <= math.sqrt(tolerance)
         return StepError(output, gradient, math.inf not in (output, gradient), accurate)
 
@@ -221,15 +206,79 @@ def _output_error(results: StepResults, exact: StepResults) -> float:
 
 
 def _broken_statistics(results: StepResults, exact: StepResults) -> list[str]:
-    return [
-        name
-        for name, right in exact.statistics.items()
-        if name in results.statistics
-        and not results.statistics[name].max() < math.inf
-        and right.max() < math.inf
-    ]
+    """Names the buffers that have overflowed in this step, and not in float32."""
+    finite = [name for name, x in exact.statistics.items() if x.numel() and x.max() < math.inf]
+    return [n for n, x in results.statistics.items() if n in finite and not x.max() < math.inf]
 
 
-def _raise_if_fatal(error: Exception) -> None:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        raise error
+def smallest_cure(
+    candidates: Sequence[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str] | None:
+    """Tries the modules that have one role in repeated blocks first, and then any modules.
+
+    `candidates` are all the modules that run, the likeliest first. "" is the whole model. `cures`
+    runs a step with some modules in float32, and tells whether it was accurate.
+    """
+    if cures(frozenset()):
+        return []
+    ranked = [name for name in candidates if name]
+    # Keeping one more module can undo a cure, since its result is cast back to 16 bits.
+    groups = [*patterns_among(ranked).values()][:_MOST_PATTERNS]
+    enough = next((names for names in groups if cures(frozenset(names))), None)
+    if enough is not None and len(enough) > _MOST_THINNED:
+        return enough
+    sizes = [2**power for power in range(len(ranked).bit_length())] + [len(ranked)]
+    tries = [*(ranked[:size] for size in sizes), [""]]
+    enough = enough or next((names for names in tries if cures(frozenset(names))), None)
+    if enough is None:
+        return None
+    chosen = frozenset(_needed(enough, frozenset(), cures))
+    for name in sorted(chosen):
+        others = chosen - {name}
+        chosen = others | _narrowed(name, others, ranked, cures)
+    while spare := next((name for name in sorted(chosen) if cures(chosen - {name})), None):
+        chosen -= {spare}
+    return sorted(chosen)
+
+
+def patterns_among(names: Sequence[str]) -> dict[str, list[str]]:
+    """Groups the modules that have one role in repeated blocks, under a pattern like "*.wo"."""
+    groups = defaultdict(list)
+    for name in names:
+        if role := re.search(r"\.[^.\d][^.]*(\.\d+)*$", name):
+            groups[f"*{role[0]}"].append(name)
+    return {pattern: group for pattern, group in groups.items() if len(group) > 1}
+
+
+def _needed(
+    names: list[str], others: frozenset[str], cures: Callable[[frozenset[str]], bool]
+) -> list[str]:
+    """Returns the `names` that a cure needs besides `others`. It drops the unlikeliest first."""
+    size = max(len(names) // 2, 1)
+    while True:
+        for start in reversed(range(0, len(names), size)):
+            rest = names[:start] + names[start + size :]
+            if cures(others.union(rest)):
+                names = rest
+        if size == 1:
+            return names
+        size //= 2
+
+
+def _narrowed(
+    name: str, others: frozenset[str], ranked: list[str], cures: Callable[[frozenset[str]], bool]
+) -> frozenset[str]:
+    """Returns modules inside `name` that cure the step as well as it does, or else `name`."""
+    inside = [other for other in ranked if _holds(name, other)]
+    parts = [part for part in inside if not any(_holds(other, part) for other in inside)]
+    if not parts or not cures(others.union(parts)):
+        return frozenset([name])
+    chosen = frozenset(_needed(parts, others, cures))
+    for part in sorted(chosen):
+        rest = chosen - {part}
+        chosen = rest | _narrowed(part, others | rest, inside, cures)
+    return frozenset([name]) if chosen == set(parts) and len(parts) > 1 else chosen
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return inner.startswith(f"{outer}.") if outer else bool(inner)

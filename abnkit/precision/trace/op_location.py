@@ -3,8 +3,7 @@
 import linecache
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from enum import IntEnum, auto
+from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,7 +13,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from abnkit._module_stack import running_modules
 from abnkit.precision import _private as private
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -42,110 +40,82 @@ class Source(NamedTuple):
 
 
 class OpLocation(NamedTuple):
-    module: str | None  # None outside the model
+    module: str | None  # It is None outside the model.
     source: Source | None
     phase: Phase = "forward"
-    node: str | None = None  # autograd's, in backward
+    node: str | None = None  # In backward, this names the running autograd node.
     recomputing: bool = False
-    in_abnkit: bool = False  # a step of one of abnkit's layers, in plain PyTorch
+    in_abnkit: bool = False  # One of abnkit's layers has called this PyTorch op.
     in_scaler: bool = False
 
 
-class _Role(IntEnum):
-    USER = auto()
-    LIBRARY = auto()
-    ABNKIT = auto()
-    OPTIMIZER = auto()
-    SCALER = auto()
-    RECOMPUTING = auto()
-    REPLAYING = auto()  # what called it is no part of the step
+# The first of these paths that holds a file gives the role of its code. Other code is the user's.
+_ROLES = {
+    _TORCH / "optim": "optimizer",
+    _TORCH / "nn/utils/clip_grad.py": "optimizer",
+    _TORCH / "amp/grad_scaler.py": "scaler",
+    _TORCH / "utils/checkpoint.py": "checkpoint",
+    _TORCH: "library",
+    _ABNKIT / "precision/stepper.py": "optimizer",
+    _ABNKIT / "precision/monitor/replay.py": "replay",
+    _ABNKIT / "precision/monitor/loss_ops.py": "replay",
+    **{_ABNKIT / name: "layer" for name in ("functional", "ops", "sync")},
+    _ABNKIT / "lab": "user",
+    _ABNKIT: "library",
+}
 
 
 @cache
-def _role_of(file: str) -> _Role:
+def _role_of(file: str) -> str:
     path = Path(file)
-    for prefix, role in (
-        (_TORCH / "optim", _Role.OPTIMIZER),
-        (_TORCH / "nn/utils/clip_grad.py", _Role.OPTIMIZER),
-        (_TORCH / "amp/grad_scaler.py", _Role.SCALER),
-        (_TORCH / "utils/checkpoint.py", _Role.RECOMPUTING),
-        (_TORCH, _Role.LIBRARY),
-        (_ABNKIT / "precision/masters.py", _Role.OPTIMIZER),
-        (_ABNKIT / "precision/monitor/replay.py", _Role.REPLAYING),
-        (_ABNKIT / "precision/monitor/loss_ops.py", _Role.REPLAYING),
-        (_ABNKIT / "remat/recipes.py", _Role.RECOMPUTING),
-        *((_ABNKIT / name, _Role.ABNKIT) for name in ("functional", "ops", "sync")),
-        (_ABNKIT / "lab", _Role.USER),  # the built-in models
-        (_ABNKIT, _Role.LIBRARY),
-    ):
-        if path.is_relative_to(prefix):
-            return role
     in_python = path.parent == Path(os.__file__).parent or file.startswith("<frozen")
-    return _Role.LIBRARY if in_python else _Role.USER
+    roles = (role for prefix, role in _ROLES.items() if path.is_relative_to(prefix))
+    return next(roles, "library" if in_python else "user")
 
 
-def _callers(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None:
-        yield frame, -1  # the line number is slow to get, and only one is needed
-        frame = frame.f_back
+def caller_of(frame: FrameType | None) -> tuple[Source | None, bool]:
+    """Returns the innermost line outside torch and abnkit, and whether it called a `GradScaler`."""
+    in_scaler = False
+    while frame is not None and (role := _role_of(frame.f_code.co_filename)) != "user":
+        frame, in_scaler = frame.f_back, in_scaler or role == "scaler"
+    return frame and Source(frame.f_code.co_filename, frame.f_lineno), in_scaler
 
 
-def users_line(frame: FrameType | None) -> Source | None:
-    """Returns the innermost line outside torch and abnkit."""
-    while frame is not None and _role_of(frame.f_code.co_filename) is not _Role.USER:
-        frame = frame.f_back
-    return frame and Source(frame.f_code.co_filename, frame.f_lineno)
-
-
-def is_in_scaler(frame: FrameType | None) -> bool:
-    """Tells whether a `GradScaler` has called the op that a mode is handling in this frame."""
-    while frame is not None and (role := _role_of(frame.f_code.co_filename)) is not _Role.USER:
-        if role is _Role.SCALER:
-            return True
-        frame = frame.f_back
-    return False
+def nodes_from(roots: list[Any]) -> list[Any]:
+    """Returns these autograd nodes, and all the nodes that backward would run after them."""
+    nodes = [*set(roots) - {None}]
+    seen = {None, *nodes}
+    for node in nodes:  # The list grows during the loop.
+        new = {later for later, _ in node.next_functions} - seen
+        seen |= new
+        nodes += new
+    return nodes
 
 
 class Locator:
     def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.named_modules())  # held, so that no id is used again
-        self._names = {id(module): name for name, module in self._modules}
+        self._names = {module: name for name, module in model.named_modules()}
         self._owners = {id(p): name.rpartition(".")[0] for name, p in model.named_parameters()}
-        self._thread = threading.get_ident()
-        # By node number. A GPU's backward thread counts for itself when a checkpoint recomputes.
+        self.thread = threading.get_ident()
+        # These map the number of an autograd node to the op that made it. On a GPU, backward has a
+        # thread of its own, which numbers the nodes separately when a checkpoint recomputes.
         self._made: dict[int, OpLocation] = {}
         self._made_in_backward: dict[tuple[int, int], tuple[OpLocation, int]] = {}
         self._numbered = private.next_node_number()
         self._changed_a_view: OpLocation | None = None
-        self.recorded_line: Source | None = None  # of an op that the monitor runs again
+        self.recorded_line: Source | None = None  # The monitor sets it for an op that it replays.
 
     def owner_of(self, parameter: object) -> str | None:
         return self._owners.get(id(parameter))
 
     def module_among(self, modules: Iterable[nn.Module]) -> str | None:
         """Returns the name of the first of these modules that belongs to the model."""
-        return next((self._names[id(m)] for m in modules if id(m) in self._names), None)
+        return next((self._names[m] for m in modules if m in self._names), None)
 
-    def here(self, caller: FrameType | None, node: Any) -> OpLocation:
-        """Locates the op that is being dispatched. `node` is the running autograd node, or None."""
-        return self.on_stack(_callers(caller), running_modules(), node)
-
-    def can_wait(self, caller: FrameType | None, node: Any) -> bool:
-        """Tells whether the location matters only for a fault, as in backward or an optimizer."""
-        if torch.is_grad_enabled():
-            return False
-        if node is None:
-            return caller is not None and _role_of(caller.f_code.co_filename) is _Role.OPTIMIZER
-        # A checkpoint may be recomputing an autograd function, whose node needs its location.
-        count, thread = private.next_node_number(), threading.get_ident()
-        if thread == self._thread:
-            return count == self._numbered
-        return (thread, count - 1) in self._made_in_backward
-
-    def on_stack(
+    def locate(
         self, frames: Iterable[tuple[FrameType, int]], modules: Iterable[nn.Module], node: Any
     ) -> OpLocation:
-        """Locates an op by frames and modules, innermost first. A line of -1 is the current one."""
+        """Locates an op by its frames and modules, innermost first, and its autograd node."""
         module = self.module_among(modules)
         source, roles = None, set()
         for frame, line in frames:
@@ -153,29 +123,28 @@ class Locator:
             if code is private.RUN_BACKWARD:
                 break
             role = _role_of(code.co_filename)
-            if role is _Role.REPLAYING:
+            if role == "replay":  # The frames above the monitor's are no part of the step.
                 source = source or self.recorded_line
                 break
-            if role is not _Role.USER:
-                if role is not _Role.ABNKIT or source is None:
+            if role != "user":
+                if role != "layer" or source is None:
                     roles.add(role)
             elif source is None:
-                source = Source(code.co_filename, frame.f_lineno if line < 0 else line)
+                source = Source(code.co_filename, line)
                 if module is not None:
                     break
 
-        in_abnkit, in_scaler = _Role.ABNKIT in roles, _Role.SCALER in roles
+        in_abnkit, in_scaler = "layer" in roles, "scaler" in roles
         if node is None:
-            stepping = module is None and (in_scaler or _Role.OPTIMIZER in roles)
+            stepping = module is None and (in_scaler or "optimizer" in roles)
             phase: Phase = "optimizer" if stepping else "forward"
             return OpLocation(module, source, phase, None, False, in_abnkit, in_scaler)
         origin = self.origin_of(node)
-        if module is not None or _Role.RECOMPUTING in roles:
+        source = source or origin.source
+        if module is not None or "checkpoint" in roles:
             module = origin.module if module is None else module
-            return OpLocation(module, source or origin.source, "forward", None, True, in_abnkit)
-        return OpLocation(
-            origin.module, source or origin.source, "backward", node.name(), False, in_abnkit
-        )
+            return OpLocation(module, source, "forward", None, True, in_abnkit)
+        return OpLocation(origin.module, source, "backward", node.name(), False, in_abnkit)
 
     def origin_of(self, node: Any) -> OpLocation:
         """Returns the location of the forward op that made this node."""
@@ -191,7 +160,7 @@ class Locator:
     def note_new_nodes(self, location: OpLocation, changes_a_view: bool) -> None:
         """Assigns new autograd nodes to this op. Autograd numbers them before the op runs."""
         count, thread = private.next_node_number(), threading.get_ident()
-        if thread != self._thread:
+        if thread != self.thread:
             made = (location, private.current_backward_pass())
             self._made_in_backward.setdefault((thread, count - 1), made)
             return

@@ -1,8 +1,10 @@
 """Magnitudes, underflow, warnings, and what they cost."""
 
+import gc
 import json
 import math
 import warnings
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
@@ -14,7 +16,8 @@ from torch import nn
 
 import abnkit
 from abnkit.precision._private import DispatchMode
-from abnkit.precision.monitor import readings, trends
+from abnkit.precision.monitor import readings
+from abnkit.precision.monitor.report import MOST_KEPT, Trends
 from abnkit.precision.monitor.sampling import LayerSample
 from abnkit.reports.figures import png_bytes
 from tests.precision.models import Apply
@@ -62,9 +65,10 @@ def test_a_converted_models_norm():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 1)).half()
     nn.init.constant_(model[1].weight, 100)
     x = torch.randn(16, 4).half()
-    largest = float(model[:3](x).detach().max())
-    norm = sampled(abnkit.convert(model), x)["1"]
-    assert norm["largest"] == pytest.approx(largest, rel=2e-3) and norm["underflow"] is not None
+    expected = {name: float(model[: int(name) + 1](x).detach().abs().max()) for name in "12"}
+    rows = sampled(abnkit.convert(model), x)
+    assert {name: rows[name]["largest"] for name in "12"} == pytest.approx(expected, rel=2e-3)
+    assert rows["2"]["underflow"] is not None  # One node runs the backward of both.
 
 
 def test_it_warns_in_time_and_forecasts_the_step(tmp_path):
@@ -101,6 +105,32 @@ def test_a_healthy_run_gives_no_warning():
     assert not report.at_risk and "No fault in 30 steps" in str(report)
 
 
+def test_a_replay_frees_its_activations_without_the_garbage_collector():
+    def double(x):
+        storages.append(weakref.ref((y := 2 * x).untyped_storage()))
+        return y
+
+    storages, model = [], nn.Sequential(nn.Linear(2, 2), Apply(double))
+    gc.disable()
+    try:
+        sampled(model, torch.ones(2))
+        assert len(storages) == 2 and storages[1]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_module_has_one_colour_in_every_plot():
+    def colours(gains):
+        model = nn.Sequential(*(Apply(partial(torch.mul, other=gain)) for gain in gains))
+        with abnkit.monitor_precision(model) as report:
+            model(torch.ones(1))
+        return {line.get_label(): line.get_color() for line in report.plot().axes[0].lines}
+
+    growing, shrinking = colours([2] * 5), colours([0.5] * 5)
+    assert [*growing] == [*shrinking][::-1] and growing == shrinking
+    assert len(set(growing.values())) == 5
+
+
 def test_names_stay_text():
     model = nn.Sequential()
     model.add_module("<b>$\\x$", nn.Linear(1, 1))
@@ -114,11 +144,11 @@ def test_names_stay_text():
 
 
 def test_the_history_of_a_million_steps_is_bounded():
-    history = trends.Trends(every=100)
+    history = Trends(every=100)
     for step in range(0, 10**6, 100):
         history.add({"a": LayerSample(step, "a", "aten.mm", "float16", 1.0, 65504.0)})
     steps = [sample.step for sample in history.history()]
-    assert len(steps) <= trends.MOST_KEPT + 5 and (steps[0], steps[-1]) == (0, 999_900)
+    assert len(steps) <= MOST_KEPT + 5 and (steps[0], steps[-1]) == (0, 999_900)
     assert max(b - a for a, b in pairwise(steps)) < 10**6 / 50
 
 
@@ -166,8 +196,9 @@ def test_gradients_of_every_kind_are_checked():
     optimizer = torch.optim.SGD(weights)
 
     def finite():
-        totals = readings.Reading(readings.totals_of(readings.gradients_of(optimizer))).values()
-        return [math.isfinite(total) for total in totals]
+        reading = readings.Reading()
+        reading.waiting += readings.totals_of(readings.gradients_of(optimizer))
+        return [math.isfinite(total) for total in reading.values()]
 
     assert finite() == [True] * 3
     for weight in weights:

@@ -59,6 +59,11 @@ def test_blames_the_cause_and_nothing_after_it(function, op, kind):
     assert {finding.op for finding in report.findings} == {op}
 
 
+def test_two_overflows_that_meet_and_end_as_a_finite_number():
+    report = traced(lambda x: 100 / (x.sum() + (x + 1).cumsum(0)[-1]), half(4e4, 4e4))
+    assert [finding.op for finding in report.findings] == ["aten.sum", "aten.cumsum"]
+
+
 def test_an_in_place_op_shows_the_range_that_it_overwrote():
     first = traced(lambda x: (x + 1).mul_(300), half(0, 300)).first
     assert [(x.low, x.high) for x in first.inputs] == [(1, 301), (300, 300)]
@@ -277,8 +282,11 @@ def ctc(x):
 
 
 def filled_by_rows(x):
-    out = torch.empty_like(x)
-    out.untyped_storage().fill_(255)
+    torch.use_deterministic_algorithms(True)  # It makes torch.empty give NaN.
+    try:
+        out = torch.empty_like(x)
+    finally:
+        torch.use_deterministic_algorithms(False)
     for row in range(len(x)):
         out[torch.tensor([row])] = x[row]
     return out * 2
@@ -368,8 +376,29 @@ def test_a_converted_model_names_the_same_modules(strategy):
     with abnkit.trace_precision(abnkit.convert(model, strategy)) as converted:
         model(x)
     assert converted.first.module == stock.first.module == "0.3"
-    relus = {"0.2", "1.2"}  # which are fused into the norms
-    assert {row.module for row in converted.layers} == {row.module for row in stock.layers} - relus
+    assert {row.module for row in converted.layers} == {row.module for row in stock.layers}
+
+
+@pytest.mark.parametrize("options", [{}, {"strategy": "inplace"}, {"budget": "min"}])
+@pytest.mark.parametrize("norm", [lambda: nn.BatchNorm2d(3), lambda: nn.GroupNorm(1, 3)])
+def test_an_overflow_in_a_fused_norm_belongs_to_the_norm(norm, options):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), norm(), nn.LeakyReLU(), nn.Conv2d(3, 3, 1)).half()
+    nn.init.constant_(model[1].weight, 6e4)
+    with abnkit.trace_precision(abnkit.convert(model, **options)) as report:
+        model(torch.randn(4, 3, 8, 8).half())
+    assert [(x.module, x.phase) for x in report.findings] == [("1", "forward")]
+
+
+def test_a_harmless_overflow_stays_harmless_when_a_budget_recomputes_it():
+    def block():
+        gate = Apply(lambda x: x * (x.detach() * 300 * 300).tanh())
+        return nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), gate
+
+    model = abnkit.convert(nn.Sequential(*block(), *block(), *block()).half(), budget="min")
+    with abnkit.trace_precision(model) as report:
+        for _ in range(3):
+            model(torch.randn(4, 3, 8, 8).half()).mean().backward()
+    assert report.first is None and report.harmless
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [("float8_e4m3fn", "448"), ("float8_e5m2", "57,344")])
