@@ -3,7 +3,7 @@
 import inspect
 from contextlib import nullcontext
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -132,7 +132,10 @@ class ConvertedForward(BoundForward):
 
     def _apply(self, *args: Any, **kwargs: Any) -> nn.Module:
         norm = self.owner()
-        statistics.keep_wide(norm, partial(type(norm)._apply, norm, *args, **kwargs))
+        cast = MethodType(type(norm)._apply, norm)
+        if (region := vars(norm).get("_abnkit_float32")) is not None:  # of `keep_float32`
+            cast = partial(region.apply, cast)  # type: ignore[assignment]
+        statistics.keep_wide(norm, partial(cast, *args, **kwargs))
         return norm
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -203,3 +203,13 @@ def test_a_replica_calls_its_own_methods_and_a_deleted_model_is_freed_at_once():
     alive = weakref.ref(model)
     del model
     assert alive() is None
+
+
+@pytest.mark.parametrize("converts_first", [False, True])
+def test_a_converted_norm_stays_float32_through_a_cast(converts_first):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU())
+    changes = [abnkit.convert, lambda model: abnkit.keep_float32(model, "1")]
+    for change in changes if converts_first else reversed(changes):
+        change(model)
+    out = model.half()(torch.randn(8, 4).half())
+    assert (out.dtype, model[1].weight.dtype) == (torch.float16, torch.float32)
