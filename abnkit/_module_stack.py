@@ -1,4 +1,4 @@
-"""Which modules are running on each thread, for the instruments.
+"""Tracks which modules are running on each thread, for the profiler, tracer and planner.
 
 While an instrument is on, `Module._call_impl` keeps the stack. Global hooks would not do: they run
 before a module's own forward hooks, so what those compute or raise would go to its parent.
@@ -28,7 +28,7 @@ _listeners: list[Callable[[nn.Module, Any], None]] = []
 
 @contextmanager
 def tracking_modules(*on_return: Callable[[nn.Module, Any], None]) -> Iterator[None]:
-    """Each of `on_return` gets a called module and its result, once it is off the stack."""
+    """Tracks modules inside the block. Each of `on_return` gets a finished call and its result."""
     global _instruments, _original_call
     with _lock:
         _instruments += 1
@@ -49,13 +49,16 @@ def tracking_modules(*on_return: Callable[[nn.Module, Any], None]) -> Iterator[N
 
 
 def running_modules() -> list[nn.Module]:
-    """Innermost first. In a backward pass, only those that it has called, as to recompute."""
+    """Returns the running modules, innermost first.
+
+    In a backward pass, these are only the ones that it has called, as a checkpoint does.
+    """
     now = backward_id()
     return [module for module, backward in reversed(_thread.stack) if backward == now]
 
 
 def modules_that_raised(error: BaseException, in_backward: bool) -> list[nn.Module]:
-    """What `running_modules` gave where `error` was raised."""
+    """Returns the modules that were running where `error` was raised."""
     known, stack = _thread.failure
     stack = stack if known == id(error) else []
     return [module for module, backward in reversed(stack) if (backward != -1) == in_backward]

@@ -1,4 +1,4 @@
-"""The peaks that budgets reach on other people's models, by the allocator's count.
+"""Measures the peaks that budgets reach on other people's models, by the allocator's count.
 
 --compiled gives that of a converted ResNet-50 under torch.compile instead, and --depths the time
 that planning takes as a network grows.
@@ -43,7 +43,7 @@ def bert() -> Case:
 
 
 def faster_rcnn() -> Case:
-    """Its norms are frozen, as they are when it is built with weights."""
+    """Builds the detector with frozen norms, as it has when it is built with weights."""
     from torchvision.models.detection import FasterRCNN
     from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
@@ -79,7 +79,7 @@ def with_gradients(case: Case) -> Case:
 
 
 def budget_row(name: str, budgets: list[str]) -> dict[str, Any]:
-    """Shares of stock's peak: the higher of the first step's, which plans, and the second's."""
+    """Gives each budget's peak as a share of stock's, for the higher of the first two steps."""
     model, call = with_gradients(CASES[name]())
     stock = peak(call)
     row = {"model": name, "stock MiB": round(stock / 2**20)}
@@ -98,7 +98,7 @@ def compiled_row() -> dict[str, Any]:
 
 
 def depth_row(times: int) -> dict[str, Any]:
-    """The search alone, for a ResNet-50 with `times` as many blocks in each stage."""
+    """Times the search alone, for a ResNet-50 with `times` as many blocks in each stage."""
     with torch.device("meta"):
         model = ResNet(Bottleneck, [times * count for count in (3, 4, 6, 3)])
         x = torch.empty(256, 3, 224, 224).contiguous(memory_format=torch.channels_last)

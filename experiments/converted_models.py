@@ -1,4 +1,4 @@
-"""What abnkit.convert saves on models from torchvision, timm, transformers, diffusers and MONAI.
+"""Counts what abnkit.convert saves on models from torchvision, timm and other libraries.
 
 Bytes are counted on the meta device. With --rounds, it also times a step on the CPU or GPU.
 """
@@ -85,7 +85,7 @@ SMALL_BATCH_MODELS: dict[str, tuple[Callable[..., nn.Module], tuple[int, ...]]] 
 
 
 def measure_small_batch(name: str) -> dict[str, Any]:
-    """Peak bytes as shares of stock's, in float32 and under a GPU's autocast."""
+    """Returns the peak as a share of stock's, in float32 and under a GPU's autocast."""
     build, shape = SMALL_BATCH_MODELS[name]
     with torch.device("meta"):
         model, x = build(), torch.empty(shape)
@@ -106,7 +106,7 @@ def measure_small_batch(name: str) -> dict[str, Any]:
 
 
 def measure(name: str, batch: int, resolution: int) -> dict[str, Any]:
-    """Held and peak bytes as shares of stock's."""
+    """Returns the held and peak bytes as shares of stock's."""
     with torch.device("meta"):
         model, x = MODELS[name](), torch.empty(batch, 3, resolution, resolution)
     stock = abnkit.profile_memory(model, x)
@@ -123,7 +123,7 @@ def measure(name: str, batch: int, resolution: int) -> dict[str, Any]:
 
 
 def step_time(name: str, batch: int, resolution: int, rounds: int) -> float:
-    """As a share of stock's."""
+    """Returns the time of a converted step as a share of stock's."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     stock = MODELS[name]().to(device)
     x = torch.randn(batch, 3, resolution, resolution, device=device)

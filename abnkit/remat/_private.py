@@ -1,4 +1,4 @@
-"""This package's uses of PyTorch's private interface. tests/remat/test_private.py pins each."""
+"""Holds this package's uses of PyTorch's private interface. Each has a test that pins it."""
 
 import sys
 from collections.abc import Callable
@@ -34,7 +34,7 @@ def compiler_is_loaded() -> bool:
 
 
 def runs_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler right now."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 

@@ -1,4 +1,4 @@
-"""Budgets as people write them, and the memory that a device has free."""
+"""Reads budgets as people write them, and finds the memory that a device has free."""
 
 import math
 import os
@@ -22,7 +22,7 @@ class Budget(NamedTuple):
 
 
 def parse_budget(budget: object) -> Budget:
-    """Text may also hold a bare number, as it does when it comes from a command line or a file."""
+    """Reads a budget. Text from a command line or a file may also hold a bare number."""
     number = budget
     if isinstance(budget, str):
         if (text := budget.strip().lower()) in ("min", "auto"):
@@ -44,7 +44,7 @@ def parse_budget(budget: object) -> Budget:
 
 
 def free_bytes(device: torch.device) -> float:
-    """What this process could still allocate there."""
+    """Returns the bytes that this process could still allocate on the device."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)

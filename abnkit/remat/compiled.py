@@ -1,4 +1,4 @@
-"""How a converted model saves memory under `torch.compile`: it marks each norm's output.
+"""Marks each norm's output, so that a converted model saves memory under `torch.compile`.
 
 joint_graph.py acts on the marks and removes them. So one that runs has met another compiler.
 """
@@ -21,7 +21,7 @@ _NO_SAVING = (
 
 
 def rebuildable(out: Any, x: Any) -> Any:
-    """In compiled code: backward is to make `out`, which a norm made of `x`, again."""
+    """Tells the compiler that backward is to make `out` again from the norm's input `x`."""
     if type(out) is not Tensor or type(x) is not Tensor or not out.requires_grad:
         return out
     if plain_ops_needed() or not torch.is_grad_enabled():

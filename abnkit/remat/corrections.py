@@ -12,7 +12,7 @@ from abnkit.remat.graph import Corrections, Graph, Schedule, Snapshot
 
 
 class Readings(NamedTuple):
-    """The counts of `Meter` in kernels/engine/meter.h, in bytes above the start of the step."""
+    """Holds the counts of `Meter` in kernels/engine/meter.h, in bytes above the step's start."""
 
     forward: list[tuple[int, int]]  # for each value, the peak since the last, and the workspace
     first: int  # before this value, forward kept other values than `held`
@@ -80,7 +80,10 @@ def _with_forward(graph: Graph, readings: Readings) -> Graph:
 
 
 def _backward(graph: Graph, schedule: Schedule, readings: Readings) -> dict[int, tuple[int, int]]:
-    """The meter is read only at steps that saved something, so a reading covers several steps."""
+    """Returns the corrections of backward's steps.
+
+    The allocator is read only at the steps that saved a tensor, so one reading covers several.
+    """
     by_step: dict[int, list[int]] = {}
     for step, *counts in readings.backward:  # a graph that is retained can have several passes
         by_step[step] = list(map(max, counts, by_step.get(step, counts)))

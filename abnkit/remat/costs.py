@@ -26,7 +26,7 @@ class Speeds(NamedTuple):
 
 @cache
 def speeds_of(device: torch.device, threads: int) -> Speeds:
-    """The meta device stands for a data-centre GPU."""
+    """Returns a device's rough speeds. The meta device stands for a data-centre GPU."""
     if device.type == "cpu":
         flops = 6e10 * threads
         return Speeds(2e-5, 5e9 * threads**0.6, {2: flops, 4: flops, 8: flops / 4})
@@ -111,7 +111,7 @@ class OpPricer(ExitStack):
 def estimate(
     name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]
 ) -> Estimate:
-    """`outputs` are what it makes or writes, the main one first."""
+    """Estimates one op. `outputs` are the tensors that it makes or writes, the largest first."""
     out = outputs[0]
     speeds = speeds_of(out.device, torch.get_num_threads())
     traffic = sum(tensor.nbytes for tensor in (*inputs, *outputs))

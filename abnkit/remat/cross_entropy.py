@@ -1,4 +1,4 @@
-"""Cross-entropy under a budget, which needs one tensor of the logits' size where stock needs four.
+"""Computes cross-entropy under a budget with one tensor of the logits' size, and not four.
 
 Forward and backward both call PyTorch's own op, on one slice of the logits at a time. Backward
 writes the gradient over the logits if nothing else can read them any more.

@@ -1,4 +1,4 @@
-"""A recorded forward pass as sizes, costs and edges, and the memory that a schedule takes on it.
+"""Describes a recorded forward pass, and computes the memory that a schedule takes on it.
 
 A value is one version of one storage, and is known by its index. A step is an autograd node's
 number: backward runs the steps in descending order.
@@ -26,7 +26,7 @@ _UNCORRECTED = {
 
 
 class Origin(NamedTuple):
-    """How a value came to be."""
+    """Describes the op that made a value."""
 
     op: str
     step: int
@@ -39,7 +39,7 @@ class Origin(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    """What a value's op is expected to cost, besides its result."""
+    """Holds the time and memory that a value's op is expected to take, besides its result."""
 
     seconds: float = 0.0
     workspace: int = 0
@@ -53,7 +53,7 @@ class Estimate(NamedTuple):
 
 
 class Corrections(NamedTuple):
-    """What the allocator has shown that the estimates miss. See corrections.py."""
+    """Holds the differences between the allocator's counts and the estimates."""
 
     workspaces: Sequence[int] = ()  # by value, in place of the estimates
     forward: Mapping[int, int] = {}  # by value, the bytes to add while forward makes it
@@ -61,7 +61,7 @@ class Corrections(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """What backward does when it comes to a step."""
+    """Lists what backward makes and frees when it comes to a step."""
 
     step: int
     replays: tuple[tuple[int, tuple[int, ...]], ...]  # each value, and what can go once it is made
@@ -135,13 +135,13 @@ class Graph:
 
     @cached_property
     def workspaces(self) -> list[int]:
-        """The bytes that making each value takes besides the value itself."""
+        """Gives the bytes that making each value takes, besides the value itself."""
         found = self.corrections.workspaces or [e.workspace for e in self.estimates]
         return [size + e.others for size, e in zip(found, self.estimates, strict=True)]
 
     @cached_property
     def claims(self) -> list[int]:
-        """For each value, one if backward reads it, and one for each reader that it may replay."""
+        """Counts each value's users: backward itself, and each value that may be made from it."""
         claims = [0] * len(self.entries)
         for _, value in self.saved:
             claims[value] = 1
@@ -152,7 +152,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> list[list[int]]:
-        """The values whose replays read each value."""
+        """Lists, for each value, the values whose replays read it."""
         readers: list[list[int]] = [[] for _ in self.entries]
         for value, entry in enumerate(self.entries):
             for source in entry.sources or ():
@@ -161,7 +161,7 @@ class Graph:
 
     @cached_property
     def freed_in_forward(self) -> dict[int, list[int]]:
-        """The values that the model's code lets go of, after each value is made."""
+        """Lists, for each value, those that the model's code lets go of once it is made."""
         last_read = {v: index for index, entry in enumerate(self.entries) for v in entry.reads}
         freed = defaultdict(list)
         for value in range(len(self.entries)):
@@ -177,7 +177,7 @@ class Graph:
 
     @cached_property
     def overheads(self) -> list[tuple[int, int, int, int]]:
-        """For each step in backward's order, what no schedule changes.
+        """Lists the memory that no schedule changes, for each step in backward's order.
 
         That is the step, the bytes that are always held, the gradients that wait for it, and the
         bytes that it adds while it runs. The first is the loss.
@@ -214,7 +214,7 @@ class Graph:
 
     @cached_property
     def floor(self) -> int:
-        """No schedule goes below what one step needs at once."""
+        """Gives the most that any one step needs at once, below which no schedule can go."""
         return max(
             always + gradients + adds + sum(self.sizes[v] for v in self.needs.get(step, ()))
             for step, always, gradients, adds in self.overheads
@@ -222,7 +222,7 @@ class Graph:
 
     @cached_property
     def stock_peak(self) -> int:
-        """The peak of the unconverted model."""
+        """Gives the peak that the unconverted model would have."""
         # The temporaries of abnkit's own kernels are none of stock's.
         fused = {v for v, estimate in enumerate(self.estimates) if estimate.stock_saves is not None}
         forward = {v: size for v, size in self.corrections.forward.items() if v not in fused}
@@ -288,7 +288,7 @@ class Graph:
                 total -= sizes[value]
 
     def _freed_by_step(self, schedule: Schedule) -> dict[int, list[int]]:
-        """A value that is never replayed lives as long as anything that could be made from it."""
+        """Lists the kept values that go at each step, which is when nothing needs them any more."""
         last = dict(sorted(((value, step) for step, value in self.saved), reverse=True))
         for value in sorted(schedule.replayed, reverse=True):
             for source in self.entries[value].sources or ():

@@ -20,7 +20,7 @@ aten, ops = torch.ops.aten, torch.ops.abnkit
 
 
 class Lineage(NamedTuple):
-    """What it takes to make a node again."""
+    """Lists the nodes that have to run to make a node again."""
 
     norms: frozenset[Node]  # their inputs, which they save anyway
     others: frozenset[Node]  # tensors of its size, which may have to be saved in its place
@@ -142,7 +142,7 @@ def _is_kernel_output(node: Any) -> bool:
 
 
 def _inputs(node: Any) -> list[Node]:
-    """Of a rebuild, which reads neither the parameters nor the running statistics."""
+    """Returns what rebuilding a node reads, which is neither parameters nor running statistics."""
     found = node.args[0].args[:2] if _is_kernel_output(node) else node.all_input_nodes
     return [source for source in found if source is not None]
 
@@ -170,5 +170,5 @@ def _base(node: Any) -> Node:
 
 
 def _has_shape_of(node: Node, other: Node) -> bool:
-    """By their text, since comparing symbolic sizes would add guards."""
+    """Compares two shapes as text, since comparing symbolic sizes would add guards."""
     return _is_tensor(node) and str(node.meta["val"].shape) == str(other.meta["val"].shape)

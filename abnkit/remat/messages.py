@@ -1,4 +1,4 @@
-"""The warnings by which a budget says that it is off, cannot be met, or has been exceeded."""
+"""Words the warnings that a budget is off, cannot be met, or has been exceeded."""
 
 import sys
 import traceback

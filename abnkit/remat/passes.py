@@ -22,7 +22,7 @@ _HEADROOM = 0.9  # of free memory, for fragmentation and for what the first step
 
 
 class PlannedPass:
-    """One forward pass, from `begin` to `end`.
+    """Runs one forward pass within a budget, from `begin` to `end`.
 
     A backward pass that starts before `end` has the plan made at once, and whatever follows it is
     recorded as another forward pass.
@@ -118,7 +118,7 @@ class PlannedPass:
 def _review(
     planner: Planner, plan: StepPlan, allowed: float | None, continues: bool, readings: Any
 ) -> None:
-    """The engine calls this when backward ends."""
+    """Corrects the plan by the step, and warns if that went over. The engine calls it."""
     peak, corrected = plan.solution.peak, plan
     if readings.has_backward:
         peak, corrected = readings.peak, planner.measure(plan, readings, allowed)
@@ -175,7 +175,7 @@ def _tensors_among(*items: Any, depth: int = 4) -> Iterator[Tensor]:
 
 
 def _eager(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """The engine may call back while a compiled model runs, and the compiler would trace that."""
+    """Keeps the compiler out of a callback, which may come while a compiled model runs."""
     return partial(_call_uncompiled, callback) if compiler_is_loaded() else callback
 
 

@@ -1,4 +1,4 @@
-"""A budget, and the plans that it has made for the steps that it has seen."""
+"""Makes, reuses and corrects the plans of one budget."""
 
 import math
 from collections.abc import Hashable
@@ -24,7 +24,7 @@ TRIAL_STEPS = 2
 
 
 class Batch(NamedTuple):
-    """What is known of a step before it runs."""
+    """Describes a step as far as it is known before it runs."""
 
     device: torch.device
     modes: Hashable = None
@@ -49,7 +49,7 @@ class StepPlan:
 
 @pickled_stably
 class Planner:
-    """Replicas share it, and copies start afresh.
+    """Holds a budget and its plans. Replicas share it, and copies start afresh.
 
     Its methods take the `allowed` bytes, or None if the budget is a share or "min".
     """
@@ -67,7 +67,7 @@ class Planner:
         return Planner, (self.budget,)
 
     def nearest(self, batch: Batch) -> list[StepPlan]:
-        """A plan for a larger batch fits a smaller one too, so those come first."""
+        """Sorts the plans by likeness. One for a larger batch fits a smaller one, and is first."""
         return sorted(
             (plan for plan in self.plans if plan.batch.device == batch.device),
             key=lambda plan: (

@@ -1,4 +1,4 @@
-"""`recompute`, which is the engine as a context manager, with or without a budget."""
+"""Defines `recompute`, which runs a block of code on the engine, with or without a budget."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext

@@ -42,7 +42,7 @@ class Taped(AbstractContextManager[None]):
 
 
 def new_tape(bits: int | None) -> Any:
-    """The tape hands what it keeps to any saved-tensor hooks that are installed now."""
+    """Makes a tape, which hands what it keeps to any saved-tensor hooks that are installed."""
     return engine.library.Tape(bits or 0, private.saved_tensor_hooks())
 
 

@@ -47,7 +47,7 @@ def quickest(
 
 
 def frontier(graph: Graph, points: int = 12) -> list[Solution]:
-    """From the highest peak to the least, each slower than the one before."""
+    """Returns schedules from the highest peak to the least, each slower than the one before."""
     most, least = quickest(graph, math.inf), quickest(graph, 0)
     tried = [most, least]
     for point in range(1, points):

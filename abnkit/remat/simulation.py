@@ -1,4 +1,4 @@
-"""Runs backward on paper, and turns what happened into a schedule.
+"""Simulates backward on sizes and costs, and turns what happened into a schedule.
 
 Over the limit it evicts the value that is cheapest to make again for its size and its wait, after
 Dynamic Tensor Rematerialization (Kirisame et al., 2021). The schedule then frees each value at
@@ -24,7 +24,7 @@ class Weighting(NamedTuple):
 
 
 class _Stay:
-    """A stretch in which a value is in memory, in moments."""
+    """Records one stretch of time in which a value is in memory."""
 
     __slots__ = ("is_kept", "last", "value")
 
@@ -37,7 +37,7 @@ class _Thrashing(Exception):
 
 
 def simulate(graph: Graph, limit: float, weighting: Weighting) -> Schedule | None:
-    """None if it thrashes. Where nothing more can be evicted, it goes over the limit."""
+    """Returns a schedule, or None if it would replay too much. It may exceed the limit."""
     try:
         return _Simulation(graph, limit, weighting).run()
     except _Thrashing:
@@ -152,7 +152,7 @@ class _Simulation:
                 self.evict(value)
 
     def regret(self, value: int) -> float:
-        """The seconds that evicting it will cost, for each byte and for the length of its wait."""
+        """Returns the seconds that evicting it will cost, divided by its size and its wait."""
         (spread, reach), wanted, costs = self.weighting, self.wanted, self.costs
         ahead = self.missing(value, self.graph.readers)
         steps = [wanted[other][-1] for other in (value, *ahead) if wanted[other]]

@@ -8,7 +8,7 @@ _UNITS = (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes, from a number of them or text such as "16 GiB". GB is 10**9; G and GiB are 2**30."""
+    """Returns the bytes in a number, or in text such as "16 GiB". GB is 10**9, and G is 2**30."""
     count = math.nan
     if isinstance(size, str):
         if found := SIZE.fullmatch(size.strip().lower()):

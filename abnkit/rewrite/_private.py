@@ -1,4 +1,4 @@
-"""This package's uses of PyTorch's private interface. tests/rewrite/test_private.py pins each."""
+"""Holds this package's uses of PyTorch's private interface. Each has a test that pins it."""
 
 import copy
 import inspect
@@ -45,7 +45,7 @@ def _has_global_hooks() -> bool:
 
 
 def module_that_calls() -> nn.Module | None:
-    """The module on which the function that asks was looked up, if it is being called or copied."""
+    """Returns the module that is being called or copied, by looking at the caller's caller."""
     frame = sys._getframe(1).f_back
     name = None if frame is None else _CALLERS.get(frame.f_code)
     return None if frame is None or name is None else frame.f_locals.get(name)
@@ -56,5 +56,5 @@ def suggested_format(x: Tensor) -> torch.memory_format:
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
-    """The table itself, in which a shared module appears under each of its names."""
+    """Returns the module's own table of children, which has a shared child under each name."""
     return module._modules

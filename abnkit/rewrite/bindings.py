@@ -37,7 +37,10 @@ class BoundForward:
 
     @classmethod
     def of(cls, module: nn.Module) -> "BoundForward":
-        """`torch.compile` limits its graphs by code object, so classes do not share one."""
+        """Makes a forward for the module, with a code object for the module's class alone.
+
+        `torch.compile` limits the number of graphs for each code object.
+        """
         if type(module) not in cls._variants:
             call = FunctionType(cls.__call__.__code__.replace(), globals())
             body = {"__call__": call, "__slots__": (), "base": cls}
@@ -74,7 +77,7 @@ class BoundForward:
         return type(module).forward(module, *args, **kwargs)
 
     def owner(self, caller: object = None) -> nn.Module:
-        """`caller` if it has taken all of the module's attributes, and not only this one."""
+        """Returns the module to run, which is `caller` if that has taken over its attributes."""
         module = self._module()
         if caller is not module and isinstance(caller, nn.Module) and installed_on(caller) is self:
             return caller
@@ -91,7 +94,7 @@ class BoundForward:
         return replica
 
     def reduce_module(self, protocol: int) -> Any:
-        """For copies and pickles, which get a forward of their own before their state."""
+        """Pickles or copies the module. The copy gets its own forward before its state."""
         module = self.owner(module_that_calls())
         if vars(module).get("forward") is not self:  # wrapped since, and bound as the wrapper is
             return type(module).__reduce_ex__(module, protocol)
@@ -102,7 +105,7 @@ class BoundForward:
         return stable((made_again, (self.base, make, arguments), *rest))
 
     def __reduce__(self) -> Any:
-        """It installs itself, since a class's own way to copy may drop attributes."""
+        """Has a copy install itself, since a class's own way to copy may drop attributes."""
         settings = self._state.get("_abnkit") if self._state.get("forward") is self else None
         return stable((bound_again, (self.base, self.owner(), settings)))
 
@@ -112,7 +115,7 @@ class BoundForward:
 
     @property
     def __func__(self) -> Any:
-        """Some tools wrap a method's function, and bind that again."""
+        """Gives a plain function, since some tools wrap a method's function and bind that."""
 
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return self.enter(module, args, kwargs)
@@ -126,7 +129,7 @@ class BoundForward:
 
 
 def installed_on(module: nn.Module) -> BoundForward | None:
-    """Also when another tool has wrapped it since."""
+    """Returns abnkit's forward on the module, also if another tool has wrapped it since."""
     return getattr(vars(module).get(REPLICATE), "__self__", None)
 
 

@@ -45,7 +45,7 @@ def run_planned(
 
 
 def warn_if_bypassed(part: nn.Module) -> None:
-    """Is called for a module that runs while no tape does."""
+    """Warns if a part of a model with a budget is trained without the model's own forward."""
     planner = vars(part).get(OWNERS_PLANNER)
     is_training = part.training and torch.is_grad_enabled() and not may_be_run_again()
     if planner is not None and is_training and not planner.has_run:
@@ -62,7 +62,7 @@ def planner_of(module: nn.Module) -> Planner | None:
 
 
 def budget_holder(model: nn.Module) -> nn.Module:
-    """Each rank or replica runs the module inside a wrapper, within the budget."""
+    """Returns the module inside any parallel wrapper, which each rank or replica runs."""
     while isinstance(model, DistributedDataParallel | nn.DataParallel | DataParallel):
         model = model.module
     return model

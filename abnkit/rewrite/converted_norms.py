@@ -1,4 +1,4 @@
-"""Which modules are norms, and how a converted BatchNorm runs one call."""
+"""Tells which modules are norms, and runs one call of a converted BatchNorm."""
 
 from typing import Any
 
@@ -123,7 +123,7 @@ def run_if_usual(norm: Any, site: Any, x: Any) -> Tensor | None:
 
 
 def needs_stock(norm: Any, x: Any) -> bool:
-    """Whether `x` is a tracer's or a wrapper's, which may know only stock's op."""
+    """Whether `x` belongs to a tracer or is a wrapper subclass, which may know only stock ops."""
     if not isinstance(x, Tensor):
         return True
     is_ordinary = x.dtype in FLOAT_DTYPES and x.layout == torch.strided
@@ -136,7 +136,7 @@ def needs_stock(norm: Any, x: Any) -> bool:
 
 
 def _group_of(norm: Any) -> GroupChoice:
-    """A SyncBatchNorm's `process_group` may be set at any time."""
+    """Returns the norm's group. A SyncBatchNorm's `process_group` may be set at any time."""
     group = vars(norm).get("process_group", norm._group_choice.group)
     if group is not norm._group_choice.group:
         norm._group_choice = GroupChoice(group)
@@ -144,7 +144,7 @@ def _group_of(norm: Any) -> GroupChoice:
 
 
 def _let_stock_refuse(eps: float, training: bool) -> None:
-    """Which values it takes depends on its version."""
+    """Has PyTorch check `eps`, since the values that it accepts depend on its version."""
     ones = torch.ones(2, 1, device="cpu")
     F.batch_norm(
         ones, torch.zeros_like(ones[0]), torch.ones_like(ones[0]), None, None, training, 0.1, eps
@@ -152,7 +152,7 @@ def _let_stock_refuse(eps: float, training: bool) -> None:
 
 
 def _in_stocks_layout(x: Tensor, compiling: bool) -> Tensor:
-    """The output has the layout of the input, and a later view may rely on that of stock's."""
+    """Gives `x` the strides that stock's output would have, on which a later view may rely."""
     if x.dim() not in (4, 5):
         return x.contiguous()
     if compiling:

@@ -1,4 +1,4 @@
-"""`convert`."""
+"""Defines `convert`, which gives a model's modules abnkit's forward and settings."""
 
 import inspect
 import warnings
@@ -222,7 +222,7 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
 
 
 def _calls_norms(module: nn.Module) -> bool:
-    """Wrappers such as DistributedDataParallel, and lists, have nothing of their own to fuse."""
+    """Whether the module's own forward may call a norm. A parallel wrapper or a list does not."""
     if isinstance(module, nn.DataParallel):
         return False
     is_torchs = str(getattr(type(module).forward, "__module__", "")).startswith("torch.")

@@ -1,4 +1,4 @@
-"""The modules that `convert` is told to leave out."""
+"""Finds the modules that `convert` is told to leave out."""
 
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
@@ -10,7 +10,7 @@ Exclude = str | Iterable[str] | Callable[[str, nn.Module], object] | None
 
 
 def excluded_modules(model: nn.Module, exclude: Exclude) -> dict[nn.Module, str]:
-    """With their children, and each with one of its names."""
+    """Returns the excluded modules and their children, each with one of its names."""
     if exclude is None:
         return {}
     modules = dict(model.named_modules(remove_duplicate=False))

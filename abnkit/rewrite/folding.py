@@ -1,4 +1,4 @@
-"""`fold`."""
+"""Defines `fold`, which merges BatchNorms into their convolutions for inference."""
 
 import copy
 from collections import OrderedDict
@@ -21,7 +21,7 @@ _RANKS = {nn.BatchNorm1d: 1, nn.BatchNorm2d: 2, nn.BatchNorm3d: 3}
 
 
 def fold(model: Module) -> Module:
-    """A copy in eval mode, made of stock modules, with norms merged into the convolutions.
+    """Returns a copy in eval mode, made of stock modules, with norms merged into convolutions.
 
     A norm is merged where the model's code shows that it is the only reader of a convolution, and
     reads nothing else. The others stay. `model` may be converted or not, and is not changed.
@@ -50,7 +50,7 @@ def _fits(conv: Any, norm: Any) -> bool:
 
 
 def _remainder(norm: Any, with_residual: bool) -> nn.Module | None:
-    """What the layer does besides normalising, or None if that is not known."""
+    """Returns a module for what the layer does besides normalising, or None if that is unknown."""
     if isinstance(norm, ABN):
         activation = activation_module(norm._options(False))
         rest = AddActivate(activation) if with_residual else activation
@@ -65,7 +65,10 @@ def _remainder(norm: Any, with_residual: bool) -> nn.Module | None:
 
 @torch.no_grad()
 def _merged(conv: Any, norm: Any) -> tuple[nn.Parameter, nn.Parameter] | None:
-    """A new weight and bias, since the old ones may be shared. None if their dtype is too small."""
+    """Returns a new weight and bias, or None if their dtype cannot hold them.
+
+    The old ones are not changed, since another layer may share them.
+    """
     gain = scale_of(norm.weight, norm._options(False)) if isinstance(norm, ABN) else norm.weight
     deviation = torch.sqrt(norm.running_var.double() + norm.eps)
     scale = (1 if gain is None else gain) / deviation
@@ -82,7 +85,7 @@ def _merged(conv: Any, norm: Any) -> tuple[nn.Parameter, nn.Parameter] | None:
 
 
 def _along_outputs(conv: Any, values: Tensor) -> Tensor:
-    """One value for each output channel, shaped to multiply the weight."""
+    """Shapes one value for each output channel so that they can multiply the weight."""
     if conv.transposed:  # (groups * in, out / groups, ...)
         rows = len(conv.weight) // conv.groups
         values = values.view(conv.groups, -1).repeat_interleave(rows, dim=0)

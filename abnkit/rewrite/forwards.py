@@ -1,4 +1,4 @@
-"""The `forward` that `convert` gives to each norm, and to each module that has a norm inside."""
+"""Defines the `forward` that `convert` gives to each norm, and to each module that has one."""
 
 import inspect
 from contextlib import nullcontext
@@ -180,7 +180,7 @@ _run_own_forward_eagerly = never_compiled(_run_own_forward)
 
 
 def _run_excluded(run: Any) -> Any:
-    """The ops inside are never run again, and its layers neither pack nor rebuild."""
+    """Runs an excluded module, whose ops are never fused, packed or run again."""
     if (tape := engine.current_tape()) is None:
         return run()
     tape.exclusions += 1

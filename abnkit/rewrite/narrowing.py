@@ -1,4 +1,4 @@
-"""Whether the numbers that `revert` and `fold` store in 16 bits still mean the same there."""
+"""Checks that the numbers which `revert` and `fold` store in 16 bits keep their meaning."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _TOLERANCE = 0.01  # above bfloat16's rounding, so only a lack of range exceeds 
 
 
 def statistics_fit(norm: Any) -> bool:
-    """In the dtype of its weight."""
+    """Whether the norm's running statistics fit in the dtype of its weight."""
     (mean, var, *_), weight = statistics_of(norm), norm.weight
     if weight is None or mean is None or var is None or not _is_narrow(weight):
         return True

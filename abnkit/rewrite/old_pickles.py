@@ -25,7 +25,7 @@ class Record:
 
 
 class ExcludedForward(ConvertedForward):
-    """Only its name is used, to tell that a module was excluded."""
+    """Stands for a class that old pickles name where a module was excluded."""
 
     __slots__ = ()
 

@@ -23,7 +23,10 @@ _OTHER_NORMS = {"batch_norm_stats", "native_batch_norm", "cudnn_batch_norm", "ba
 
 
 class OwnForward(TorchFunctionMode):
-    """If the norm synchronises, this also refuses any batch statistics that would stay local."""
+    """Runs the `F.batch_norm` in a subclass's own forward on abnkit's kernels.
+
+    If the norm synchronises, this also refuses any batch statistics that would stay local.
+    """
 
     def __init__(self, norm: Any, site: Any, x: object) -> None:
         self._norm, self._site, self._input = norm, site, x

@@ -56,7 +56,7 @@ def _is_norm(module: Any) -> bool:
 
 
 class _Uses:
-    """None stands for a reader or a source that is not a module."""
+    """Collects each module's readers and sources. None stands for one that is not a module."""
 
     def __init__(self) -> None:
         self.readers: dict[nn.Module, set[Any]] = defaultdict(set)

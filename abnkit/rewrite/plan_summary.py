@@ -1,4 +1,4 @@
-"""What a budget's latest plan keeps and replays, by module."""
+"""Reports what a budget's latest plan keeps and replays in each module."""
 
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass

@@ -83,7 +83,7 @@ def _function_in(member: Any) -> Any:
 
 
 def _only_manages(name: str, function: FunctionType) -> bool:
-    """A method that is given an input counts as a use, whatever its name."""
+    """Whether a method only initialises or freezes layers. One that takes an input does more."""
     return name == "__init__" or not (_takes_input(function) or _MANAGING.search(name) is None)
 
 

@@ -1,4 +1,4 @@
-"""`revert`."""
+"""Defines `revert`, which turns a model back into stock modules."""
 
 import warnings
 from collections import defaultdict
@@ -72,7 +72,10 @@ def _places(model: nn.Module) -> Places:
 
 
 def _widen_what_does_not_fit(model: nn.Module) -> None:
-    """Stock BatchNorm takes 16-bit input with float32 statistics, if its weights are float32."""
+    """Makes a norm's weights float32 where its statistics do not fit in 16 bits.
+
+    Stock BatchNorm then takes 16-bit input with float32 statistics.
+    """
     norms = {
         name: module
         for name, module in model.named_modules()
@@ -107,7 +110,7 @@ def _unconvert(module: nn.Module) -> None:
 
 
 def _match_statistics_to_weight(norm: Any) -> None:
-    """Stock BatchNorm wants them in one dtype."""
+    """Gives the statistics the weight's dtype, as stock BatchNorm requires."""
     for key in STATISTICS if norm.weight is not None else ():
         if (statistic := buffers_of(norm).get(key)) is not None:
             buffers_of(norm)[key] = statistic.to(norm.weight.dtype)
@@ -138,7 +141,10 @@ def _replace_layer(layer: Any, places: list[tuple[nn.Module, str]], opened: set[
 def _stock_norm_for(
     layer: nn.Module, places: list[tuple[nn.Module, str]], opened: set[nn.Module]
 ) -> type | None:
-    """Only a Sequential is known to pass no residual, and can take one more module."""
+    """Returns the `torch.nn` class that can replace a layer, if there is one.
+
+    Only a Sequential is known to pass no residual, and has room for the activation.
+    """
     if len(places) != 1 or is_observed(layer):
         return None
     parent, name = places[0]
@@ -149,7 +155,7 @@ def _stock_norm_for(
 
 
 def _insert_after(parent: nn.Module, name: str, activation: nn.Module) -> None:
-    """Under a new name, so that the other modules keep their keys."""
+    """Inserts a module under a new name, so that the other modules keep their keys."""
     children = children_of(parent)
     entries, new_name = list(children.items()), f"{name}_activation"
     while new_name in children:

@@ -1,4 +1,4 @@
-"""What stands in for abnkit's layers where no `torch.nn` class takes their arguments."""
+"""Defines stock modules for abnkit's layers whose arguments no `torch.nn` class takes."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ def set_class(module: nn.Module, new: type) -> None:
 
 @pickled_stably
 class AddActivate(nn.Module):
-    """`act(x + residual)`: what is left of an `ABN` once its statistics are folded away."""
+    """Computes `act(x + residual)`, which is all that is left of an `ABN` after `fold`."""
 
     def __init__(self, act: nn.Module) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class AddActivate(nn.Module):
 
 @pickled_stably
 class NormAddActivate(nn.Module):
-    """An `ABN` in stock operations, under the same keys. `revert` gives a layer this class.
+    """Computes an `ABN` in stock operations, under the same keys. `revert` makes it.
 
     Not a `_BatchNorm`: `convert_sync_batchnorm` replaces those and drops the activation.
     """
@@ -76,7 +76,7 @@ class NormAddActivate(nn.Module):
 
 @pickled_stably
 class GroupNormAddActivate(nn.Module):
-    """A `GroupNormAct` or `InstanceNormAct` in stock operations, under the same keys."""
+    """Computes a `GroupNormAct` or `InstanceNormAct` in stock operations, under the same keys."""
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         groups = getattr(self, "num_groups", self.num_features)

@@ -1,4 +1,4 @@
-"""`summary`."""
+"""Defines `summary`, which reports what the engine has seen of a model's norms."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass
