@@ -17,8 +17,10 @@ from abnkit._torch_private import backward_id, replace_module_call
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[nn.Module, int]] = []  # with the backward pass that called it
-        self.failure: tuple[int, list[tuple[nn.Module, int]]] = (0, [])  # by the error's id
+        # Each entry is a running module, and the id of the backward pass that called it.
+        self.stack: list[tuple[nn.Module, int]] = []
+        # This holds the latest error's id, and the stack where it was raised.
+        self.failure: tuple[int, list[tuple[nn.Module, int]]] = (0, [])
 
 
 _thread, _lock, _instruments = _Thread(), threading.Lock(), 0

@@ -75,7 +75,10 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Returns None unless the tensor has ordinary memory. No `TorchFunctionMode` sees the call."""
+    """Returns the tensor's storage, or None if it has no ordinary memory.
+
+    No `TorchFunctionMode` sees the call.
+    """
     with _C.DisableTorchFunction():
         if not _C._has_storage(tensor) or tensor.is_nested or is_wrapper(tensor):
             return None
@@ -83,7 +86,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Returns whether `torch.func` or a vectorized Jacobian made it, to stand for other tensors."""
+    """Returns whether the tensor is a wrapper from `torch.func` or a vectorized Jacobian."""
     functorch = _C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor

@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare  # which imports Matplotlib
+    # This is imported late, because it imports Matplotlib.
+    from abnkit.lab.compare.comparing import DEFAULT_METHODS, compare
     from abnkit.lab.studies.accuracy import FULL_CHANNEL
 
     workload = workload_from(options, default_activation="leaky_relu")

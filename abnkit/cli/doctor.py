@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     if options.rebuild:
         return _rebuild()
-    engine.load()  # before its build log is listed
+    engine.load()  # This comes first, so that the engine's build log is listed.
     for label, text in _setup():
         _show(label, text)
     gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))

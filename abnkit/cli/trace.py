@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--autocast-lists",
         type=str.lower,
         choices=("cuda", "cpu"),
-        help="autocast on a CPU casts ops as on this device (default: cuda, or as in the bundle)",
+        help="whose autocast rules a CPU follows (default: cuda, or those in the bundle)",
     )
     add(
         "--loss-scale",

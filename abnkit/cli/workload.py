@@ -15,7 +15,7 @@ def add_workload_arguments(
     *,
     synthetic: bool = False,
 ) -> None:
-    """`batch` and `device` are the command's defaults. `Workload` explains `synthetic`."""
+    """Adds the flags, with this default `batch` and `device`. `Workload` explains `synthetic`."""
     group = parser.add_argument_group("workload")
     for name, parameter in parameters.workload_parameters(synthetic).items():
         default = {"batch": batch, "device": device}.get(name, parameter.default)
@@ -28,7 +28,7 @@ def add_workload_arguments(
 
 
 def workload_from(options: argparse.Namespace, default_activation: str | None = None) -> Workload:
-    """`default_activation` applies only to the default model."""
+    """Builds the flags' workload. `default_activation` applies only to the default model."""
     default_batch, synthetic = options.workload_defaults
     names = parameters.workload_parameters(synthetic)
     values = {name: value for name, value in vars(options).items() if name in names}
@@ -43,5 +43,5 @@ def add_memory_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory",
         metavar="SIZE",
-        help="to fit the largest batch in (default: the GPU's, or 16GiB)",
+        help="the memory that the largest batch must fit in (default: the GPU's, or 16GiB)",
     )

@@ -5,7 +5,7 @@ from abnkit.compat.checkpoints import to_signed
 from abnkit.compat.group import active_group, set_active_group
 from abnkit.compat.installing import install
 
-__version__ = "1.1.0"  # of the interface that this stands in for
+__version__ = "1.1.0"  # This is the version of `inplace_abn` whose interface this package has.
 
 __all__ = [
     "ABN",

@@ -28,7 +28,8 @@ from abnkit.sync.processes import Exchange
 class Plan(NamedTuple):
     """Says what a call saves and overwrites, and with which ranks it shares its statistics."""
 
-    keep: KeptChannels | None = None  # if given, it saves those and its output, else its input
+    # If this is given, the call saves these channels and its output. Otherwise it saves its input.
+    keep: KeptChannels | None = None
     overwrite: bool = False
     bits: int = 0  # see `bits_to_save`
     moments: Tensor | None = None  # the statistics of the batch over all ranks and replicas
@@ -80,7 +81,7 @@ class ActivatedBatchNorm(torch.autograd.Function):
         if overwritten:
             ctx.mark_dirty(*overwritten)
         ctx.inverts, ctx.exchange, ctx.forecasts = plan.keep is not None, plan.exchange, forecasts
-        if len(outs) > 1:  # synced.py gives these to the engine
+        if len(outs) > 1:  # synced.py gives the replicas' tables to the engine.
             ctx.tables = [Saved(*each).table for each in _split(saved, len(outs))]
         return tuple(outs)
 

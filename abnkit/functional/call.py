@@ -43,7 +43,7 @@ class LayerCall(NamedTuple):
     running: Running
     options: Options
     invert: bool = False  # save the output in place of `x`, if the activation allows
-    inplace: bool = False  # and then write over `x`
+    inplace: bool = False  # when it inverts, also write the output over `x`
     site: Any = None  # the engine's record of a converted norm, which fuses what follows it
 
 

@@ -50,7 +50,10 @@ class Saved(NamedTuple):
         return sums
 
     def past_activation(self, grad: Tensor, options: Options) -> "Part":
-        """Backpropagates through the activation with its bit mask, and returns what remains."""
+        """Backpropagates through the activation with its bit mask.
+
+        It returns the rest of the backward pass, as that of a layer with no activation.
+        """
         grad_y = reference.recover(grad, *self._operands(options))[1].to(grad.dtype)
         linear = options._replace(activation=CODES["identity"], param=1.0)
         return Part(grad_y, self._replace(kept=None), linear)

@@ -112,7 +112,8 @@ def _gradients(
         found = group_reference.gradients(*operands)
     else:
         dtypes = [t.dtype if w else None for t, w in zip((weight, bias), wanted[2:4], strict=True)]
-        dtypes.append(torch.float64 if wanted[4] else None)  # autograd casts it to the slope's
+        # Autograd casts the slope's gradient to the slope's dtype.
+        dtypes.append(torch.float64 if wanted[4] else None)
         inputs = wanted[0], wanted[1] and not passes_on
         found = group_kernels_for(x).backward(*operands, inputs, *dtypes)
     grad_x, grad_residual, grad_weight, grad_bias, grad_slope = found

@@ -140,7 +140,10 @@ class _History:
         return readable if len(readable) == 2 else None
 
     def _follow(self, weight: Tensor | None, bias: Tensor | None) -> None:
-        """Starts afresh with a new weight, if it is a parameter. Other tensors last one step."""
+        """Starts a new history for a new weight, if that is an `nn.Parameter`.
+
+        Any other tensor lasts only one step, so it is not followed.
+        """
         if type(weight) is not nn.Parameter:
             return
         pair = weight, bias if type(bias) is nn.Parameter else weight

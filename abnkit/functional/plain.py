@@ -45,7 +45,8 @@ def differentiable_gradients(
     The `inputs` are x, the residual, and then the parameters. Those may have changed since
     forward, so their `used_values` take their place.
     """
-    # Aliases keep the derivatives partial where one input was computed from another.
+    # One input may have been computed from another. Differentiating with respect to views of them
+    # still gives the partial derivatives.
     aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     parameters = (
         None if tensor is None or used is None else used + (tensor - tensor.detach())

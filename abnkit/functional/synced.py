@@ -170,7 +170,10 @@ def _check_same_layer(shares: list[_Share]) -> None:
 
 
 def _is_float64(part: LayerCall) -> bool:
-    """Asks the layer first: all ranks must agree, and an empty batch may have any dtype."""
+    """Returns whether the layer is float64, by its own tensors if it has any.
+
+    All ranks must agree, and an empty batch may have any dtype.
+    """
     known = next(t for t in (part.weight, part.running.mean, part.x) if t is not None)
     return known.dtype == torch.float64
 

@@ -1,4 +1,7 @@
-"""Runs a layer's call on the engine's tape, and does in Python what the engine cannot."""
+"""Runs a layer's call on the engine's tape, and does in Python what the engine cannot.
+
+The tape is the engine's record of a forward pass, from which backward recomputes tensors.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +27,10 @@ _Settings = tuple[bool, float, int, float]  # training, eps, activation and its 
 
 
 class Callbacks:
-    """The engine calls these for one norm. `NormBackward` in kernels/engine has the usual path."""
+    """Holds the Python methods that the engine calls for one norm.
+
+    The usual backward pass is in C++, as `NormBackward` in kernels/engine.
+    """
 
     def __init__(self, owner: object) -> None:
         self._owner = WeakOwner(owner)
@@ -127,7 +133,8 @@ def run_on_tape(
     fused = None
     if site is None:
         invert, fused = invert and options.invertible, (activation, param)
-        # A function has nowhere to remember its kept channels, and only a module knows its size.
+        # The engine does not invert a functional call, which has nowhere to remember its kept
+        # channels. Nor can it check the number of channels with no weight or running mean.
         if (invert and (inplace or type(owner) is str)) or (weight is None and running[0] is None):
             return None
         if absolute and weight is not None and weight.is_floating_point():
@@ -167,12 +174,17 @@ def _slopes_at(out: Tensor, activation: int, param: float) -> Tensor:
 
 
 def _with_slopes_of(written: Tensor, part: Part) -> Part:
-    """A stock activation that saves its output takes its slopes from what was written there."""
+    """Makes backward take the activation's slopes from `written`, its overwritten output.
+
+    That is what a stock activation does if it saves its output.
+    """
     grad, saved, options = part
     slopes = _slopes_at(written, options.activation, options.param)
-    if saved.slots is not None:  # then the kernel needs the activation, and applies the old slopes
+    # A layer that inverts needs its activation, so its kernel will apply the old slopes.
+    if saved.slots is not None:
         old = _slopes_at(saved.source, options.activation, options.param)
         return part._replace(grad=grad * torch.where(written == saved.source, 1, slopes / old))
-    # A packed form has a bit mask, so it has to be read as that of an activation with a kink.
+    # A packed form has a bit mask, which only an activation with a kink reads. Leaky ReLU with
+    # slope 1 reads it, and changes nothing.
     line = CODES["leaky_relu" if saved.is_packed else "identity"]
     return Part(grad * slopes, saved, options._replace(activation=line, param=1.0))

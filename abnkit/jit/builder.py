@@ -58,7 +58,10 @@ class Tools:
 
     @property
     def includes(self) -> dict[str, Path]:
-        """Names a link for each folder of CUDA headers but /usr/include, which must stay last."""
+        """Maps the name of a link to each folder of CUDA headers.
+
+        /usr/include gets none, because it must stay last in the search path.
+        """
         folders = self.toolkit.includes if self.toolkit else ()
         return {f"tools/include{i}": f for i, f in enumerate(folders) if f != Path("/usr/include")}
 

@@ -14,7 +14,10 @@ def wanted_architectures() -> str:
 
 
 def nvml_capabilities() -> list[tuple[int, int]]:
-    """Covers all the machine's GPUs, so that ranks which each see only one share a build."""
+    """Returns the compute capabilities of all the machine's GPUs, visible or not.
+
+    So ranks that each see only one GPU share a build.
+    """
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -66,7 +66,7 @@ def _build_once(spec: BuildSpec, entry: Entry, unusable: Path | None) -> Path:
 
 @contextmanager
 def _locked(entry: Entry) -> Iterator[None]:
-    """The operating system releases this lock when its holder dies, however it dies."""
+    """Holds the entry's lock. The operating system releases it if its holder dies."""
     import filelock  # an import that finds the library cached does not need it
 
     lock = filelock.FileLock(entry.lock)

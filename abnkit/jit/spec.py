@@ -59,9 +59,9 @@ class BuildSpec:
 
     @cached_property
     def key(self) -> str:
-        """Names everything that the library depends on.
+        """The cache key, which has a hash of everything that the library depends on.
 
-        The compiler is left out, so that a node without one can use another node's build.
+        The compiler is left out, so that a machine without one can use another machine's build.
         """
         system = (platform.system(), platform.machine(), platform.libc_ver())
         options = (self.flags, self.cuda_flags, self.architectures)
@@ -84,7 +84,7 @@ def cpu_spec(instruction_set: str) -> BuildSpec:
 
 
 def engine_spec() -> BuildSpec:
-    """The engine is a Python module, so its build is for one version of Python."""
+    """Describes the engine's build. As a Python module, it is for one version of Python."""
     python = f"-DABN_PYTHON={sys.implementation.cache_tag}"
     flags = ("-O2", "-std=c++20", "-fvisibility=hidden", "-DNDEBUG", python)
     return BuildSpec("abnkit_engine", KERNELS, ("engine", "common", "binding"), flags)

@@ -128,7 +128,8 @@ class StorageTracker(private.TorchDispatchMode):
                 self._add([storage], op.overloadpacket.__name__, "update")
                 self._gathered[key] = weakref.ref(storage)
             elif key in self.live and self.live[key].role != "update":
-                self.live[key].role = "gradient"  # an unsharded one, about to be reduced
+                # It is an unsharded gradient that FSDP will reduce.
+                self.live[key].role = "gradient"
 
     def _role(self, tensor: Tensor, given: Iterable[int]) -> Role:
         if self.phase == "optimizer":

@@ -73,7 +73,7 @@ class ABN(NormState):
         return run_call(self, call, self._sync())
 
     def set_group(self, group: Group) -> None:
-        """Sets the ranks that a synchronised layer joins, from its next forward on."""
+        """Sets the group of ranks that a sync layer shares its statistics with."""
         if self._identity is not None:
             self._group_choice = GroupChoice(group)
 
@@ -96,7 +96,7 @@ class ABN(NormState):
         if name != PROXY:
             super().__setattr__(name, value)
         elif private.is_replica(self):
-            self._attach_proxy()  # it is being given a copy of the original's
+            self._attach_proxy()  # DataParallel is giving a replica a copy of the original's proxy.
         elif isinstance(value, nn.SyncBatchNorm) and (
             self._identity is None or value.process_group is not None
         ):

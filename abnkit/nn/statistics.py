@@ -91,7 +91,8 @@ def place_counters(norm: Any) -> None:
         else:
             skipped = skipped.to(mean.device)
         vars(norm)["_skipped"] = skipped
-        if isinstance(norm, private.BatchNorm):  # a view, since its class has no such property
+        # A stock BatchNorm has no `skipped_batches` property, so it gets a view of the counter.
+        if isinstance(norm, private.BatchNorm):
             vars(norm)["skipped_batches"] = torch.tensor(0) if skipped is None else skipped[-1]
 
 
@@ -127,7 +128,8 @@ def load_wide(norm: Any, state_dict: dict[str, Any], prefix: str, load: Callable
     load()
     mean, _, count, _ = statistics_of(norm)
     if mean is not None and prefix + "running_mean" in state_dict:
-        if count is not None and not count.is_meta:  # it changes only after assign=True
+        # Only a load with assign=True can have changed the count's device or dtype.
+        if count is not None and not count.is_meta:
             norm.num_batches_tracked = count.to(mean.device, torch.int64)
         reset_counters(norm)
 

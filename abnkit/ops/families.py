@@ -15,7 +15,7 @@ Ops = TypeVar("Ops")
 
 @dataclass(frozen=True)
 class OpFamily(Generic[Ops]):
-    """A set of ops whose GPU kernels are checked at their first use, apart from BatchNorm's."""
+    """A set of ops whose GPU kernels get a self-check of their own at their first use."""
 
     name: str
     schemas: Mapping[str, str]

@@ -28,7 +28,11 @@ OCTET = 8
 
 
 def can_pack(x: Tensor) -> bool:
-    """Returns False for float64, which is chosen for its digits, and for planes below an octet."""
+    """Returns whether `x` can be packed.
+
+    Float64 is not, since its user wants precision. Nor is a contiguous tensor whose planes have 2
+    to 7 values, which is less than an octet.
+    """
     return x.dtype != torch.float64 and x.numel() > 0 and not 1 < outer_and_inner(x)[1] < OCTET
 
 

@@ -83,7 +83,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _gradient(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    # Grad mode is on under create_graph, and the reference has a graph of its own.
+    # Grad mode is on under create_graph, and only the reference's backward is differentiable.
     kernels = _REFERENCE if torch.is_grad_enabled() else TRACEABLE
     return kernels.scatter_backward(grad, *ctx.saved_tensors, ctx.reduction), None, None, None
 

@@ -48,7 +48,8 @@ def _totals(values: Tensor, rows: Tensor, size: int) -> Tensor:
 
 
 def _peaks(src: Tensor, rows: Tensor, size: int) -> Tensor:
-    # Torch counts ties in the dtype of src, and counts the table's own value if it equals the peak.
+    # Torch's backward counts ties in the dtype of src, hence float64. It also counts the table's
+    # initial value if that equals the maximum, hence NaN.
     wide = torch.where(rows[:, None] > 0, src, 0).double()
     table = wide.new_full((size + 1, src.size(1)), torch.nan)
     return table.scatter_reduce(0, rows[:, None].expand_as(src), wide, "amax", include_self=False)

@@ -134,7 +134,8 @@ def _batch_norm_step(kernels: Any, x: Tensor, residual: Tensor, grad: Tensor) ->
 
 
 def group_norm_cases() -> Iterator[CheckCase]:
-    # Small planes whose size is a multiple of a 16-byte load or not, and samples of several blocks.
+    # The first two shapes have small planes, of which only the second divides into 16-byte loads.
+    # In the third, each sample takes several thread blocks.
     for shape, groups in (((3, 24, 5, 7), 4), ((2, 12, 4, 8), 2), ((2, 3, 65, 67), 3)):
         for name, (x, residual, grad) in random_inputs(shape):
             # Each of these has kernels of its own.

@@ -37,7 +37,10 @@ class DispatchMode(TorchDispatchMode):
 
 
 class BackgroundMode(TorchDispatchMode):
-    """Hooks turn this mode on and off. Compiled code stays compiled under it."""
+    """A dispatch mode that hooks turn on and off, in place of a `with` block.
+
+    Compiled code stays compiled under it.
+    """
 
     supports_higher_order_operators = True
 
@@ -46,7 +49,7 @@ class BackgroundMode(TorchDispatchMode):
         return True
 
     def start(self) -> None:
-        """Turns it on, unless another mode is on, whose block would remove this one at its end."""
+        """Turns the mode on, unless another is on, whose `__exit__` would pop this one."""
         if not torch._C._len_torch_dispatch_stack():
             torch._C._push_on_torch_dispatch_stack(self)
 

@@ -189,7 +189,10 @@ class Float32Region:
         return method(without_rounding, *args, **kwargs)
 
     def note_cast(self, module: nn.Module, dtype: torch.dtype, staying: list[nn.Module]) -> None:
-        """Notes a cast of the rest of the model, which would have left `staying` in float32."""
+        """Notes the dtype that the rest of the model is cast to, so that `revert` can apply it.
+
+        `staying` are the norms that this cast leaves in float32.
+        """
         self.outside = dtype if dtype in HALVES else None
         wide = {id(tensor) for norm in staying for _, tensor in _tensors(norm)}
         names = [n for n, x in _tensors(module) if x.is_floating_point() and id(x) not in wide]

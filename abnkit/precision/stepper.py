@@ -42,7 +42,8 @@ class Stepper:
         self.skipped_steps = 0
         self._cudnn, self._has_masters = cudnn, master_weights
         self._device_type = self._parameters()[0].device.type
-        # The optimizer holds the list, since nothing else leads from its masters back to the model.
+        # The list is stored on the optimizer, whose master weights have no other link to the
+        # model's parameters.
         self._pairs: list[_Pair] = vars(optimizer).setdefault("_abnkit_masters", [])
         self._update_masters()
         self._shards = Shards(self._model_parameters())
@@ -173,7 +174,7 @@ class _Pair:
 
 
 class Shards:
-    """Knows how either version of FSDP has sharded the parameters. It is false if none is."""
+    """Describes how FSDP1 or FSDP2 has sharded the parameters. It is falsy if none is sharded."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._device = parameters[0].device

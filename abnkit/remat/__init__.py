@@ -1,1 +1,1 @@
-"""Makes saved tensors again in backward: the door to the C++ engine, and the budget planner."""
+"""Recomputes saved tensors in backward: it loads the C++ engine, and plans memory budgets."""

@@ -12,7 +12,10 @@ from abnkit._torch_private import Function
 
 
 def pass_higher_order_ops(key_name: str) -> None:
-    """Lets ops such as `torch.cond` pass a dispatch key. They know only those they are told of."""
+    """Makes higher-order ops such as `torch.cond` fall through a dispatch key.
+
+    They fail on any key that has not been registered with them.
+    """
     key = torch._C._dispatch_key_parse(key_name)
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in torch._ops._higher_order_ops.values():
@@ -20,7 +23,10 @@ def pass_higher_order_ops(key_name: str) -> None:
 
 
 def is_sharded(model: nn.Module | None) -> bool:
-    """Whether FSDP may free some parameters of the model, or else of any that `fully_shard` has."""
+    """Whether FSDP may free any of the model's parameters.
+
+    With no model, it looks at every module that `fully_shard` has been applied to.
+    """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     from torch.distributed._composable_state import _module_state_mapping

@@ -1,6 +1,6 @@
 """Marks each norm's output, so that a converted model saves memory under `torch.compile`.
 
-joint_graph.py acts on the marks and removes them. So one that runs has met another compiler.
+joint_graph.py acts on the marks and removes them. So a mark runs only under another backend.
 """
 
 import warnings
@@ -56,7 +56,7 @@ _library.impl("rebuildable", _unremoved_mark, "CompositeExplicitAutograd")
 torch.library.register_fake("abnkit::rebuildable", lambda out, x: out.clone(), lib=_library)
 torch.library.register_autograd("abnkit::rebuildable", lambda _, grad: (grad, None), lib=_library)
 
-# A copy of `small`, which no compiler can make before `gradient` exists.
+# This op copies `small`. It takes `gradient` only so that the compiler cannot run it earlier.
 _library.define("after(Tensor small, Tensor gradient) -> Tensor")
 _library.impl("after", lambda small, gradient: small.clone(), "CompositeExplicitAutograd")
 torch.library.register_fake("abnkit::after", lambda small, gradient: small.clone(), lib=_library)

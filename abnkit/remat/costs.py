@@ -19,9 +19,9 @@ from abnkit.remat.graph import Estimate
 
 
 class Speeds(NamedTuple):
-    call: float  # seconds
-    bytes: float  # a second
-    flops: dict[int, float]  # a second, by the size of an element
+    call: float  # the overhead of one op, in seconds
+    bytes: float  # the bytes moved in a second
+    flops: dict[int, float]  # the operations in a second, by an element's size in bytes
 
 
 @cache
@@ -49,7 +49,7 @@ _COPYING = {"native_layer_norm", "_softmax", "_safe_softmax", "_log_softmax"}
 
 
 class OpPricer(ExitStack):
-    """Prices the ops of one forward pass that no earlier plan has seen. The engine calls it."""
+    """Estimates the costs of the ops that no earlier plan has seen. The engine calls it."""
 
     def __init__(self, model: nn.Module | None) -> None:
         super().__init__()
@@ -73,13 +73,13 @@ class OpPricer(ExitStack):
         others: int,
         fused: tuple[int, int, int] | None,
     ) -> Estimate:
-        """Prices one result of an op.
+        """Estimates the time and memory of one result of an op.
 
         Args:
             like: the same result's estimate in an earlier pass, at another size.
             weights: the bytes of the inputs that need a gradient and are not on the tape.
             others: the bytes of the op's other results, which a replay makes too.
-            fused: of a norm, its activation (-1 for a PReLU), and the indices of its input (-1 if
+            fused: for a norm, its activation (-1 for a PReLU), and the indices of its input (-1 if
                 that is not on the tape) and of its output.
         """
         found = estimate(name, args, inputs, sorted(outputs, key=lambda out: -out.nbytes))
@@ -90,7 +90,7 @@ class OpPricer(ExitStack):
         )
         if fused is None:
             return found
-        # Of stock activations that can save either tensor, this takes the one that needs less.
+        # Some stock activations save their input or their output. This assumes the cheaper one.
         activation = "prelu" if fused[0] < 0 else ACTIVATIONS[fused[0]].name
         saves_output = activation in ("relu", "leaky_relu", "elu")
         saves = (fused[1],) * (fused[1] >= 0) + (fused[2],) * saves_output
@@ -115,7 +115,8 @@ def estimate(
     out = outputs[0]
     speeds = speeds_of(out.device, torch.get_num_threads())
     traffic = sum(tensor.nbytes for tensor in (*inputs, *outputs))
-    if name == "class_losses":  # its gradient replaces the logits, where stock makes two more
+    # This op writes its gradient over the logits, where stock makes two more tensors.
+    if name == "class_losses":
         logits = inputs[0].nbytes
         temporaries = 3 * logits // SLICES
         stock = 2 * logits - temporaries

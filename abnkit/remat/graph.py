@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-# Until it has been measured, a loss that is not recorded is taken to hold this many outputs more.
+# Until it is measured, a loss that is not recorded is assumed to need this many times the size of
+# the model's outputs.
 LOSS_OUTPUTS = 4
-APPROXIMATION = "unpack"  # the op of a value that only backward ever makes
+APPROXIMATION = "unpack"  # This op unpacks 8 bits, and only backward runs it.
 # These cached properties of a graph do not depend on its corrections.
 _UNCORRECTED = {
     "sizes",
@@ -31,10 +32,10 @@ class Origin(NamedTuple):
     op: str
     step: int
     size: int
-    sources: tuple[int, ...] | None  # what its replay reads; None if it cannot be replayed
+    sources: tuple[int, ...] | None  # the values that its replay reads, or None if it has no replay
     overwrites: int  # the source that its replay writes over, or -1
-    reads: tuple[int, ...]  # what its op read in forward
-    gradients: tuple[int, ...]  # those of them that need a gradient
+    reads: tuple[int, ...]  # the values that its op read in forward
+    gradients: tuple[int, ...]  # the values in `reads` that need a gradient
     copied: int  # bytes of weights, buffers and inputs that its replay keeps
 
 
@@ -43,56 +44,62 @@ class Estimate(NamedTuple):
 
     seconds: float = 0.0
     workspace: int = 0
-    backward_workspace: int = 0  # with the gradients of its weights
+    backward_workspace: int = 0  # includes the gradients of the op's weights
     passes_gradient: bool = False  # its inputs get its own gradient, or views of it
     others: int = 0  # bytes of the op's other results, which a replay makes too
-    stock_saves: tuple[int, ...] | None = None  # of a fused op: what its stock ops would save
-    stock_extra: int = 0  # the bytes of what they would save that it never makes
-    stock_workspace: int = 0  # and the bytes that their backward would add to its own
+    # the values that stock ops would save in place of a fused op
+    stock_saves: tuple[int, ...] | None = None
+    # the bytes that they would also save, of tensors that the fused op never makes
+    stock_extra: int = 0
+    stock_workspace: int = 0  # the workspace that their backward would need beyond the fused op's
     module: str = ""
 
 
 class Corrections(NamedTuple):
     """Holds the differences between the allocator's counts and the estimates."""
 
-    workspaces: Sequence[int] = ()  # by value, in place of the estimates
+    workspaces: Sequence[int] = ()  # each value's measured workspace, which replaces its estimate
     forward: Mapping[int, int] = {}  # by value, the bytes to add while forward makes it
-    backward: Mapping[int, tuple[int, int]] = {}  # by step, those held and those its node adds
+    # This maps a step to the extra bytes that are held then, and those that its node adds.
+    backward: Mapping[int, tuple[int, int]] = {}
 
 
 class Phase(NamedTuple):
     """Lists what backward makes and frees when it comes to a step."""
 
     step: int
-    replays: tuple[tuple[int, tuple[int, ...]], ...]  # each value, and what can go once it is made
-    drops: tuple[int, ...]  # what can go with the step
+    # Each entry is a value to replay, and the values to free once it is made.
+    replays: tuple[tuple[int, tuple[int, ...]], ...]
+    drops: tuple[int, ...]  # the values to free when the step is done
 
 
 class Schedule(NamedTuple):
-    kept: frozenset[int]  # when forward ends
-    replayed: frozenset[int]  # the others are freed with the last thing that refers to them
+    kept: frozenset[int]  # the values that are in memory when forward ends
+    # the values that backward makes again. Any other is freed with its last reference.
+    replayed: frozenset[int]
     phases: tuple[Phase, ...]
 
 
 class Snapshot(NamedTuple):
     total: int
     step: int
-    value: int  # that is being made, or -1 while the step's node runs
+    value: int  # the value that is being made, or -1 while the step's node runs
     gradients: int
     workspace: int
-    held: set[int]  # changes with the next moment
+    held: set[int]  # the values in memory; the next snapshot changes this same set
 
 
 @dataclass(frozen=True)
 class Graph:
     entries: list[Origin]
     estimates: list[Estimate]
-    saved: tuple[tuple[int, int], ...]  # step and value, ascending
-    overwritten: frozenset[int]  # so forward cannot keep them
-    escaped: frozenset[int]  # other code holds them throughout, so no schedule has to
-    outputs: frozenset[int]  # those of them that the model returns
-    untracked: int  # bytes that other code holds, and that are no value
-    lifetimes: Mapping[int, int]  # for a value, the last that was made while other code held it
+    saved: tuple[tuple[int, int], ...]  # the (step, value) pairs that autograd saved, ascending
+    overwritten: frozenset[int]  # the values that an op wrote over, so forward cannot keep them
+    escaped: frozenset[int]  # the values that other code holds throughout, whatever the schedule
+    outputs: frozenset[int]  # the escaped values that the model returns
+    untracked: int  # the bytes that other code holds in tensors that were not recorded
+    # This maps a value to the last value that was made while other code still held it.
+    lifetimes: Mapping[int, int]
     loss: int = 0  # bytes that the loss adds at its peak, where that is known
     corrections: Corrections = field(default_factory=Corrections)
 
@@ -122,7 +129,7 @@ class Graph:
         return graph
 
     def has_shape_of(self, other: "Graph") -> bool:
-        """Whether a schedule of one is a schedule of the other."""
+        """Whether both graphs have the same structure, so that they can share a schedule."""
         return (
             (self.saved, self.overwritten) == (other.saved, other.overwritten)
             and len(self.entries) == len(other.entries)
@@ -223,7 +230,7 @@ class Graph:
     @cached_property
     def stock_peak(self) -> int:
         """Gives the peak that the unconverted model would have."""
-        # The temporaries of abnkit's own kernels are none of stock's.
+        # The stock model would not have the temporaries of abnkit's kernels.
         fused = {v for v, estimate in enumerate(self.estimates) if estimate.stock_saves is not None}
         forward = {v: size for v, size in self.corrections.forward.items() if v not in fused}
         stock = self._stock.corrected(self.corrections._replace(forward=forward))
@@ -240,7 +247,7 @@ class Graph:
             entry._replace(sources=None, copied=estimate.stock_extra)
             for entry, estimate in zip(self.entries, self.estimates, strict=True)
         ]
-        # An approximation made from 8 bits reads the exact value that it stands for.
+        # Stock would save the exact value in place of its 8-bit approximation.
         saved = [
             (step, entries[value].reads[0] if entries[value].op == APPROXIMATION else value)
             for step, value in self.saved

@@ -14,7 +14,8 @@ from torch.fx import Graph, Node
 
 from abnkit.remat._private import is_in_backward, is_in_checkpoint
 
-_MOST_LINKS_HELD = 6  # of a chain of residuals, as in kernels/engine/playback.h
+# A rebuilt chain of residuals has at most this many links, as in kernels/engine/playback.h.
+_MOST_LINKS_HELD = 6
 
 aten, ops = torch.ops.aten, torch.ops.abnkit
 
@@ -22,8 +23,10 @@ aten, ops = torch.ops.aten, torch.ops.abnkit
 class Lineage(NamedTuple):
     """Lists the nodes that have to run to make a node again."""
 
-    norms: frozenset[Node]  # their inputs, which they save anyway
-    others: frozenset[Node]  # tensors of its size, which may have to be saved in its place
+    # the inputs of the norms that it is rebuilt from, which are saved anyway
+    norms: frozenset[Node]
+    # other tensors of its size that it reads, which may have to be saved in its place
+    others: frozenset[Node]
 
 
 def rebuild_in_backward(graph: Graph) -> None:
@@ -58,7 +61,7 @@ def _remove_marks(graph: Graph) -> dict[Node, Node]:
 def _between(x: Node, node: Node, known: dict[Node, set[Node]]) -> set[Node]:
     if node not in known:
         known[node] = set()
-        # The stretch of a norm is short, and comes after its input.
+        # A norm's nodes are cheap ops or kernels' results, and they all come after its input.
         if x < node and (_is_cheap(node) or _is_kernel_output(node)):
             inputs = _inputs(node)
             behind = set[Node]().union(*(_between(x, other, known) for other in inputs))
@@ -83,7 +86,8 @@ def _rebuildable(graph: Graph, inside: dict[Node, Node]) -> dict[Node, Lineage]:
                 others |= lineages[source].others
             elif source is not inside.get(node) and _has_shape_of(source, node):
                 others.add(source)
-        # A chain of residuals is made whole, and its links wait for their readers.
+        # A chain of residuals is rebuilt at once, and each link stays in memory until it is read.
+        # So the chain must be short.
         is_worth_it = 0 < len(norms) <= _MOST_LINKS_HELD + 1 and len(others) <= 1
         if is_worth_it and written.isdisjoint(map(_base, inputs)):
             lineages[node] = Lineage(frozenset(norms), frozenset(others))

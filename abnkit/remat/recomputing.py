@@ -72,7 +72,7 @@ class Budgeted(AbstractContextManager["Budgeted"]):
 
 
 def may_plan(planner: Planner) -> bool:
-    """Whether this budget is to plan what runs next. It warns if nothing else will."""
+    """Whether this budget can plan the code that runs next. If the budget is off, it warns."""
     if not torch.is_grad_enabled():
         return False
     if plain_ops_needed():

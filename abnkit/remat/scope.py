@@ -1,4 +1,7 @@
-"""Begins and ends a tape that has no budget, or joins the tape that is running."""
+"""Begins and ends a tape that has no budget, or joins the tape that is running.
+
+A tape is the engine's record of a forward pass, from which backward recomputes tensors.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +24,8 @@ class Taped(AbstractContextManager[None]):
 
     def __init__(self, bits: int | None) -> None:
         self._bits = bits or 0
-        self._entered: list[tuple[Any, int | None]] = []  # with the bits of a tape that it joined
+        # Each entry is a tape, and its earlier `bits` if it was running already.
+        self._entered: list[tuple[Any, int | None]] = []
 
     def __enter__(self) -> None:
         tape, outer_bits = engine.current_tape(), None
@@ -47,14 +51,17 @@ def new_tape(bits: int | None) -> Any:
 
 
 def same_recompute() -> Callable[[], AbstractContextManager[None]]:
-    """Returns a way to have this thread's `recompute`, if any, on another or under other hooks."""
+    """Returns a function whose context manager repeats this thread's `recompute`, if any.
+
+    Use it on another thread, or under other saved-tensor hooks.
+    """
     tape = engine.current_tape()
     bits = None if tape is None else tape.bits
     return lambda: nullcontext() if bits is None else Taped(bits)
 
 
 def is_checkpointed() -> bool:
-    """Whether a non-reentrant checkpoint takes what is saved, in forward or to recompute.
+    """Whether a non-reentrant checkpoint is running, in forward or in its recomputation.
 
     It runs its segment twice and must find the same tensors saved, so the engine stays out.
     """

@@ -1,6 +1,6 @@
 """Simulates backward on sizes and costs, and turns what happened into a schedule.
 
-Over the limit it evicts the value that is cheapest to make again for its size and its wait, after
+Over the limit it evicts the value with the least replay time per byte and step of waiting, as in
 Dynamic Tensor Rematerialization (Kirisame et al., 2021). The schedule then frees each value at
 its last use, however much later it was evicted.
 """
@@ -15,12 +15,14 @@ from typing import NamedTuple
 from abnkit.remat.graph import APPROXIMATION, Graph, Phase, Schedule
 
 MOST_FORWARDS = 4  # a schedule that replays more than this many forward passes is thrashing
-_HORIZON = 96  # missing neighbours that a price counts, which keeps planning linear in depth
+# The cost of evicting a value counts at most this many neighbours that are not in memory. That
+# keeps planning linear in depth.
+_HORIZON = 96
 
 
 class Weighting(NamedTuple):
-    spread: float  # the weight of neighbours that will be made again anyway
-    reach: float  # the power of the wait
+    spread: float  # how much a neighbour's cost counts, if it will be recomputed anyway
+    reach: float  # the exponent of the number of steps until a value's next use
 
 
 class _Stay:
@@ -50,7 +52,8 @@ class _Simulation:
         self.sizes, entries = graph.sizes, graph.entries
         self.costs = [estimate.seconds for estimate in graph.estimates]
         self.sources = [entry.sources or () for entry in entries]
-        self.wanted: list[list[int]] = [[] for _ in entries]  # the steps to come; the next is last
+        # Each value has a list of the steps that will still need it, with the next one last.
+        self.wanted: list[list[int]] = [[] for _ in entries]
         for step, value in graph.saved:
             self.wanted[value].append(step)
         self.claims = list(graph.claims)
@@ -66,7 +69,8 @@ class _Simulation:
         # Prices mostly rise, so an entry is a lower bound that is checked when it comes up.
         self.heap = [(0.0, value, 0) for value in self.live if self.is_evictable[value]]
         self.stamps = [0] * len(entries)
-        self.moments: list[tuple[int, int]] = []  # the step, and the value made or -1
+        # Each entry is a step, and the value that is being made or -1.
+        self.moments: list[tuple[int, int]] = []
         self.allowance = MOST_FORWARDS * sum(self.costs)
         self.step = 0
         # Values so small that all of them together are negligible are not worth a replay.
@@ -152,7 +156,10 @@ class _Simulation:
                 self.evict(value)
 
     def regret(self, value: int) -> float:
-        """Returns the seconds that evicting it will cost, divided by its size and its wait."""
+        """Returns the cost of evicting a value.
+
+        That is the time to recompute it, divided by its size and by the wait until its next use.
+        """
         (spread, reach), wanted, costs = self.weighting, self.wanted, self.costs
         ahead = self.missing(value, self.graph.readers)
         steps = [wanted[other][-1] for other in (value, *ahead) if wanted[other]]

@@ -13,10 +13,10 @@ from torch.nn.modules import module as _module
 
 REPLICATE = "_replicate_for_data_parallel"
 
-# `forward` is called by the first, or by a function inside it if there are hooks.
+# `_call_impl` calls `forward`, through an inner function if the module has hooks.
 _CALL = inspect.unwrap(nn.Module._call_impl).__code__
 _CALLS = [_CALL, *(code for code in _CALL.co_consts if isinstance(code, CodeType))]
-# The variable in which each of these has the module whose method it calls.
+# This maps each function's code to its local variable that holds the module.
 _CALLERS = dict.fromkeys(_CALLS, "self") | {nn.parallel.replicate.__code__: "module"}
 _CALLERS |= {copy.copy.__code__: "x", copy.deepcopy.__code__: "x"}
 

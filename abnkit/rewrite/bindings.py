@@ -23,7 +23,8 @@ class BoundForward:
     """Stands in a module's `forward`, and calls `enter`, which a subclass defines."""
 
     __slots__ = ("__weakref__", "_class", "_module", "_state", "memory")
-    base: ClassVar[type["BoundForward"]]  # of a variant, the class that pickles name
+    # Pickles name this class, in place of a variant that `of` made.
+    base: ClassVar[type["BoundForward"]]
     _variants: ClassVar["weakref.WeakKeyDictionary[type, type]"]
 
     def __init_subclass__(cls) -> None:
@@ -56,7 +57,7 @@ class BoundForward:
         return forward
 
     def methods_for(self, module: nn.Module) -> dict[str, Any]:
-        """Returns methods of this object that stand in for more of the module's, by their names."""
+        """Returns, by name, this object's methods that replace others of the module's."""
         return {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,8 @@ class BoundForward:
         if caller is not module or module is None:
             module = self.owner(caller)
         if vars(module) is not self._state and vars(module).get("forward") is self:
-            return self.install(module).enter(module, args, kwargs)  # it took another's attributes
+            # The module has taken over another module's attributes, and so needs its own forward.
+            return self.install(module).enter(module, args, kwargs)
         return self.enter(module, args, kwargs)
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +83,7 @@ class BoundForward:
         module = self._module()
         if caller is not module and isinstance(caller, nn.Module) and installed_on(caller) is self:
             return caller
-        if module is None:  # only its forward was kept
+        if module is None:  # The module has been freed, but something kept its forward.
             module = object.__new__(self._class)
             object.__setattr__(module, "__dict__", self._state)
         return module
@@ -96,7 +98,8 @@ class BoundForward:
     def reduce_module(self, protocol: int) -> Any:
         """Pickles or copies the module. The copy gets its own forward before its state."""
         module = self.owner(module_that_calls())
-        if vars(module).get("forward") is not self:  # wrapped since, and bound as the wrapper is
+        # Another tool has wrapped this forward since, so the module is copied in the usual way.
+        if vars(module).get("forward") is not self:
             return type(module).__reduce_ex__(module, protocol)
         bare: Any = object.__new__(type(module))
         vars(bare).update(vars(module))

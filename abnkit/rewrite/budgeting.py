@@ -16,8 +16,8 @@ from abnkit.remat.planner import Planner
 from abnkit.remat.recomputing import may_plan
 from abnkit.remat.scope import may_be_run_again
 
-# These are attributes of modules. One part of the model has the planner too, to notice if it is
-# called without the model.
+# These name attributes of modules. One submodule also gets the model's planner, so that it can warn
+# if it is called without the model's forward.
 PLANNER, OWNERS_PLANNER = "_abnkit_planner", "_abnkit_owners_planner"
 
 

@@ -142,7 +142,7 @@ def _check_all_can_sync(model: nn.Module) -> None:
     for name, norm in model.named_modules():
         why = why_left_alone(norm) if is_batch_norm(norm) else None
         if isinstance(norm, NormAddActivate):
-            why = "revert has made it of stock operations"
+            why = "revert has replaced it with stock operations"
         if why is not None:
             raise ValueError(f"abnkit.convert cannot synchronise {name or 'the model'}, as {why}")
 
@@ -206,7 +206,7 @@ def _convert_one(module: Any, settings: Settings, sync: bool) -> None:
     if why_forward_stays(module) is not None:
         return
     if is_layer(module):
-        # An own forward is watched for batch statistics that would stay local.
+        # A subclass's own forward is watched for batch statistics that would not be synchronised.
         has_own_forward = not type(module).forward.__module__.startswith(ABN.__module__)
         needs_forward = settings.is_excluded or (
             sync and isinstance(module, ABN) and has_own_forward

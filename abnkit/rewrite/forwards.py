@@ -33,7 +33,7 @@ from abnkit.rewrite.converted_norms import (
 from abnkit.rewrite.own_forwards import OwnForward, run_if_own
 from abnkit.sync.groups import Group, GroupChoice
 
-SETTINGS = "_abnkit"  # the attribute of a module that holds them
+SETTINGS = "_abnkit"  # the attribute that holds a converted module's settings
 
 
 @pickled_stably
@@ -50,7 +50,8 @@ class ConvertedForward(BoundForward):
 
     def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, tape = vars(module), engine.current_tape()
-        if (settings := state.get(SETTINGS)) is None:  # reverted, while something kept its forward
+        # The module was reverted, but something kept this forward.
+        if (settings := state.get(SETTINGS)) is None:
             return type(module).forward(module, *args, **kwargs)
         is_joined = tape is not None and tape.bits == (settings.bits or 0)
         if is_joined and not settings.is_excluded and PLANNER not in state:

@@ -23,8 +23,8 @@ def statistics_fit(norm: Any) -> bool:
 def merged_fit(weight: Tensor, bias: Tensor, deviation: Tensor, like: Tensor) -> bool:
     """Whether a convolution's float64 parameters fit in the dtype of `like`.
 
-    Times the norm's `deviation`, an error counts by what it does to the output. So a channel
-    that training has switched off may underflow.
+    Each rounding error is multiplied by the norm's `deviation`, which gives its effect on the
+    output. So a channel that training has switched off may underflow.
     """
     if not _is_narrow(like):
         return True

@@ -30,7 +30,8 @@ class ExcludedForward(ConvertedForward):
     __slots__ = ()
 
 
-# Format 1 has another name for a record's contents. The rest named ways to make a subclass.
+# Old pickles use these names: `Outcome` for a record's contents in format 1, and the rest for
+# functions that made subclasses.
 Outcome = as_norm = as_caller = as_cpu_sync_norm = as_sync_layer = Record
 
 
@@ -58,7 +59,7 @@ def _upgraded_on_load(module: nn.Module, is_excluded: bool) -> nn.Module:
         module.__setstate__({k: v for k, v in state.items() if k not in ("_record", "_inverts")})
         upgrade()
 
-    if "training" in vars(module):  # its class has made it whole already, as a GraphModule's does
+    if "training" in vars(module):  # Its class has restored its state already, as GraphModule does.
         return upgrade()
     vars(module)["__setstate__"] = set_state
     return module

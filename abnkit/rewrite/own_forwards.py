@@ -73,7 +73,8 @@ class OwnForward(TorchFunctionMode):
         dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
         dims = [1] if name.endswith("_norm") and "vector" not in name else dims
         dims = [dims] if type(dims) is int else dims
-        if not isinstance(dims, list | tuple):  # one number for all, which may only be logged
+        # A reduction over all dimensions may be just for logging, unless it is of the input.
+        if not isinstance(dims, list | tuple):
             return x is self._input
         is_batch = self._batch_is_first and len(x) == len(
             self._input if isinstance(self._input, Tensor) else x
@@ -98,9 +99,10 @@ def run_if_own(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    """Takes `F.batch_norm`'s arguments. Returns None unless they are for the norm's own channels.
+    """Takes `F.batch_norm`'s arguments, and runs it if they are for the norm's own channels.
 
-    A slimmable norm passes some of those. A ghost norm passes a reshaped batch, and is left alone.
+    A slimmable norm, which passes only its first channels, counts. A ghost norm, which reshapes the
+    batch into more channels, does not, and then the result is None.
     """
     if not isinstance(norm, BatchNorm) or needs_stock(norm, input) or input.dim() < 2:
         return None

@@ -88,7 +88,7 @@ class _Uses:
         required = [p.name for p in parameters if _is_named(p) and p.default is p.empty]
         flags = [p.name for p in parameters if isinstance(p.default, bool)]
         optional = [p.name for p in parameters if p.default is None]
-        # An optional argument may be anything, so a trace with one shows only so much as it can.
+        # An optional argument may be of any type, so a trace with one is allowed to fail.
         for name in optional:
             self._trace_paths(module, method, [*required, *flags, name])
         return self._trace_paths(module, method, required + flags)
@@ -101,7 +101,8 @@ class _Uses:
             try:
                 tracer.trace(_Call(module, method, names, tracer))
                 outcomes.append("returned")
-            except (AssertionError, ValueError) as error:  # as a model refuses an input
+            # A model raises these to refuse an input.
+            except (AssertionError, ValueError) as error:
                 outcomes.append("failed" if isinstance(error, fx.proxy.TraceError) else "refused")
             except Exception:
                 outcomes.append("failed")

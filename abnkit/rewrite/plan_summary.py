@@ -19,17 +19,20 @@ _MOST_BARS = 30
 
 @dataclass(frozen=True)
 class ModulePlan:
-    module: str  # whose own forward made the tensors
-    kept_bytes: int  # when forward ends
+    module: str  # the module whose own forward made the tensors
+    kept_bytes: int  # the bytes that are in memory when forward ends
     replayed_bytes: int  # a tensor counts each time that it is made again
     replays: int
-    ops: str  # that are replayed
+    ops: str  # the names of the replayed ops
     extra_seconds: float
 
 
 @dataclass(frozen=True)
 class PlanSummary(Report):
-    """`measured_peak_bytes` is the allocator's count. The other figures are the planner's."""
+    """Reports a budget's latest plan.
+
+    `measured_peak_bytes` is the allocator's count. The other figures are the planner's.
+    """
 
     budget: str
     peak_bytes: int | None  # None until a training step has run

@@ -27,10 +27,10 @@ _MANAGING = re.compile(r"init|reset|freeze|frozen|optimizer|decay|^train$|^eval$
 
 class Method(NamedTuple):
     function: Callable[..., Any]
-    names: set[str]  # in its code, and in that of the functions and decorators that it names
+    names: set[str]  # the names in its code, and in the functions and decorators that it uses
     called: set[nn.Module]  # the children that it calls by name
     reached: set[nn.Module]  # the modules that it could get hold of in any other way
-    is_forward: bool  # or forward may call it
+    is_forward: bool  # whether it is `forward`, or a method that `forward` may call
 
 
 def methods_of(module: nn.Module) -> list[Method]:
@@ -113,7 +113,7 @@ def _read(module: nn.Module, function: FunctionType, is_forward: bool) -> Method
     used |= names - {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
 
     callees = {child for name, child in children.items() if name in called}
-    # A method with no tensor in hand, such as one that sets a flag on each child, computes nothing.
+    # A method that gets no tensor, such as one that sets a flag on each child, computes nothing.
     if not (is_forward or callees or _takes_input(function) or names & _TENSOR_NAMES):
         return Method(function, names, set(), set(), is_forward)
     # A framework's base class, which has no forward, cannot know what the children compute.

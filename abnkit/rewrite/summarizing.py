@@ -29,7 +29,7 @@ _NOT_TAKEN = (
 @dataclass(frozen=True)
 class NormSite:
     name: str
-    fused: bool  # with an addition or an activation
+    fused: bool  # whether it runs in one kernel with an addition or an activation
     pattern: str  # such as "norm + add + relu"
     method: str | None  # "recompute" or "inplace"; None if it has no abnkit kernel or no call
     sync: bool

@@ -63,7 +63,10 @@ class GroupChoice:
         self._ranks = ranks
 
     def was_launched_alone(self) -> bool:
-        """Remembers a yes, since the environment is slow to read and launchers set it early."""
+        """Returns whether no launcher has announced several ranks.
+
+        A true answer is cached, since the environment is slow to read and launchers set it early.
+        """
         if torch.compiler.is_compiling():
             return announced_ranks() is None
         self._alone = self._alone or announced_ranks() is None

@@ -26,7 +26,7 @@ from abnkit.sync._private import (
 )
 
 _joining: WeakSet[DistributedDataParallel] = WeakSet()
-_joined: set[int] = set()  # global ranks
+_joined: set[int] = set()  # the global ranks whose data has run out
 
 
 def joined_among(group: "dist.ProcessGroup") -> frozenset[int]:
@@ -51,7 +51,8 @@ class _JoinHook:
     def __init__(self, ddp: DistributedDataParallel, inner: Any) -> None:
         self._ddp, self._inner = ddp, inner
         _joined.clear()
-        if ddp not in _joining:  # it still is after a block that was disabled, or that failed
+        # It is still there after a `join` block that was disabled or failed.
+        if ddp not in _joining:
             _joining.add(ddp)
             vars(ddp)["_abnkit_join"] = ddp.module.register_forward_pre_hook(JoinedRanksHook())
 

@@ -56,7 +56,7 @@ class Curves:
         self.styles = self._styles(colours)
 
     def draw(self, axes: Sequence[Axes], panels: Sequence[list[Row]], room: float) -> None:
-        """`room` is about how many characters fit along one x axis."""
+        """Draws the panels. `room` is about how many characters fit along one x axis."""
         plot, unit = self.plot, self.y_scale.unit
         for panel, rows in zip(axes, panels, strict=True):
             if self.log_y:
@@ -72,7 +72,8 @@ class Curves:
             self._mark_x(panel, room)
         from_zero = self.is_amount and not self.log_y and not any(y < 0 for y in self.ys)
         low, high = (None if end is None else end / unit for end in (plot.y_min, plot.y_max))
-        for panel in axes:  # only now, because setting a limit ends the scaling of a shared axis
+        # The limits are set last, because setting one stops a shared axis from autoscaling.
+        for panel in axes:
             panel.set_ylim(0 if low is None and from_zero else low, high)
             if self.log_y:
                 mark_log_axis(panel.yaxis)
@@ -98,7 +99,10 @@ class Curves:
         return entries
 
     def _styles(self, colours: list[object]) -> dict[tuple[Any, ...], Style]:
-        """Gives a colour to each method, or each value of the first column. Others set dashes."""
+        """Gives a colour to each method, or else to each value of the first series column.
+
+        Series that share a colour get different dashes.
+        """
         columns, styles = self.plot.series, dict[tuple[Any, ...], Style]()
         main = columns.index("method") if "method" in columns else 0
         for key in grouped(self.chart.rows, columns):

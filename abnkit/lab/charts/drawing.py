@@ -16,7 +16,10 @@ from abnkit.reports.report import grouped
 
 
 def draw(charts: Sequence[Chart], title: str) -> Figure:
-    """The first chart's plot sets the size and the font. `title` may hold `$formulas$`."""
+    """Draws the charts in one figure, whose size and font come from the first.
+
+    `title` may hold `$formulas$`.
+    """
     if not (charts := [chart for chart in charts if chart.rows]):
         return new_figure()
     plot, shapes = charts[0].plot, list(map(_grid_shape, charts))

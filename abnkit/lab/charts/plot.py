@@ -80,7 +80,7 @@ class Chart:
 
     @property
     def has_names(self) -> bool:
-        """Whether it measures names or booleans, which only a heat map can show."""
+        """Whether the measured column holds text or booleans, which only a heat map can show."""
         return not all(map(is_number, self.values(self.plot.measure)))
 
 

@@ -158,7 +158,7 @@ def parameters_in(
 
 
 def named(table: object, valid: Iterable[str], what: str = "key") -> dict[str, Any]:
-    """Returns a table's entries under the valid names that its keys spell."""
+    """Returns a table's entries, with each key replaced by the valid name that it spells."""
     if not isinstance(table, Mapping):
         raise InputError(f"expected a table of keys and values, got {table!r}")
     entries: dict[str, Any] = {}
@@ -228,7 +228,7 @@ def checked_device(value: object) -> str:
 def _parameter(name: str, default: object, hint: Any) -> Parameter:
     parameter = _described(Parameter(name, default), hint)
     if parameter.kind not in _EXPECTED and parameter.reader is None:
-        raise TypeError(f"the parameter {name} has a type that text cannot give: {hint}")
+        raise TypeError(f"the parameter {name} has a type that cannot be read from text: {hint}")
     if name in ("dtype", "dtypes") and not parameter.choices:
         return replace(parameter, choices=tuple(DTYPES))
     if name == "seed" and parameter.range is None:

@@ -103,7 +103,11 @@ def _kinks_of(name: str, args: Any, kwargs: Any) -> Kinks:
 
 
 def _above(x: Tensor, kinks: Kinks) -> Tensor:
-    """Returns a mask for each kink. A value on a kink counts as outside, as in autograd."""
+    """Returns, for each kink, a mask of the values above it.
+
+    As in autograd, a value exactly on the first kink counts as below it, and one on a later kink as
+    above.
+    """
     return torch.stack([x > kinks[0], *(x >= kink for kink in kinks[1:])])
 
 

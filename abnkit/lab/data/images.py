@@ -131,7 +131,10 @@ def _decoded(stored: Image.Image, path: Path) -> Picture:
 
 
 def _low_byte_tiles(stored: Any) -> list[Any]:
-    """Returns tiles with swapped bytes, since Pillow reads only the high byte of 16-bit colour."""
+    """Returns Pillow's tiles with their byte order swapped, so that it reads the low bytes.
+
+    Pillow reads only the high byte of 16-bit colour.
+    """
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     tiles = []
     for tile in stored.tile:

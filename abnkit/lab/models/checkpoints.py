@@ -92,7 +92,8 @@ def _chosen(states: dict[str, State], expected: State, path: Path, part: str) ->
     if part and not fitting:
         raise InputError(f"{path} has no weights of this model under {part!r}")
     if not fitting:
-        return max(states.values(), key=len)  # loading it names the keys at fault
+        # Loading this fails with an error that names the keys.
+        return max(states.values(), key=len)
     most = max(matches[found] for found in fitting)
     best = [found for found in fitting if matches[found] == most]
     usual = [found for found in best if {*names[found].split(".")} <= {"", *_USUAL}]
@@ -124,7 +125,8 @@ def _read(path: Path) -> object:
 
 def _unpickled(path: Path) -> object:
     names: list[str] = []
-    with suppress(ValueError):  # the format before torch 1.6 reveals them one at a time, below
+    # This fails on files from before torch 1.6, whose classes the loop below finds one at a time.
+    with suppress(ValueError):
         names += torch.serialization.get_unsafe_globals_in_checkpoint(path)
     while True:
         if others := [n for n in names if not (_TABLES.fullmatch(n) or _SETTINGS.fullmatch(n))]:

@@ -45,7 +45,7 @@ class BasicBlock(nn.Module):
 
 @pickled_stably
 class Bottleneck(nn.Module):
-    """With `groups`, it is ResNeXt's block, whose groups have 4 channels in the first stage."""
+    """A bottleneck block. With `groups` it is ResNeXt's, with 4 channels a group at first."""
 
     expansion = 4
 
@@ -71,7 +71,7 @@ class Bottleneck(nn.Module):
 
 @pickled_stably
 class ResNet(nn.Module):
-    """With `small_images`, the stem keeps the resolution, as in He et al.'s CIFAR networks."""
+    """A ResNet. With `small_images`, its stem keeps the resolution, as He et al. do for CIFAR."""
 
     def __init__(
         self,

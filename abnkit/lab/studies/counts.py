@@ -52,7 +52,10 @@ class _Batch(NamedTuple):
 
 
 class _LocalStatistics(nn.Module):
-    """Returns a rank's float32 statistics, and its count in 16 bits, which is the only fault."""
+    """Returns a rank's count in 16 bits, and its statistics in float32.
+
+    So the count is the only source of error.
+    """
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         variance, mean = torch.var_mean(x.float(), 0, correction=0)

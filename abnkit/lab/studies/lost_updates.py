@@ -16,7 +16,7 @@ _RATES = (1e-6, 1e-5, 5e-5, 1e-4, 1e-3, 1e-2)
 _REMARKS = (
     "lost is the share of updates that changed nothing. never_moved is the share of weights that "
     "no update changed.",
-    "progress is how far the weights moved in the direction of float64's, as a share of its way.",
+    "progress is the share of float64's change in the weights that this dtype achieved.",
 )
 
 

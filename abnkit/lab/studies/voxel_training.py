@@ -62,7 +62,10 @@ class Training:
 
 
 def uneven_shares(batch: int, ranks: int) -> tuple[int, ...]:
-    """Gives each rank three quarters of what is left. Of three or more, the last gets nothing."""
+    """Splits a batch unevenly: each rank takes three quarters of the samples that are left.
+
+    With three or more ranks, the last gets none, and the one before it takes the rest.
+    """
     busy = ranks if ranks < 3 else ranks - 1
     ends = [batch - batch // 4**rank for rank in range(busy)] + [batch] * (ranks - busy + 1)
     return tuple(end - start for start, end in itertools.pairwise(ends))

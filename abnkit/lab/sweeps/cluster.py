@@ -36,7 +36,8 @@ UNKNOWN = "UNKNOWN"
 # These states are from the manuals of sacct and squeue. A job in any other state may or may not
 # run again: PREEMPTED and NODE_FAIL can lead to a requeue, and REVOKED to a sibling cluster.
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"}
-# These last until someone steps in. All but the first three are reasons why a job is PENDING.
+# A job stays held like this until a person releases it. The first three are states, and the rest
+# are reasons why a job is PENDING.
 HELD = {
     *("REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT", "launch failed requeued held"),
     *("JobHoldMaxRequeue", "DependencyNeverSatisfied", "PartitionTimeLimit", "BadConstraints"),

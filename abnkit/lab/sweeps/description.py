@@ -41,7 +41,7 @@ def _read_seconds(value: object) -> float:
     unit = found and _SECONDS_IN.get(found[2], _SECONDS_IN.get(found[2].removesuffix("s")))
     if not found or not unit or found[2] == "ms" or float(found[1]) == 0:
         raise InputError(
-            f'time_limit must be a positive number of seconds, or such as "90s", "10m" or "2h", '
+            f'time_limit must be a positive number of seconds, or text such as "90s" or "2h", '
             f"got {value!r}"
         )
     return float(found[1]) * unit

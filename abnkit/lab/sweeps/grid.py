@@ -127,7 +127,8 @@ def _checked(value: object, study: str, parameter: Parameter) -> Any:
         return _checked_device(value, study, parameter)
     result = parameter.convert(value)
     if isinstance(value, str) and value.startswith("~") and isinstance(result, Path):
-        return Path(value)  # so that the cell is the same one in another home folder
+        # The ~ stays, so that the cell has the same id under another home folder.
+        return Path(value)
     if not is_built_in(study) or parameter.choices or not isinstance(result, str):
         return result
     if parameter.name == "model" and ":" in result:

@@ -26,7 +26,7 @@ class NothingToDrawError(InputError):
 
 @dataclass(frozen=True)
 class SweepChart(Chart):
-    """Its plot has all the series and panels that are needed to average nothing but seeds."""
+    """A chart with enough series and panels that only seeds are averaged."""
 
     without_baseline: int = 0  # the number of rows that were left out for having no baseline
 
@@ -93,7 +93,7 @@ def _kept(report: SweepResults, rows: list[Row], where: dict[str, list[Any]]) ->
 
 
 def _as_ratios(report: SweepResults, chart: SweepChart, finished: list[Row]) -> SweepChart:
-    """Divides each row by the baseline's at the same point, and of the same seed if it has that."""
+    """Divides each row by the baseline's row at the same point, with the same seed if possible."""
     plot, measure = chart.plot, chart.plot.measure
     if not all(is_number(row[measure]) for row in chart.rows):
         raise InputError(f"a baseline needs numbers, and {measure} holds text")

@@ -37,7 +37,7 @@ class SweepReport(SweepResults):
     ) -> list[Path]:
         """Writes results.csv, the figures, the tables and report.html.
 
-        `digits` is the number after the decimal point, in tables whose plot does not set it.
+        `digits` is the number of decimal places, in tables whose plot does not set it.
         """
         digits = parameters_of(Plot)["digits"].convert(digits)
         return export.save(self, Path(folder).expanduser() if folder else self.folder, digits)

@@ -17,7 +17,7 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, ABN)
 def check_placement(placement: Placement, method: str, sync: bool, batch: int) -> None:
     if batch < placement.ranks:
         raise InputError(
-            f"batch counts the samples of all ranks, and {batch} is too few for {placement.ranks}"
+            f"batch counts the samples of all ranks: {batch} is too few for {placement.ranks} ranks"
         )
     replicas = len(placement.devices) > 1
     # Both methods bind forward to the original module, which every replica would then run.

@@ -47,7 +47,7 @@ class Placement:
         return DataParallel(model, self.devices) if len(self.devices) > 1 else model
 
     def share(self, batch: Tensor) -> Tensor:
-        """Returns this process's rows, which are those that the replica of its number would get."""
+        """Returns this process's rows of the batch. Ranks split it in the same way as replicas."""
         return batch.tensor_split(self.processes)[self.rank]
 
     def total(self, value: Tensor) -> float:

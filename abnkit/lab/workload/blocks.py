@@ -18,7 +18,8 @@ from abnkit.nn.proxy import PROXY
 Blocks = dict[str, nn.Module]
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
-_LARGEST_SHARE = 1 / 3  # the most layers in one block, all of which backward holds at once
+# A block has at most this share of the model's layers, since backward holds all of a block at once.
+_LARGEST_SHARE = 1 / 3
 _SHORTEST_CHAIN, _SEGMENT = 4, 2  # in layers
 
 

@@ -29,7 +29,8 @@ _TOLERANCES: dict[Format, float] = {
 }
 _LARGEST_SCALE = 2.0**16
 _MOST_PATTERNS = 8
-_MOST_THINNED = 8  # A larger set is returned whole, since trying without each module takes a step.
+# A cure with more modules is not reduced, since trying it without each one takes a step.
+_MOST_THINNED = 8
 
 
 def compare_precision(
@@ -253,7 +254,10 @@ def patterns_among(names: Sequence[str]) -> dict[str, list[str]]:
 def _needed(
     names: list[str], others: frozenset[str], cures: Callable[[frozenset[str]], bool]
 ) -> list[str]:
-    """Returns the `names` that a cure needs besides `others`. It drops the unlikeliest first."""
+    """Returns those of `names` that must stay in float32, besides `others`, to cure the step.
+
+    It tries to drop the last names first, since they are the least likely to be needed.
+    """
     size = max(len(names) // 2, 1)
     while True:
         for start in reversed(range(0, len(names), size)):

@@ -91,7 +91,8 @@ class Probes:
     def _leave(self, _: nn.Module, args: Any, output: Any) -> Any:
         frame = self._running.pop()
         for given, copy, before in frame.copies:
-            # The caller may count on a write to its tensor, if it is not handed the result.
+            # If the module wrote to its copy of an input and did not return it, the caller may rely
+            # on that write.
             if version(copy) != before and not any(copy is x for x in tensors_of(output)):
                 given.copy_(copy)
         caller = self._running[-1].module if self._running else None
@@ -102,7 +103,10 @@ class Probes:
         return probed
 
     def _number(self, name: str, inputs: list[Tensor]) -> int:
-        """Numbers this call of the module. A checkpoint's repeated call is known by its input."""
+        """Numbers this call of the module.
+
+        When a checkpoint repeats a call, the checksum of its input finds the original number.
+        """
         first = next((x.detach() for x in inputs if _is_watched(x)), None)
         checksum = 0.0 if first is None else float(first.float().nan_to_num(0, 0, 0).sum())
         calls = self.calls[name]

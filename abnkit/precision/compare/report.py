@@ -87,7 +87,8 @@ class PrecisionComparison(TextReport):
             line = f"abnkit.keep_float32(model, {self.patterns})"
             if self.dtype.endswith("float16") and not self.autocast_lists:
                 line += f".to(torch.{self.dtype})"
-            elif not self.autocast_lists:  # The library that rounds the products has to skip them.
+            # For TF32 and float8, the user leaves these modules out of that format.
+            elif not self.autocast_lists:
                 line = f"Leave {self.patterns} out of {self.dtype}."
             search = f"The search ran {self.trials} steps"
             notes.append(f"{search}. With this cure the {self.dtype} step {self.cured}:\n  {line}")

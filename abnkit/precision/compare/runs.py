@@ -99,7 +99,10 @@ def _own_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _default_loss(output: Any) -> Tensor:
-    """Returns the model's own loss, or a random projection, as a norm's mean has no gradient."""
+    """Returns the model's own loss, or else a random weighted sum of its outputs.
+
+    Their mean would not do: the mean of a norm's output does not depend on its input.
+    """
     own = items_of(output).get("loss")
     if isinstance(own, Tensor) and own.numel() == 1:
         return own
@@ -148,7 +151,10 @@ class RoundedProducts(private.DispatchMode):
 
 
 class Float32Draws(private.DispatchMode):
-    """Draws random numbers in float32 and rounds them, as a seed gives others in 16 bits."""
+    """Draws random numbers in float32 and rounds them to 16 bits.
+
+    Drawn in 16 bits, the same seed would give different numbers.
+    """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         signature, kwargs = signature_of(op), kwargs or {}

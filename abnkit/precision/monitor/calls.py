@@ -68,9 +68,10 @@ class ModelCall:
     device: torch.device
     autocast: torch.dtype | None
     trains: bool  # It is False if no optimizer step will follow the call.
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # Keys index `outputs_in`.
+    # These are the outputs' gradients, by their index in `outputs_in`.
+    gradients: dict[int, Tensor] = field(default_factory=dict)
     source: Source | None = None  # This line called the model.
-    highest: list[Tensor] = field(default_factory=list)  # Each output has its maximum here.
+    highest: list[Tensor] = field(default_factory=list)  # These are the outputs' maxima.
     nbytes: int = 0
 
 
@@ -244,7 +245,8 @@ class CallRecorder:
         calls, added, self.saw_a_call = self.calls, [call], True
         calls.append(call)
         while calls[1:] and (len(calls) > MOST_CALLS or sum(x.nbytes for x in calls) > MOST_BYTES):
-            del calls[0]  # The recorded ops hold its outputs, so they go too.
+            # The recorded loss ops hold the dropped call's outputs, so they are dropped too.
+            del calls[0]
             self._loss_ops, added, self.dropped_a_call = LossOps(True, self.traced), calls, True
         self._loss_ops.reading.waiting += [x for kept in added for x in kept.highest]
         self._loss_ops.is_selective = False
@@ -255,7 +257,8 @@ def _tapped(output: Tensor, gradients: dict[int, Tensor], place: int) -> Tensor:
         gradients.update({place: gradient.detach()} if has_values(gradient) else {})
         return gradient
 
-    # It is detached, because autograd would forbid the caller to overwrite a view.
+    # The output is detached, because autograd forbids overwriting a view that a custom function has
+    # returned.
     return output if output.grad_fn is None else Tap.apply(output, Tensor.detach, keep)
 
 

@@ -81,7 +81,10 @@ class LossOps(BackgroundMode):
         self._given |= {self._remember(output): output.detach() for output in outputs}
 
     def note_model_inputs(self, tensors: list[Tensor]) -> None:
-        """Notes that these tensors matter. A gradient of 0 will show any infinite derivative."""
+        """Notes the recorded tensors that the model reads, so that a replay checks their ops.
+
+        Backward starts from them with a gradient of 0, which an infinite derivative turns into NaN.
+        """
         self._ends |= {slot: 0.0 for x in tensors if (slot := self._known(x)) and can_scan(x)}
 
     def note_losses(self, tensors: Any, source: Source | None) -> None:
@@ -131,7 +134,7 @@ class LossOps(BackgroundMode):
         if signature.is_opaque or signature.name.startswith(("profiler", "aten.detach")):
             return False
         if not torch.is_grad_enabled() and (signature.written or self.is_selective):
-            # A write to an unknown tensor updates other state, such as an average of the weights.
+            # A write to an unrecorded tensor, such as an average of the weights, is not the loss.
             return any(map(self._known, tensors_of(args[:1] if signature.written else args)))
         return not self.is_selective or any(
             self._known(x) or (self.trains and x.requires_grad) for x in tensors_of(args)

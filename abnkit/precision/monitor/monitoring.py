@@ -109,7 +109,8 @@ class _Monitor:
         self._updates = optimizer and UpdateChecks(self._model, optimizer)
         self._next_sample, self._last_counted = 0, -1
         self._alert_until, self._last_update = STEPS_ON_ALERT, time.process_time()
-        self._replays: dict[str, list[int]] = defaultdict(list)  # Each reason has its steps.
+        # This maps each reason for a replay to the steps that were replayed for it.
+        self._replays: dict[str, list[int]] = defaultdict(list)
         self._unread: deque[RecordedStep] = deque()  # A GPU is still computing these.
         self._weights_are_lost = self._checks_update = False
 

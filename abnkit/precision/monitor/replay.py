@@ -42,7 +42,10 @@ _CURES = {
 
 
 class Replay(DispatchMode):
-    """Runs a call's forward and backward. As a mode, it refuses collectives and notes writes."""
+    """Runs a recorded call's forward and backward again.
+
+    As a dispatch mode, it refuses collectives and notes which tensors are overwritten.
+    """
 
     def __init__(self, call: ModelCall) -> None:
         super().__init__()
@@ -125,7 +128,8 @@ class Replay(DispatchMode):
         own = [x for x in (*weights, *self._inputs.values()) if x.requires_grad]
         for leaf in own:
             leaf.register_post_accumulate_grad_hook(discard_gradient)
-        # A closure may lead to a real weight. But a reentrant checkpoint refuses `inputs`.
+        # A closure may reach one of the model's real weights, which `inputs` keeps from getting a
+        # gradient. It is passed only then, since a reentrant checkpoint refuses it.
         others = {node.variable for node in self.nodes if hasattr(node, "variable")} - {*own}
         if roots and own:
             torch.autograd.backward(roots, gradients, inputs=own if others else None)
@@ -150,7 +154,8 @@ class RecordedStep:
     calls: list[ModelCall]
     loss_ops: LossOps
     scaler: GradScaler | None = None
-    gradients: Reading = field(default_factory=Reading)  # It has their totals, or a scaler's flag.
+    # This holds the gradients' sums or norms, or a scaler's overflow flag.
+    gradients: Reading = field(default_factory=Reading)
     loss_scale: float = 1.0
     in_forward: bool = False  # An output, a loss or a running statistic was not finite.
     in_gradients: bool = False  # A gradient was not finite.
@@ -213,7 +218,9 @@ def trace_call(
             with tracing(model) as tracer:
                 replay.forward()
                 for output in replay.outputs if has_gradients else ():
-                    output.detach().sigmoid()  # Like the loss, this op uses up masked logits.
+                    # This op stands in for the loss, so that logits masked with -inf count as
+                    # harmless.
+                    output.detach().sigmoid()
                 is_finite = not has_gradients or replay.backward(loss_scale)
         except Exception as error:
             return tracer.report, error_summary(error), True

@@ -18,7 +18,7 @@ from abnkit.reports import Row
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Samples = dict[str, LayerSample]  # It holds one step, with the modules' names as keys.
+Samples = dict[str, LayerSample]  # It maps each module's name to its sample of one step.
 
 MOST_KEPT = 128
 _WINDOW = 5  # The rate of growth is fitted to so many samples.
@@ -56,7 +56,8 @@ class Trends:
         self._recent: deque[Samples] = deque(maxlen=_WINDOW)
         self._spaced: list[Samples] = []
         self._count, self._stride = 0, 1
-        self.shares: dict[str, list[tuple[int, float]]] = {}  # Each kind of stall has a series.
+        # This maps each kind of stall to its measured shares, each with its step.
+        self.shares: dict[str, list[tuple[int, float]]] = {}
 
     def add_share(self, kind: str, step: int, share: float) -> None:
         points = self.shares.get(kind, [])

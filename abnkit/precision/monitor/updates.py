@@ -85,11 +85,13 @@ class UpdateChecks:
         self._model, self._optimizer = model, optimizer
         self._is_stock = type(optimizer).step.__module__.startswith("torch.optim.")
         self._rates: dict[int, Any] = {}  # Each group had this learning rate in the last step.
-        self._earlier: dict[Tensor, tuple[int, Tensor]] = {}  # It has a step and sampled values.
-        self._watched: list[tuple[str, Tensor, Tensor]] = []  # The mask marks nonzero gradients.
+        # This maps a weight to an earlier step, and some of its values at that step.
+        self._earlier: dict[Tensor, tuple[int, Tensor]] = {}
+        # Each entry has a module's name, a weight, and a mask of its nonzero gradients.
+        self._watched: list[tuple[str, Tensor, Tensor]] = []
         self._was_zero = False
         self._probe: Tensor | None = None
-        self._cast: Any = None  # It is the autograd node of the probe's cast.
+        self._cast: Any = None  # This is the autograd node of autocast's cast of `_probe`.
 
     def note_rates(self) -> None:
         self._rates = {id(group): group.get("lr") for group in self._optimizer.param_groups}

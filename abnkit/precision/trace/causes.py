@@ -32,7 +32,7 @@ _MOST_SHOWN = 8
 
 
 def own_marks(call: OpCall, result: Value, extent: Extent, inherited: Marks) -> Marks:
-    """Marks those of the result's non-finite values that this op caused, if there are any."""
+    """Returns marks for the result's inf and NaN values that this op caused, not inherited."""
     inputs = [x for x in call.inputs() if call.signature.feeds(x, result)]
     read = [call.extent_of(value.tensor) for value in inputs]
     given = [before for before in read if not before.finite]
@@ -114,7 +114,10 @@ def _least_overflow(tensor: Tensor) -> float:
 
 
 def _only_masks(call: OpCall, inherited: Marks) -> bool:
-    """Tells whether only masks reached the op. A loss is exempt, as it turns -inf into +inf."""
+    """Tells whether the only infinities that reached the op may be masks of -inf.
+
+    It is false for a loss, which turns -inf into +inf.
+    """
     return "loss" not in call.signature.family and all(x.may_be_a_mask for x in inherited)
 
 

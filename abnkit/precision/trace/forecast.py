@@ -135,7 +135,8 @@ class Histograms:
         entry.largest = max(entry.largest, largest)
         exponents = (sample.view(np.int32) >> 23) & 255
         counts = np.bincount(exponents, minlength=256)[1:255] * (tensor.numel() / sample.size)
-        # The sample of a tensor that is mostly zero may have missed all that matters.
+        # A sample of a mostly zero tensor may miss its largest value, so that bin counts at least
+        # 1.
         top = min(max(math.frexp(largest)[1] + 125, 0), len(counts) - 1)
         counts[top] = max(counts[top], 1)
         entry.counts += counts
@@ -160,7 +161,8 @@ class LayerMeter:
         self._locator = locator
         self._hooks, self._hooked = ExitStack(), set[int]()
         self._to_check: dict[nn.Module, Any] = {}  # It maps running modules to their arguments.
-        self.never_rerun: set[nn.Module] = set()  # These have failed, or they need other ranks.
+        # These modules have failed in float16, or they need other ranks.
+        self.never_rerun: set[nn.Module] = set()
 
     def add_results(self, call: OpCall, results: list[Value], extents: list[Extent]) -> None:
         """Adds the results of an op in the forward pass of one of the model's modules."""
@@ -225,7 +227,10 @@ class LayerMeter:
 
 
 def _is_layers_output(call: OpCall, tensor: Tensor) -> bool:
-    """Tells the output of an abnkit layer from its sums and statistics, which are never 16-bit."""
+    """Returns whether a tensor is an abnkit layer's output, and not its sums or statistics.
+
+    Those are never 16-bit, so they cannot overflow float16.
+    """
     writes = call.signature.family.endswith(("forward", "write", "copy", "scatter"))
     return writes and tensor.dim() > 1 and tensor.itemsize <= max(call.args[0].itemsize, 4)
 

@@ -40,7 +40,7 @@ class Candidate:
 
     @property
     def settled(self) -> bool:
-        """Its verdict cannot change, so the tracer no longer follows it value by value."""
+        """Whether its verdict is final, so that the tracer need not follow each of its values."""
         return self.applied or self.skips or (self.matters and not self.is_scaled)
 
 
@@ -110,10 +110,11 @@ def _first_of_each_site(candidates: Iterable[Candidate]) -> list[Finding]:
 
 @dataclass(slots=True)
 class StorageState:
-    before_clamp: Extent | None = None  # If a clamp made it, this was the range of the input.
-    float8_fault: Candidate | None = None  # This cast made it, and the values did not fit.
-    norm: str | None = None  # If one of abnkit's kernels made it, that ran in this module.
-    key: int = 0  # This identifies it among the unread results, and is negative in backward.
+    before_clamp: Extent | None = None  # If a clamp wrote the storage, this is its input's range.
+    # This float8 cast wrote the storage, and the values did not fit.
+    float8_fault: Candidate | None = None
+    norm: str | None = None  # If an abnkit kernel wrote the storage, this names its module.
+    key: int = 0  # This is the storage's key in `Candidates.unread`. It is negative in backward.
 
 
 class StorageStates:
@@ -241,7 +242,10 @@ class Consequences:
     def confirm(
         self, tensor: Tensor, in_weights: bool = False, spares_masks: bool = False
     ) -> Marks:
-        """Confirms the candidates that have corrupted the tensor. Returns the masks it spared."""
+        """Records that the candidates which have corrupted the tensor matter.
+
+        With `spares_masks`, it skips those that may be masks of -inf, and returns their marks.
+        """
         masks = {}
         for candidate, mark in self._states.marks_on(tensor).items():
             values = _corrupted(mark, tensor)

@@ -49,7 +49,8 @@ class OpLocation(NamedTuple):
     in_scaler: bool = False
 
 
-# The first of these paths that holds a file gives the role of its code. Other code is the user's.
+# A source file has the role of the first of these paths that contains it. Any other file is the
+# user's.
 _ROLES = {
     _TORCH / "optim": "optimizer",
     _TORCH / "nn/utils/clip_grad.py": "optimizer",

@@ -56,7 +56,7 @@ def spread(call: OpCall, marked: Marked, result: Tensor) -> Marks:
     signature, verdicts = call.signature, set()
     for candidate in sorted({x for _, on in marked for x in on}, key=lambda x: x.number):
         found = [(v, call.as_given(v.tensor), on[candidate]) for v, on in marked if candidate in on]
-        if candidate.settled:  # The first such candidate is enough to explain an inf or NaN.
+        if candidate.settled:  # One settled candidate is enough to explain an inf or NaN.
             explains = any(_is_non_finite(given) for _, given, _ in found)
             if candidate.is_fault not in verdicts and explains and _is_non_finite(result):
                 verdicts.add(candidate.is_fault)
@@ -75,7 +75,10 @@ def spread(call: OpCall, marked: Marked, result: Tensor) -> Marks:
 
 
 def _through_selection(call: OpCall, affected: list[_AffectedInput], result: Tensor) -> Mark:
-    """Runs the op on ones where the candidate's values are, and zeros elsewhere."""
+    """Finds the corrupted results of an op that only selects values.
+
+    It runs the op on tensors that are 1 where the candidate's values are, and 0 elsewhere.
+    """
     floor = min(part.floor for part in affected)
     choosers = [part.where for part in affected if part.value.name not in _DATA]
     if choosers and not call.signature.is_pointwise:
@@ -108,7 +111,8 @@ def _through_pointwise(
     others = [call.as_given(tensor) for _, _, tensor in inputs if id(tensor) not in own]
     if call.signature.family == "mul":  # A mask of zeros removes the wrong values.
         wrong &= ~_union([other == 0 for other in others], result)
-    if all(part.like_a_mask for part in affected):  # A real fault that meets a mask is the cause.
+    # Where a mask of -inf meets another input's NaN or +inf, that input is at fault.
+    if all(part.like_a_mask for part in affected):
         non_finite &= ~_union([x.isnan() | (x == math.inf) for x in others], result)
 
     where, absorbed = wrong | (non_finite & ~finite), non_finite & finite
@@ -123,8 +127,9 @@ def _through_pointwise(
     right = _without_overflow(call, affected).to(result.device).expand(result.shape)
     differs = right.to(result.dtype) != result
     if result.is_floating_point() and not candidate.may_be_a_mask:
-        differs |= result.abs() >= floor / 2  # A clamp to the dtype's range only hides it.
-    # A size is still infinite if another op's overflow has met this one.
+        # Clamping to the dtype's range only hides the overflow.
+        differs |= result.abs() >= floor / 2
+    # The float64 result is still infinite where another op's overflow has met this one.
     sizes = right[non_finite & result.isinf()].double().abs()
     floor = float(sizes.nan_to_num(0, floor).min()) if sizes.numel() else floor
     return Mark(where | (absorbed & differs), floor)

@@ -93,7 +93,7 @@ class Tracer(DispatchMode):
         if node is not None:
             self.meter.watch_gradients_after(node)
         if self._states.any_marked and (signature.is_opaque or hasattr(node, "variable")):
-            # The values leave the tracer's sight here, or they become the gradient of a leaf.
+            # The tracer cannot follow the values past this op, or they become a leaf's gradient.
             for tensor in filter(has_values, tensors_of((args, kwargs))):
                 self.consequences.confirm(tensor)
         location = self.locator.locate(walk_stack(sys._getframe().f_back), running_modules(), node)
