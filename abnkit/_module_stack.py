@@ -1,6 +1,6 @@
 """Tracks which modules are running on each thread, for the profiler, tracer and planner.
 
-While an instrument is on, `Module._call_impl` keeps the stack. Global hooks would not do: they run
+While one of those is on, `Module._call_impl` keeps the stack. Global hooks would not do: they run
 before a module's own forward hooks, so what those compute or raise would go to its parent.
 """
 

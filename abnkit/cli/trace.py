@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "policy",
         nargs="+",
         default=["O0", "O1", "O3"],
-        help=f"O0, O1, O2, O3, O3-norms, or {_AS_BUILT} to cast nothing (default: O0 O1 O3)",
+        help=f"O0 to O3, O3-norms, or {_AS_BUILT} to cast only the input (default: O0 O1 O3)",
     )
     add("--dtype", default="float16", help="the policies' dtype: float16 (default) or bfloat16")
     add(

@@ -1,4 +1,4 @@
-"""The layers as functions."""
+"""Provides the layers as functions."""
 
 from abnkit.functional.api import abn, inplace_abn
 from abnkit.functional.groups import group_norm_act, instance_norm_act

@@ -1,4 +1,4 @@
-"""`abn` and `inplace_abn`, the functional forms of the BatchNorm layers."""
+"""Defines `abn` and `inplace_abn`, the functional forms of the BatchNorm layers."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The autograd function in Python, which takes the calls that the C++ node does not.
+"""Defines the Python autograd function, which takes the calls that the C++ node does not.
 
 Those are synchronised calls, compiled ones, those under saved-tensor hooks, and all calls on the
 reference backend.

@@ -14,7 +14,8 @@ def check_tensors(call: LayerCall) -> None:
     x, residual, weight, bias, running, options = call[:6]
     owner = options.owner
     _check_float(owner, "the input", x, x)
-    # Pruning may slice the tensors and leave `num_features`, which BatchNorm does not read.
+    # The channels are counted from a tensor, as in BatchNorm, because pruning may slice the tensors
+    # without updating `num_features`.
     sized = weight if running.mean is None else running.mean
     expected = getattr(owner, "_expected_channels", None)
     if isinstance(sized, Tensor) and isinstance(owner, nn.Module):

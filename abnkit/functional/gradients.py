@@ -14,7 +14,7 @@ from abnkit.ops.activations import CODES
 from abnkit.ops.layout import dense, kept_like
 from abnkit.ops.packing import as_packed
 
-Gradients = tuple[Tensor | None, ...]  # of x, residual, weight and bias
+Gradients = tuple[Tensor | None, ...]  # the gradients of x, residual, weight and bias
 
 
 class Saved(NamedTuple):

@@ -1,4 +1,7 @@
-"""The autograd function of group and instance norms. Any norm with a PReLU uses its backward."""
+"""Defines the autograd function of group and instance norms.
+
+Any norm with a PReLU uses its backward.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -105,7 +108,8 @@ def _gradients(
     x, residual, weight, bias, slope, *tables, scales = saved
     # A hook that offloaded x may have changed its layout.
     x = dense(x) if scales is None else as_packed(x, scales)
-    passes_on = residual is None and options.adds_last  # then the residual was not saved
+    # In this case the residual was not saved, since its gradient is the output's.
+    passes_on = residual is None and options.adds_last
     settings = options.activation, options.param, options.training
     operands: tuple[Any, ...] = grad, x, residual, *tables, scales, *settings
     if not torch.compiler.is_compiling() and is_wrapper(grad):  # as in a vectorized Jacobian

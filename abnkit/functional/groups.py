@@ -1,4 +1,4 @@
-"""Group and instance norms as functions, with the checks of their arguments."""
+"""Defines group and instance norms as functions, and checks their arguments."""
 
 import math
 from functools import partial

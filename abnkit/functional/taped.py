@@ -50,7 +50,7 @@ class Callbacks:
         keep = plan_kept_channels(LayerCall(x, residual, weight, bias, Running(), options))
         if keep is None:
             return ()
-        # The table has the statistics, whatever has become of the running ones since.
+        # The statistics come from the table, since the running ones may have changed since.
         running = Running() if options.training else Running(table[0], table[1] ** -2)
         eps = options.eps if options.training else 0.0
         _, kept, slots = ops.kernels_for(x).forward(

@@ -67,7 +67,7 @@ def _build_once(spec: BuildSpec, entry: Entry, unusable: Path | None) -> Path:
 @contextmanager
 def _locked(entry: Entry) -> Iterator[None]:
     """Holds the entry's lock. The operating system releases it if its holder dies."""
-    import filelock  # an import that finds the library cached does not need it
+    import filelock  # This is imported late, since loading a cached library needs no lock.
 
     lock = filelock.FileLock(entry.lock)
     try:

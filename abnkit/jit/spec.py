@@ -35,9 +35,10 @@ _ISA_FLAGS = {
 
 @dataclass(frozen=True)
 class BuildSpec:
-    name: str  # of the library, and of the op namespace that it fills
+    name: str  # names both the library and its op namespace
     root: Path
-    folders: tuple[str, ...]  # under root: the first has the sources, and the rest headers
+    # These are relative to `root`. The first has the sources, and the rest have headers.
+    folders: tuple[str, ...]
     flags: tuple[str, ...]
     cuda_flags: tuple[str, ...] = ()
     architectures: str = ""  # as in TORCH_CUDA_ARCH_LIST; empty for a host-only library

@@ -69,7 +69,8 @@ class _ValuesOnDemand(private.TorchDispatchMode):
         known = all(hasattr(x, _VALUES) and not private.was_modified(x) for x in operands)
         if not (known and private.is_repeatable(op)):
             return op(*args, **kwargs)
-        # It holds no meta tensor, which would then count as memory in use.
+        # Each meta tensor is replaced by the function that computes its values. Holding the tensor
+        # would count as memory in use.
         arguments = private.tree_map(lambda x: getattr(x, _VALUES, x), (args, kwargs))
         compute = cache(partial(_on_cpu, op, arguments))
         try:

@@ -103,7 +103,10 @@ def _check_optimizer(optimizer: object) -> None:
 
 
 def _tracked_report(step: Step, see_ops: bool) -> MemoryReport:
-    """Without `see_ops` it sees only saved tensors, since a dispatch mode turns compiling off."""
+    """Runs the step under a `StorageTracker`, and returns its report.
+
+    Without `see_ops` it sees only saved tensors, since a dispatch mode turns compiling off.
+    """
     with step.on_copies() as step, closing(StorageTracker(step.model, step.device)) as tracker:
         parameters = list(step.model.parameters())
         stepper = _stepper(step)

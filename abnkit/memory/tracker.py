@@ -217,7 +217,10 @@ class BlockOwners:
 
 
 def _is_checkpoint(caller: FrameType) -> bool:
-    """Looks past `Function.apply`, through which torch 2.11 saves a checkpoint's inputs."""
+    """Returns whether this frame is in a checkpoint's code.
+
+    It looks past `Function.apply`, through which torch 2.11 saves a checkpoint's inputs.
+    """
     if caller.f_globals.get("__name__") == "torch.autograd.function":
         caller = caller.f_back or caller
     return caller.f_globals.get("__name__") == "torch.utils.checkpoint"

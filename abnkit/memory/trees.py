@@ -38,7 +38,7 @@ def batch_size(model: nn.Module, arguments: Any) -> int | None:
 
 
 def _lists_samples(model: nn.Module, items: list[Any] | tuple[Any, ...]) -> bool:
-    """Tells a list of samples, such as a detector's images, from a list of whole batches."""
+    """Returns whether the items are single samples, like a detector's images, not batches."""
     if all(isinstance(item, Mapping) for item in items):
         return True
     if not all(isinstance(item, Tensor) and item.dim() == items[0].dim() > 0 for item in items):

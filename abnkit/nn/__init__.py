@@ -1,4 +1,4 @@
-"""The layers as modules."""
+"""Provides the layers as `nn.Module`s."""
 
 from abnkit.nn.data_parallel import DataParallel
 from abnkit.nn.group_layers import GroupNormAct, InstanceNormAct

@@ -1,4 +1,4 @@
-"""A DataParallel whose replicas share the statistics of their sync layers."""
+"""Defines a DataParallel whose replicas share the statistics of their sync layers."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The rules for running statistics, which abnkit's layers and converted BatchNorms both follow.
+"""Manages the running statistics of abnkit's layers and of converted BatchNorms.
 
 Statistics never drop to 16 bits, leave out batches that are not finite, and count a checkpointed
 batch once. These are functions of a norm, since a converted BatchNorm keeps its class. Besides

@@ -1,4 +1,4 @@
-"""The ops through which Python reaches the kernels. schemas.py defines them."""
+"""Provides the ops through which Python reaches the kernels. schemas.py defines them."""
 
 from abnkit.ops.dispatch import Running, forward, kernels_for
 

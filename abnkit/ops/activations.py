@@ -1,4 +1,4 @@
-"""The table of activations. kernels/common/activations.h has the same ones in the same order."""
+"""Lists the activations. kernels/common/activations.h has the same ones in the same order."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

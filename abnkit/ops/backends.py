@@ -99,7 +99,7 @@ def backend(device: torch.device | str = "cpu") -> str:
     elif device.type == "cuda":
         if not torch.cuda.is_available():
             return "reference"
-        device = torch.empty(0, device=device).device  # with its index
+        device = torch.empty(0, device=device).device  # This turns "cuda" into "cuda:0", say.
     return backend_for(device).name
 
 

@@ -47,7 +47,7 @@ class StandIns(dict[int, Tensor]):
 def standing_in(
     modules: dict[nn.Module, dict[str, Any]], stand_ins: StandIns, shared: str | None = None
 ) -> Iterator[None]:
-    """Gives each module copies of these attributes, and puts its own back when the block ends.
+    """Gives the modules copies of their attributes, with stand-in tensors, until the block ends.
 
     A container whose name includes `shared` is not copied, so that changes to it last.
     """

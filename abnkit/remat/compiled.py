@@ -21,7 +21,7 @@ _NO_SAVING = (
 
 
 def rebuildable(out: Any, x: Any) -> Any:
-    """Tells the compiler that backward is to make `out` again from the norm's input `x`."""
+    """Tells the compiler to recompute `out` in backward from the norm's input `x`."""
     if type(out) is not Tensor or type(x) is not Tensor or not out.requires_grad:
         return out
     if plain_ops_needed() or not torch.is_grad_enabled():

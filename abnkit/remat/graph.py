@@ -59,7 +59,7 @@ class Corrections(NamedTuple):
     """Holds the differences between the allocator's counts and the estimates."""
 
     workspaces: Sequence[int] = ()  # each value's measured workspace, which replaces its estimate
-    forward: Mapping[int, int] = {}  # by value, the bytes to add while forward makes it
+    forward: Mapping[int, int] = {}  # the extra bytes in use while forward makes each value
     # This maps a step to the extra bytes that are held then, and those that its node adds.
     backward: Mapping[int, tuple[int, int]] = {}
 

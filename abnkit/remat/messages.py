@@ -28,7 +28,7 @@ OPAQUE = (
     "forward-mode tensors cannot be run again in backward. Results are right."
 )
 NOTHING_SAVED = (
-    "abnkit's budget is off, because a checkpoint, saved-tensor hooks or compiled code takes all "
+    "abnkit's budget is off, because a checkpoint, saved-tensor hooks or compiled code holds all "
     "that this step saves for backward. Results are right."
 )
 BYPASSED = (

@@ -38,7 +38,8 @@ class Report(ABC):
         return "\n".join([self.title(), *table, *self.notes()])
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return {"text/plain": str(self)}  # or a notebook would store the whole dataclass
+        # Without this, a notebook would store the repr of the whole dataclass.
+        return {"text/plain": str(self)}
 
     def _repr_html_(self) -> str:
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes())

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    **{sign: f"{{{sign}}}" for sign in "[]*"},  # or they would be arguments of the \\ before them
+    # Without braces, LaTeX would read these as arguments of the \\ before them.
+    **{sign: f"{{{sign}}}" for sign in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",

@@ -134,7 +134,7 @@ class ConvertedForward(BoundForward):
     def _apply(self, *args: Any, **kwargs: Any) -> nn.Module:
         norm = self.owner()
         cast = MethodType(type(norm)._apply, norm)
-        if (region := vars(norm).get("_abnkit_float32")) is not None:  # of `keep_float32`
+        if (region := vars(norm).get("_abnkit_float32")) is not None:  # `keep_float32` sets this.
             cast = partial(region.apply, cast)  # type: ignore[assignment]
         statistics.keep_wide(norm, partial(cast, *args, **kwargs))
         return norm

@@ -77,7 +77,7 @@ def _functions_of(module: nn.Module) -> Iterator[tuple[str, FunctionType]]:
 
 
 def _function_in(member: Any) -> Any:
-    """Looks into a property, a partial method or a bound one."""
+    """Returns the function inside a property, a partial method or a bound method."""
     parts = ("fget", "func", "__func__")
     return next((getattr(member, key) for key in parts if hasattr(member, key)), member)
 

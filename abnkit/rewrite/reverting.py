@@ -46,7 +46,7 @@ def revert(model: Module) -> Module:
                 "its own forward. Replace it with torch.nn modules first"
             )
     for module in model.modules():
-        if (region := vars(module).get("_abnkit_float32")) is not None:  # of `keep_float32`
+        if (region := vars(module).get("_abnkit_float32")) is not None:  # `keep_float32` sets this.
             region.release(module)
     _widen_what_does_not_fit(model)
     for module in model.modules():

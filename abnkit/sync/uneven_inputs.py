@@ -107,6 +107,6 @@ def _gather_flags(ddp: DistributedDataParallel, flag: bool) -> list[float]:
     group = ddp.process_group
     flags = torch.zeros(group.size(), device=ddp.join_device)
     flags[group.rank()] = flag
-    # As an asynchronous op it queues on NCCL's stream, behind DDP's that nothing has waited for.
+    # As an asynchronous op, it queues on NCCL's stream after DDP's unfinished collectives.
     dist.all_reduce(flags, dist.ReduceOp.SUM, group, async_op=True).wait()
     return flags.tolist()

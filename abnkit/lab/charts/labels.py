@@ -21,7 +21,7 @@ _RATES = {"samples_per_second": "training", "train_fps": "training", "inference_
 
 
 class Scale(NamedTuple):
-    label: str  # is passed to Matplotlib, so a plain dollar sign needs a backslash
+    label: str  # Matplotlib draws this, so a plain dollar sign needs a backslash.
     unit: float = 1  # each value is divided by this
 
 

@@ -72,7 +72,8 @@ class Chart:
     rows: Sequence[Row]
     columns: int | None = None  # the number of panels side by side
     share_y: bool | Literal["row", "col"] = True
-    tolerances: Mapping[str, float] | None = None  # by dtype; each panel gets a dashed line
+    # Each dtype's tolerance is drawn as a dashed line in its panels.
+    tolerances: Mapping[str, float] | None = None
     hollow: bool = False  # draws open markers, so that series which coincide all show
 
     def values(self, column: str) -> list[Any]:

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 class StudyReport(Report):
     heading: str
     results: list[Row]
-    charts: "Sequence[Chart] | Callable[[], Figure]"  # or a function that draws the figure itself
-    table: list[Row] | None = None  # is printed in place of the results
+    # This is a list of charts, or a function that draws the figure itself.
+    charts: "Sequence[Chart] | Callable[[], Figure]"
+    table: list[Row] | None = None  # If given, it is printed in place of the results.
     remarks: Sequence[str] = ()
     above: Report | None = None  # a second table, which is shown first
 

@@ -263,7 +263,8 @@ def _described(parameter: Parameter, hint: Any) -> Parameter:
 
 @functools.cache
 def _validator(kind: type) -> Callable[[object], Any]:
-    from pydantic import ConfigDict, TypeAdapter  # `abnkit bench` runs without it
+    # This is imported late, so that `abnkit bench` runs without pydantic.
+    from pydantic import ConfigDict, TypeAdapter
 
     return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python
 

@@ -136,7 +136,10 @@ class _AtBranches(TorchFunctionMode):
 
 
 class Recording(_AtBranches):
-    """Records branches. It never reads a norm's output early, which would prevent fusion."""
+    """Records which side of each kink the values fall on, and which ones max pools pick.
+
+    It never reads a norm's output before its activation, which would prevent fusion.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -23,7 +23,8 @@ def load_data(source: Source, folder: Path | None = None, resolution: int | None
             raise InputError(
                 "data 'folder' needs data_dir: a folder with a subfolder for each class"
             )
-        from abnkit.lab.data.folder import read_folder  # the benchmarks run without Pillow
+        # This is imported late, so that the benchmarks run without Pillow.
+        from abnkit.lab.data.folder import read_folder
 
         return read_folder(folder, resolution)
     if source == "fashion-mnist":

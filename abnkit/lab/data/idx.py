@@ -45,7 +45,10 @@ def _read_pair(folder: Path, split: str) -> tuple[Tensor, Tensor]:
 
 
 def _find(folder: Path, stem: str, dimensions: int) -> Path:
-    """Finds an IDX file. Some tools write a dot for its second dash, or add two folders."""
+    """Finds an IDX file, named as `train-images-idx3-ubyte` or as `train-images.idx3-ubyte`.
+
+    It also looks in the subfolders that torchvision downloads to.
+    """
     names = [f"{stem}{mark}idx{dimensions}-ubyte{end}" for mark in "-." for end in ("", ".gz")]
     for place in (folder, folder / "raw", folder / "FashionMNIST" / "raw"):
         for name in names:
@@ -57,7 +60,8 @@ def _find(folder: Path, stem: str, dimensions: int) -> Path:
 def _read_idx(path: Path, dimensions: int) -> Tensor:
     try:
         content = path.read_bytes()
-        if content.startswith(_GZIP_MAGIC):  # not by name: browsers unpack and keep the .gz
+        # The name cannot say whether it is compressed, since browsers unpack it and keep the .gz.
+        if content.startswith(_GZIP_MAGIC):
             content = gzip.decompress(content)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from error

@@ -70,5 +70,6 @@ def _limit_stride(backbone: nn.Module) -> None:
             stride *= 2
         else:
             layer.stride, dilation = (1, 1), 2 * dilation
-            if isinstance(layer, nn.AvgPool2d):  # a 2x2 window would take a pixel off the size
+            # At stride 1, a 2x2 window would shrink the map by a pixel.
+            if isinstance(layer, nn.AvgPool2d):
                 layer.kernel_size = 1

@@ -27,7 +27,10 @@ class GroupNormBlock(nn.Module):
 
 
 class UNet(nn.Module):
-    """Scores each class at each pixel. Widths must be multiples of 32, one for each size."""
+    """Scores each class at each pixel.
+
+    Each resolution has one of `widths` as its channels, which must be a multiple of 32.
+    """
 
     def __init__(
         self, widths: Sequence[int] = (128, 256, 512), channels: int = 3, classes: int = 3

@@ -23,7 +23,7 @@ from abnkit.precision.float32 import float32_op
 # The tools of abnkit that a run uses: none, float32_op, or that and abnkit.scatter.
 TOOLS = ("neither", "float32_op", "both")
 _HELD_OUT_SCANS = 256
-_LEARNING_RATE = 0.1  # holds for half the steps, and then falls to 0
+_LEARNING_RATE = 0.1  # It is constant for half the steps, and then falls to 0.
 
 
 class Setup(NamedTuple):

@@ -146,7 +146,7 @@ def _run_job(task: SweepTask, config: Config) -> None:
         with suppress(OSError):
             print(error, file=sys.stderr, flush=True)
     if not task.folder.file_of(config).exists():
-        os._exit(0)  # leaves submitit no result to store, because Slurm may run the job again
+        os._exit(0)  # Exit before submitit stores a result, because Slurm may run the job again.
 
 
 def _submit(

@@ -109,7 +109,9 @@ def _as_ratios(report: SweepResults, chart: SweepChart, finished: list[Row]) -> 
     for row in chart.rows:
         found = by_point.get(tuple(row.get(name) for name in point), [])
         if len(distinct(found, "seed")) < len(found):
-            raise InputError("the baseline is several rows at one point. Name more of its columns")
+            raise InputError(
+                "the baseline matches several rows at one point. Name more of its columns"
+            )
         found = [base for base in found if base.get("seed") == row.get("seed")] or found
         if found and (mean := sum(base[measure] for base in found) / len(found)):
             rows.append(row | {measure: row[measure] / mean})

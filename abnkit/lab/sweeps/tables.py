@@ -72,7 +72,8 @@ def _summary(found: Sequence[Any], unit: float, digits: int | None) -> str:
     if min(values) == max(values):
         return _number(values[0] if unit == 1 else values[0] / unit, digits)
     mean, deviation = statistics.fmean(values) / unit, statistics.stdev(values) / unit
-    if digits is None and deviation >= 1e-4:  # two digits of the deviation, and the mean to match
+    # Show two significant digits of the deviation, and as many decimal places in the mean.
+    if digits is None and deviation >= 1e-4:
         digits = max(0, 1 - math.floor(math.log10(deviation)))
     return f"{_number(mean, digits)} ± {_number(deviation, digits)}"
 

@@ -141,7 +141,10 @@ def _report(heading: str, epochs: list[Row], method: str, ranks: int) -> Trainin
 
 
 def _policy(level: Level | None, dtype: Dtype | None, cudnn: bool) -> Policy:
-    """Every policy is O0 in float32, so a grid may cross policies with all three dtypes."""
+    """Returns the policy for these settings.
+
+    In float32 every level means O0, so a grid may cross policies with all three dtypes.
+    """
     if level == "O0" or dtype == "float32" or (level is None and dtype is None):
         return Policy("O0", cudnn=cudnn)
     return Policy(level or "O1", DTYPES[dtype or "float16"], cudnn)

@@ -100,7 +100,9 @@ def _several_shapes(values: list[Any]) -> bool:
 
 
 ModelArgs = Annotated[
-    tuple[str, ...], Reader(read_model_args, _several_tables), "key=value, for the factory"
+    tuple[str, ...],
+    Reader(read_model_args, _several_tables),
+    "the factory's keyword arguments, as key=value",
 ]
 Inputs = Annotated[
     str | None,

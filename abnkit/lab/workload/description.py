@@ -58,7 +58,7 @@ class Workload:
     model: Annotated[str, f"{MODEL_NAMES}, or package.module:factory"] = "resnet50"
     activation: Annotated[str | None, f"replaces nn.ReLU: {', '.join(ACTIVATIONS)}"] = None
     weights: Weights = None
-    classes: Annotated[Count | None, "the number of outputs, for the factory"] = None
+    classes: Annotated[Count | None, "the number of classes to build the model with"] = None
     images: Annotated[Path | None, "a folder of photographs, in place of three samples"] = None
     batch: Annotated[Count | None, "the number of samples"] = None
     size: Annotated[Count | None, "the side of an image, in pixels"] = None
@@ -295,7 +295,8 @@ class Workload:
         elif self.shape:
             x = torch.randn(self._given_shape, generator=torch.Generator().manual_seed(seed))
         else:
-            from abnkit.lab.data import photos  # the benchmarks run without Pillow
+            # This is imported late, so that the benchmarks run without Pillow.
+            from abnkit.lab.data import photos
 
             paths = photos.photos_in(self.images)
             x, labels, used = photos.crop_batch(paths, self.samples, self.resolution, seed)

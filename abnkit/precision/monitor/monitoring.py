@@ -181,13 +181,16 @@ class _Monitor:
             self._check_unread(_MOST_UNREAD)
 
     def _check_unread(self, most_left: int) -> None:
-        """Checks the earlier steps whose figures have arrived, and waits if too many have not."""
+        """Checks the earlier steps whose results have come from the GPU.
+
+        It waits for the GPU if more than `most_left` steps would stay unchecked.
+        """
         unread = self._unread
         while unread and (len(unread) > most_left or unread[0].loss_ops.reading.is_ready):
             self._check(unread.popleft())
 
     def _check(self, step: RecordedStep, is_sampled: bool = False) -> None:
-        """Reads a step's figures, and replays the step if they are suspicious or it is sampled."""
+        """Reads a step's results, and replays the step if they are suspicious or it is sampled."""
         ops, totals, lines = step.loss_ops, step.gradients.values(), set()
         if not ops.reading.is_finite():
             lines = {line for line, total in ops.totals if not total.isfinite().all()}

@@ -1,4 +1,4 @@
-"""Brings a step's figures to the host without waiting for the rest of a GPU's queue."""
+"""Copies a step's numbers to the host without waiting for the rest of a GPU's queue."""
 
 import math
 from collections import defaultdict

@@ -37,7 +37,8 @@ class LayerSample:
     largest: float
     headroom: float  # It is the dtype's limit divided by `largest`.
     underflow: float | None = None  # This share of the gradient underflows, at the worst op.
-    attention_logit: float | None = None  # It is the largest in scaled_dot_product_attention.
+    # This is the largest score inside scaled_dot_product_attention.
+    attention_logit: float | None = None
 
 
 @dataclass

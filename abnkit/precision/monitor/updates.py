@@ -59,7 +59,10 @@ class Stall:
 
     @classmethod
     def among(cls, kind: str, step: int, counts: Sequence[tuple[str, float, float]]) -> "Stall":
-        """Sums up `counts`, each of which is a module, its affected share, and its size."""
+        """Builds a stall of this kind from its share of the whole model.
+
+        Each of `counts` holds a module's name, the share of it that is affected, and its size.
+        """
         share = sum(part * size for _, part, size in counts) / sum(size for *_, size in counts)
         ranked = sorted(counts, key=lambda count: (-count[1], -count[2]))
         return cls(kind, step, share, (*dict.fromkeys(x[0] for x in ranked if x[1] >= 0.5),))

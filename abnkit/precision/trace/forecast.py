@@ -70,7 +70,8 @@ class LayerRange:
     def underflow_error(self, loss_scale: float = 1.0) -> float:
         """Returns the relative L2 error from values that are flushed or subnormal in float16.
 
-        For gradients it is that of the worst op, since all that comes after depends on each.
+        For gradients it is the worst op's error, since each op passes its error to the rest of
+        backward.
         """
         values = _MIDDLES * self._factor(loss_scale)
         errors = np.where(values < FLOAT16_ZERO, values, FLOAT16_ZERO / math.sqrt(3))

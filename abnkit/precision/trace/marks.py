@@ -2,7 +2,7 @@
 
 A candidate is an op that made an inf or NaN, which may turn out to matter. Its marks say which
 values of later tensors it has corrupted. The tracer is not told which tensor is the loss. So
-outside the model, and in backward, a corrupted result counts until another op reads it.
+outside the model, and in backward, a corrupted result is a fault until an op reads it.
 """
 
 import math

@@ -203,7 +203,7 @@ class PrecisionReport(TextReport):
         return [
             *notes,
             f"No loss scale is safe: gradients overflow above {high} and underflow below {low}. "
-            f"Use bfloat16, or {high} and accept the error in the smallest.",
+            f"Use bfloat16, or {high} and accept the error in the smallest gradients.",
         ]
 
 
