@@ -50,7 +50,7 @@ def after_forward(graph: Graph, readings: Readings, like: Graph | None) -> Graph
 
 
 def after_backward(graph: Graph, schedule: Schedule, readings: Readings, only_up: bool) -> Graph:
-    """Corrects a graph by a whole step. With `only_up`, no moment is taken to need less."""
+    """Corrects a graph by a whole step's readings. With `only_up`, no estimate is lowered."""
     old = graph.corrections
     graph = _with_forward(graph, readings)
     new = graph.corrections._replace(backward=_backward(graph, schedule, readings))

@@ -18,7 +18,9 @@ from abnkit.remat.planner import TRIAL_STEPS, Batch, Planner, StepPlan
 from abnkit.remat.scope import new_tape
 
 _NEGLIGIBLE = 2**20
-_HEADROOM = 0.9  # of free memory, for fragmentation and for what the first step's plan misses
+# "auto" takes this share of the free memory. The rest is for fragmentation, and for errors in the
+# first step's plan.
+_HEADROOM = 0.9
 
 
 class PlannedPass:
@@ -32,12 +34,12 @@ class PlannedPass:
         self._planner, self._model, self._batch = planner, model, batch
         self._pricer = OpPricer(model)
         self._tape: Any = None
-        self._limit: float | None = None  # of the latest plan
+        self._limit: float | None = None  # the latest plan's limit
         self._continues = False  # an earlier pass still waits for some of its backward
         self._allowed = self._allowed_now()
 
     def is_needless(self) -> bool:
-        """Whether an "auto" step fits with ease. The margin is for data-dependent sizes."""
+        """Whether an "auto" step needs no plan. It leaves a margin for data-dependent sizes."""
         if self._planner.budget.kind != "auto" or self._allowed is None:
             return False
         plan = next(iter(self._planner.nearest(self._batch)), None)
@@ -165,7 +167,7 @@ def _outputs(result: Any) -> list[Tensor]:
 
 
 def _tensors_among(*items: Any, depth: int = 4) -> Iterator[Tensor]:
-    """Looks into any list, tuple or dict, also of a subclass, and only so deep as to end."""
+    """Yields the tensors in nested lists, tuples and dicts. `depth` stops it on a cycle."""
     for item in items:
         if isinstance(item, Tensor):
             yield item

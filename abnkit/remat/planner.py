@@ -16,10 +16,11 @@ from abnkit.remat.search import Solution, quickest
 
 MOST_PLANS = 32
 _CLOSE = 1.015  # peaks within this ratio count as equal
-# A plan is searched for again if another may be better by this ratio. Sizes that may never come
-# again are not worth a search so soon.
+# The planner searches again if another plan may be better by this ratio. The ratio is larger for
+# new sizes, which may never come again.
 _SLACK_OF_A_GUESS, _SLACK, _SLACK_OF_NEW_SIZES = 1.03, 1.15, 1.5
-# The first steps may tune convolutions or set up libraries, so these can lower a correction too.
+# The first steps may tune convolutions or set up libraries. So the readings of this many steps may
+# lower a correction as well as raise it.
 TRIAL_STEPS = 2
 
 
@@ -38,12 +39,12 @@ class StepPlan:
     graph: Graph
     trace: Any  # the engine's form of the graph
     solution: Solution  # with its peak and seconds on this graph
-    schedule: Any  # the engine's form of the solution's
+    schedule: Any  # the engine's form of `solution.schedule`
     limit: float
-    excess: float | None  # if it is the least that was found, its peak over the graph's floor then
+    excess: float | None  # its peak over the graph's floor, if no search could meet the limit
     is_guess: bool = False  # its schedule was chosen with no measurement to trust
     measurements: int = 0
-    calm_steps: int = 0  # in a row, that have stayed well below its peak
+    calm_steps: int = 0  # the steps in a row that have stayed well below its peak
     is_stale: bool = False  # a correction has moved its peak since its schedule was chosen
 
 
@@ -58,10 +59,10 @@ class Planner:
         self.budget = budget
         self.plans: list[StepPlan] = []  # the latest first
         self.latest: tuple[StepPlan, int | None] | None = None  # a step's plan and measured peak
-        self.missing_gradients = 0  # the bytes that the latest backward had to allocate for them
+        self.missing_gradients = 0  # the bytes that parameters gained in the latest backward
         self.has_run = False
         self.warned: set[str] = set()
-        self._patience = 8  # calm steps, before a plan is measured afresh
+        self._patience = 8  # the calm steps after which a plan is measured afresh
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Planner, (self.budget,)
@@ -79,7 +80,7 @@ class Planner:
         )
 
     def guides(self, batch: Batch, allowed: float | None) -> list[tuple[Any, Any, float, bool]]:
-        """Returns the fields of `Guide` in kernels/engine/trace.h, for each earlier plan."""
+        """Describes the earlier plans to the engine, as `Guide` in kernels/engine/trace.h does."""
         guides = []
         for plan in self.nearest(batch):
             if plan.is_stale and plan.batch == batch:
@@ -122,7 +123,8 @@ class Planner:
             calm_steps = plan.calm_steps + 1 if is_calm else 0
             if calm_steps < self._patience:
                 return self._store(replace(plan, calm_steps=calm_steps))
-            # What raised the corrections has not come back. If it does, the next wait is longer.
+            # The steps no longer need the memory that raised the corrections, so measure afresh.
+            # The next wait is longer, in case they need it again.
             self._patience *= 4
             return self._store(
                 replace(plan, is_guess=True, calm_steps=0, measurements=TRIAL_STEPS - 1)
@@ -133,7 +135,7 @@ class Planner:
         guessed, plan = plan.solution.peak, _on(plan, graph, self._limit(graph, allowed))
         is_new = not guessed / _CLOSE <= plan.solution.peak <= guessed * _CLOSE
         if plan.is_guess and plan.excess and is_new:
-            plan = replace(plan, excess=1.0)  # the search has aimed at the wrong moment
+            plan = replace(plan, excess=1.0)  # the peak has moved, so a search may do better
         is_stale = plan.is_stale or is_new
         return self._store(replace(plan, measurements=plan.measurements + 1, is_stale=is_stale))
 

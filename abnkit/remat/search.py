@@ -18,7 +18,7 @@ class Solution(NamedTuple):
     seconds: float
     schedule: Schedule
     weighting: Weighting
-    limit: float  # that the simulation was given
+    limit: float  # the limit that the simulation was given
 
 
 def quickest(
@@ -26,7 +26,8 @@ def quickest(
 ) -> Solution:
     """Returns the quickest schedule within the limit, or the one with the least peak if none fits.
 
-    `known` is of a similar graph, and shortens the search. The result is no worse than `present`.
+    `known` is a solution for a similar graph, which shortens the search. The result is no worse
+    than `present`.
     """
     tried = _solutions(graph, math.inf, WEIGHTINGS[:1])
     if tried[0].peak <= limit:

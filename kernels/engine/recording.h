@@ -256,8 +256,9 @@ class Recording {
     for_each_tensor(arguments, [&](const Tensor& tensor) {
       const ValuePtr value = find_value(tensor);
       const size_t bytes = value ? value->bytes : View::of(tensor).span();
-      const bool is_saved = value && (value->saves > 0 || rule_.name.starts_with("mul") ||
-                                      rule_.replay == Replay::kDropout);
+      const bool is_saved =
+          value && (value->saves > 0 || value->is_saved_outside || rule_.name.starts_with("mul") ||
+                    rule_.replay == Replay::kDropout);
       if (is_remade(value)) {
         is_worth_it &= value->depth < kMostCheapOps && value->links < kLongestChain;
       } else {

@@ -123,6 +123,7 @@ inline Kind kind_of(const c10::OperatorHandle& op, const Rule& rule, std::string
   if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
     return is_aten && kTransparent.contains(base) ? Kind::kTransparent : Kind::kComposite;
   }
+  if (library == "profiler") return Kind::kTransparent;  // FSDP names its work with these
   // A collective's schema does not say what it writes, or when.
   if (library.find("c10d") != library.npos) return Kind::kExposing;
   if (!is_aten) return library.starts_with("abnkit") ? Kind::kKnown : Kind::kForeign;

@@ -91,6 +91,7 @@ inline void resolve_save(Tape& tape, const std::shared_ptr<Saved>& saved, const 
     saved->tensor = Tensor();
     Lowered lowered;
     lowered.add(value);
+    if (value) value->is_saved_outside = true;
     saved->handed.emplace(tensor, *tape.outer);
     return;
   }

@@ -130,8 +130,9 @@ struct Value : std::enable_shared_from_this<Value> {
   std::vector<std::weak_ptr<Value>> dependents;  // norms' outputs that may still read its home
   std::vector<std::weak_ptr<Saved>> readers;     // these would see a later write in stock PyTorch
   c10::SmallVector<std::weak_ptr<Value>, 2> users;  // under a budget, their recipes read it
-  bool has_paid = false;  // it has made a source worth holding: see `weigh_sources`
-  int saves = 0;          // how often autograd's graph refers to it
+  bool is_saved_outside = false;  // the outer hooks have been given its tensor itself
+  bool has_paid = false;          // it has made a source worth holding: see `weigh_sources`
+  int saves = 0;                  // how often autograd's graph refers to it
 
   std::weak_ptr<Tape> tape;
   int64_t step = 0;    // of the autograd node that was made last before it

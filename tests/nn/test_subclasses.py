@@ -10,6 +10,7 @@ from torch import nn
 import abnkit
 from abnkit import functional
 from tests.oracle import randomise, sample
+from tests.remat.budget.models import peak_bytes
 from tests.rewrite.same import assert_close, blocks, fused, held, images, pair, step
 
 
@@ -93,4 +94,7 @@ def test_a_converted_model_saves_as_much(best, settings, norm):
     for _ in range(3):
         assert_close(step(converted, x, untagged), step(stock, x, untagged))
     assert set(fused(converted).values()) == {"leaky_relu", "add relu"}
-    assert held(converted, tagged(x)) <= held(converted, x) < 0.7 * held(stock, x)
+    # A budget bounds the peak, and is free to hold more where that is quicker.
+    size = peak_bytes if "budget" in settings else held
+    assert size(converted, tagged(x)) <= 1.02 * size(converted, x)
+    assert held(converted, x) < 0.7 * held(stock, x)

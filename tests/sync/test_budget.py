@@ -16,7 +16,7 @@ from tests.sync.test_sharded import gradients, shard
 
 def synchronised(strategy, exclude):
     """Each rank has its own batch size and budget, and so its own plan."""
-    rank, stock = dist.get_rank(), scrambled(residual())
+    rank, stock = dist.get_rank(), scrambled(residual(8))
     model = DistributedDataParallel(copy.deepcopy(stock))
     abnkit.convert(model, strategy, sync=True, budget=["min", 0.9][rank], exclude=exclude)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Benchmark cases that set a budget beside the checkpointing of models from other libraries."""
+"""Builds cases that compare a budget with checkpointing, on models from other libraries."""
 
 import copy
 import importlib
@@ -22,19 +22,19 @@ from abnkit.lab.workload.methods import apply_method
 Loss = Callable[[Any], Tensor]  # runs a model on the case's batch
 
 
-class Training(NamedTuple):
+class ModelAndLoss(NamedTuple):
     model: nn.Module
     loss: Loss
 
 
 def cases(settings: BenchSettings) -> Iterator[Case]:
     yield from steps.budget_cases(settings)
-    for name, make in TRAININGS.items():
+    for name, make in MODELS.items():
         yield Case(name, partial(_contenders, name, make, settings.device))
 
 
-def smol_lm(is_chunked: bool) -> Training:
-    """Has the sizes of Hugging Face's SmolLM2-135M, random weights, and LoRA of rank 8."""
+def smol_lm(is_chunked: bool) -> ModelAndLoss:
+    """Builds a model with the sizes of SmolLM2-135M, random weights, and LoRA of rank 8."""
     transformers, peft = _library("transformers"), _library("peft")
     config = transformers.LlamaConfig(
         vocab_size=49152,
@@ -58,20 +58,20 @@ def smol_lm(is_chunked: bool) -> Training:
         chunks = zip(hidden.chunk(16), tokens[0, 1:].chunk(16), strict=True)
         return torch.stack([checkpoint(part, *c, use_reentrant=False) for c in chunks]).mean()
 
-    return Training(model, chunked if is_chunked else lambda m: m(tokens, labels=tokens).loss)
+    return ModelAndLoss(model, chunked if is_chunked else lambda m: m(tokens, labels=tokens).loss)
 
 
-def narrow_bert() -> Training:
+def narrow_bert() -> ModelAndLoss:
     transformers = _library("transformers")
     config = transformers.BertConfig(
         vocab_size=1000, hidden_size=128, intermediate_size=512, num_attention_heads=4
     )
     tokens = torch.randint(config.vocab_size, (8, 128))
     model = transformers.BertForSequenceClassification(config)
-    return Training(model, lambda model: model(tokens, labels=tokens[:, 0] % 2).loss)
+    return ModelAndLoss(model, lambda model: model(tokens, labels=tokens[:, 0] % 2).loss)
 
 
-def smp_unet() -> Training:
+def smp_unet() -> ModelAndLoss:
     smp = _library("segmentation_models_pytorch")
     images, labels = torch.randn(4, 3, 128, 128), torch.randint(19, (4, 128, 128))
     losses = smp.losses.DiceLoss("multiclass"), smp.losses.FocalLoss("multiclass")
@@ -80,16 +80,16 @@ def smp_unet() -> Training:
         logits = model(images)
         return torch.stack([each(logits, labels) for each in losses]).sum()
 
-    return Training(smp.Unet("resnet18", encoder_weights=None, classes=19), loss)
+    return ModelAndLoss(smp.Unet("resnet18", encoder_weights=None, classes=19), loss)
 
 
-def monai_unet() -> Training:
+def monai_unet() -> ModelAndLoss:
     model = _library("monai").networks.nets.BasicUNet(3, 1, 14, (16, 16, 32, 64, 128, 16))
     volume, labels = torch.randn(1, 1, 48, 48, 48), torch.randint(14, (1, 48, 48, 48))
-    return Training(model, lambda model: F.cross_entropy(model(volume), labels))
+    return ModelAndLoss(model, lambda model: F.cross_entropy(model(volume), labels))
 
 
-TRAININGS: dict[str, Callable[[], Training]] = {
+MODELS: dict[str, Callable[[], ModelAndLoss]] = {
     "SmolLM2-135M with LoRA, 512 tokens": partial(smol_lm, is_chunked=False),
     "the same with dropout and a chunked loss": partial(smol_lm, is_chunked=True),
     "narrow BERT, 8 of 128 tokens": narrow_bert,
@@ -98,7 +98,9 @@ TRAININGS: dict[str, Callable[[], Training]] = {
 }
 
 
-def _contenders(name: str, make: Callable[[], Training], device: torch.device) -> list[Contender]:
+def _contenders(
+    name: str, make: Callable[[], ModelAndLoss], device: torch.device
+) -> list[Contender]:
     with device:
         stock, loss = make()
     for parameter in stock.train().parameters():

@@ -1,4 +1,4 @@
-"""Benchmark cases that measure the time and peak memory of a whole model's step."""
+"""Builds cases that measure the time and peak memory of a whole model's step."""
 
 import copy
 import importlib

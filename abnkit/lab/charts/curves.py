@@ -59,8 +59,6 @@ class Curves:
         """Draws the panels. `room` is about how many characters fit along one x axis."""
         plot, unit = self.plot, self.y_scale.unit
         for panel, rows in zip(axes, panels, strict=True):
-            if self.log_y:
-                panel.set_yscale("log")
             self._draw_panel(panel, rows)
             if plot.baseline or plot.y.endswith("_ratio"):
                 panel.axhline(1, color="black", linewidth=0.7, linestyle=":")
@@ -70,6 +68,10 @@ class Curves:
             panel.spines[["top", "right"]].set_visible(False)
             panel.grid(alpha=0.25, axis="both" if self.continuous else "y")
             self._mark_x(panel, room)
+        # A log scale comes after the data, since it would warn if the first curve had only zeros.
+        for panel in axes if self.log_y else ():
+            panel.set_yscale("log")
+            panel.autoscale_view(scalex=False)
         from_zero = self.is_amount and not self.log_y and not any(y < 0 for y in self.ys)
         low, high = (None if end is None else end / unit for end in (plot.y_min, plot.y_max))
         # The limits are set last, because setting one stops a shared axis from autoscaling.
