@@ -63,6 +63,16 @@ struct NormBackward final : torch::autograd::Node {
     return is_whole = true;
   }
 
+  // Whether a tensor that it has taken in has a hook, as FSDP gives each unit's output.
+  bool is_hooked_below() const {
+    for (const Edge* edge = &next_edge(kAbsorbed); edge->is_valid();) {
+      Node& node = *edge->function;
+      if (has_hooks(node)) return true;
+      edge = &node.next_edge(dynamic_cast<NormBackward*>(&node) ? kAbsorbed : 0);
+    }
+    return false;
+  }
+
  protected:
   variable_list apply(variable_list&& grads) override {
     variable_list results(kSlots);

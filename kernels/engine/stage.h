@@ -137,8 +137,9 @@ class Finisher {
       : value_(value), stage_(stage), norm_(stage.norm), tape_(value->tape.lock()) {}
 
   void run(const std::string& reader) {
-    const bool inverts = stage_.node && can_invert(norm_) && invert();
-    const int64_t bits = stage_.node && !inverts ? bits_to_save(stage_) : 0;
+    const bool may_be_lean = stage_.node && !stage_.node->is_hooked_below();
+    const bool inverts = may_be_lean && can_invert(norm_) && invert();
+    const int64_t bits = may_be_lean && !inverts ? bits_to_save(stage_) : 0;
     if (bits || !stage_.is_written) std::tie(kept_, codes_) = write_output(*value_, stage_, bits);
     if (!stage_.is_absorbed) {
       norm_.site->outcome = {int64_t(norm_.activation), norm_.slopes > 0, norm_.adds, inverts,

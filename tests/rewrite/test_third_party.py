@@ -34,7 +34,7 @@ EXPECTED = {
 SMALL_BATCH = {
     "diffusers UNet2DModel": ({"block_out_channels": (32,) * 6}, (2, 3, 32, 32), 0.5),
     "diffusers AutoencoderKL": ({"block_out_channels": (32, 32, 64, 64)}, (2, 3, 16, 16), 0.45),
-    "MONAI BasicUNet": ({"features": (4,) * 6}, (1, 1, 32, 16, 16), 0.72),
+    "MONAI BasicUNet": ({"features": (4,) * 6}, (1, 1, 32, 16, 16), 0.76),
     "MONAI DynUNet": ({"filters": (4, 4, 8, 8, 8)}, (2, 1, 32, 16, 16), 0.65),
     "MONAI SegResNet": ({}, (1, 1, 16, 16, 16), 0.65),
     "MONAI UNet (PReLU)": ({}, (2, 1, 16, 16, 16), 0.65),

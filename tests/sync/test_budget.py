@@ -18,7 +18,7 @@ def synchronised(strategy, exclude):
     """Each rank has its own batch size and budget, and so its own plan."""
     rank, stock = dist.get_rank(), scrambled(residual(8))
     model = DistributedDataParallel(copy.deepcopy(stock))
-    abnkit.convert(model, strategy, sync=True, budget=["min", 0.9][rank], exclude=exclude)
+    abnkit.convert(model, strategy, sync=True, budget=["min", 0.6][rank], exclude=exclude)
     for _ in range(2):
         x = images(5, 4, 8, 8)
         loss_of(model(x.split(3)[rank])).backward()

@@ -8,7 +8,8 @@ from torch import nn
 
 import abnkit
 from tests.remat.budget.models import assert_steps_agree, loss_of, peak_bytes, replays, twins
-from tests.remat.budget.test_measured import peaks_and_warnings, step
+from tests.remat.budget.test_measured import peaks_and_warnings, stage, step
+from tests.rewrite.same import assert_close
 
 pytestmark = pytest.mark.slow
 
@@ -155,3 +156,36 @@ def test_faster_rcnn():
     stock, planned = twins(detection.FasterRCNN(backbone, 3, **options))
     assert_steps_agree(stock, planned, run, shapes=[(1, 3, 64, 64), (1, 3, 64, 64)])
     assert abnkit.summary(planned).plan.modules
+
+
+def test_a_lightning_training_step(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Learner(lightning.LightningModule):
+        def __init__(self, budget):
+            super().__init__()
+            torch.manual_seed(0)
+            self.body, self.budget = stage().double(), budget
+
+        def training_step(self, x):
+            with abnkit.recompute(budget=self.budget) as self.block:
+                return self.body(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    batches, learners = list(torch.randn(4, 1024, 64).double()), [Learner(None), Learner("5MiB")]
+    quiet = {"logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
+    for learner in learners:
+        lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(learner, iter(batches))
+    assert_close(*(list(learner.parameters()) for learner in learners))
+    assert abnkit.summary(learners[1].block).plan.measured_peak_bytes < 1.03 * 5 * 2**20
+
+
+def test_plan_memory_knows_a_language_models_peak():
+    model, tokens = language_model("Llama", 4000), torch.randint(4000, (2, 128))
+    real = peak_bytes(model, tokens, lambda model, x: model(x, labels=x).loss.backward())
+    tokens = tokens.to("meta")
+    options = {"kwargs": {"labels": tokens}, "loss": lambda out: out.loss}
+    frontier = abnkit.plan_memory(model.to("meta"), tokens, **options)
+    assert frontier.stock_peak_bytes == pytest.approx(real, rel=0.15)
