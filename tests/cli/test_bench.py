@@ -90,9 +90,11 @@ def test_steps_within_a_budget(best, bench, monkeypatch):
 
 
 def test_the_hosts_time(bench, monkeypatch):
-    monkeypatch.setitem(PARTS, "host", PARTS["host"]._replace(turns=1))
+    monkeypatch.setitem(PARTS, "host", PARTS["host"]._replace(turns=4))
     calls = {(row["case"], row["method"]): row["python_calls"] for row in bench("host")}
     assert 100 < calls["ResNet-50", "stock"] < calls["ResNet-50", "checkpoint"] and len(calls) == 8
+    # The counted step follows its plan. One that plans again makes several times as many calls.
+    assert calls["ResNet-50", "planned"] < 1.5 * calls["ResNet-50", "stock"]
 
 
 def test_sync_needs_ranks(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -63,11 +64,12 @@ def python_calls(model: nn.Module, x: Tensor) -> int:
         nonlocal calls
         calls += event == "call"
 
-    sys.setprofile(count)
-    try:
-        _step(model, x)
-    finally:
-        sys.setprofile(before)
+    with _one_thread():
+        sys.setprofile(count)
+        try:
+            _step(model, x)
+        finally:
+            sys.setprofile(before)
     return calls
 
 
@@ -95,10 +97,18 @@ def _chain(*kinds: Callable[[int], nn.Module]) -> nn.Module:
 
 def _time(model: nn.Module, x: Tensor) -> float:
     model.zero_grad()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # waking other threads would take longer than the arithmetic
-    try:
+    with _one_thread():
         return seconds(partial(_step, model, x), x.device)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    # Waking other threads would take longer than the arithmetic. Calls are counted on one thread
+    # too, since more would change the workspaces, and a budget would then plan again.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
     finally:
         torch.set_num_threads(threads)
 
