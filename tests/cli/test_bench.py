@@ -14,6 +14,7 @@ import abnkit
 from abnkit.cli import main
 from abnkit.lab.bench import layers, steps
 from abnkit.lab.bench.parts import PARTS
+from abnkit.lab.bench.report import benchmark_report
 from abnkit.lab.bench.runner import BenchPart, BenchSettings, Case, Contender, run_benchmark
 
 
@@ -54,6 +55,19 @@ def test_shares_are_to_stock_on_the_same_input_and_their_mean_is_geometric():
     assert [row["time_share"] for row in report.rows()] == [1, 0.5, 0.125, 1]
     assert report.shown_rows()[1]["speed-up"] == "4.00 (2.00 to 8.00)"
     assert "Left out: large, which does not fit" in str(report)
+
+
+def test_whole_steps_are_drawn_as_time_against_peak_with_a_methods_budgets_on_one_line():
+    def row(method, budget, peak, time):
+        measured = {"peak_bytes": peak, "seconds": time, "first_seconds": time}
+        return {"case": "made up", "method": method, "budget": budget} | measured
+
+    rows = [row("stock", None, 8, 2), row("planned", 0.5, 4, 3), row("planned", "min", 2, 4)]
+    (axes,) = benchmark_report("", rows, []).plot().axes
+    assert [line.get_xydata().tolist() for line in axes.lines] == [
+        [[1, 1]],
+        [[0.25, 2], [0.5, 1.5]],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def monai_unet() -> ModelAndLoss:
 
 MODELS: dict[str, Callable[[], ModelAndLoss]] = {
     "SmolLM2-135M with LoRA, 512 tokens": partial(smol_lm, is_chunked=False),
-    "the same with dropout and a chunked loss": partial(smol_lm, is_chunked=True),
+    "SmolLM2 with dropout and a chunked loss": partial(smol_lm, is_chunked=True),
     "narrow BERT, 8 of 128 tokens": narrow_bert,
     "smp U-Net, Dice and focal loss, 4 at 128 px": smp_unet,
     "MONAI BasicUNet, 1 of 48 voxels cubed": monai_unet,

@@ -1,11 +1,12 @@
 """Turns a benchmark's timings into a table and a figure, with ratios to stock layers."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from abnkit.lab.charts.plot import Chart, Plot
+from abnkit.lab.charts.plot import Chart, Plot, distinct
 from abnkit.lab.charts.report import StudyReport
 from abnkit.lab.workload.budgets import method_label
 from abnkit.reports import Row, format_bytes
@@ -14,6 +15,7 @@ from abnkit.reports.report import grouped
 FORMAT_VERSION = 2
 _CASE_COLUMNS = ("case", "activation", "layout", "dtype")
 _SHARES = {"seconds": "time_share", "peak_bytes": "peak_share"}
+_TIME_LABEL = "time (share of stock)"
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,27 +36,30 @@ def benchmark_report(heading: str, measurements: list[Row], left_out: list[str])
         "and the figure has means and ranges.",
         *(f"Left out: {case}." for case in left_out),
     ]
-    return Benchmark(heading, rows, _charts(rows), table, remarks, left_out=left_out)
+    return Benchmark(heading, rows, [_chart(rows)], table, remarks, left_out=left_out)
 
 
-def _charts(rows: list[Row]) -> list[Chart]:
+def _chart(rows: list[Row]) -> Chart:
+    """Draws time against peak for whole steps, and otherwise a bar for each method's time."""
+
     def text(row: Row, *columns: str) -> str:
         return ", ".join(row[column] for column in columns if column in row)
 
+    plot = Plot("input", "time_share", series=("method",), panels=("case",), y_label=_TIME_LABEL)
+    if any("peak_share" in row for row in rows):
+        layout = ["layout"] if len({row["layout"] for row in rows if "layout" in row}) > 1 else []
+        drawn = [row | {"case": text(row, "case", *layout)} for row in rows]
+        plot = replace(plot, x="peak_share", x_label="peak (share of stock)")
+        panels = len(distinct(drawn, "case"))
+        return Chart(plot, drawn, columns=math.ceil(panels / 2) if panels > 6 else None)
+    if not any("time_share" in row for row in rows):
+        plot = replace(plot, y="seconds", y_label="time")
     drawn = [
         row | {"case": text(row, "case", "activation"), "input": text(row, "layout", "dtype")}
         for row in rows
+        if plot.y in row
     ]
-    labels = {"time_share": "time (share of stock)", "peak_share": "peak (share of stock)"}
-    if not any("time_share" in row for row in rows):
-        labels = {"seconds": "time"}
-    series = ("method", "budget") if any(row.get("budget") for row in rows) else ("method",)
-    plot = Plot("input", "", series=series, panels=("case",), bars=True)
-    return [
-        Chart(replace(plot, y=y, y_label=label), [row for row in drawn if y in row], share_y=False)
-        for y, label in labels.items()
-        if any(y in row for row in rows)
-    ]
+    return Chart(replace(plot, bars=True), drawn, share_y=False)
 
 
 def _summary(group: list[Row]) -> Row:
