@@ -12,7 +12,7 @@ from torch.autograd.profiler_util import FunctionEvent
 
 import abnkit
 from abnkit.cli import main
-from abnkit.lab.bench import layers, steps
+from abnkit.lab.bench import layers, libraries, steps
 from abnkit.lab.bench.parts import PARTS
 from abnkit.lab.bench.report import benchmark_report
 from abnkit.lab.bench.runner import BenchPart, BenchSettings, Case, Contender, run_benchmark
@@ -98,9 +98,18 @@ def test_whole_steps(best, bench, monkeypatch, capsys, part):
 
 def test_steps_within_a_budget(best, bench, monkeypatch):
     monkeypatch.setattr(steps, "BUDGETS", {steps.Network("resnet20", 2, 32): (0.45, "min")})
+    monkeypatch.setattr(libraries, "MODELS", {})
     *_, exact, share, least = bench("budget", "--batch 16")
     assert (exact["method"], share["budget"], least["budget"]) == ("recompute", 0.45, "min")
     assert least["peak_share"] < share["peak_share"] < 1.1 * 0.45 < exact["peak_share"]
+
+
+def test_a_budget_beside_a_librarys_checkpointing(best, bench, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(steps, "BUDGETS", {})
+    monkeypatch.setattr(libraries, "MODELS", {"BERT": libraries.narrow_bert})
+    stock, checkpointed, same, least = (row["peak_bytes"] for row in bench("budget"))
+    assert least < same < 1.03 * checkpointed < stock / 4
 
 
 def test_the_hosts_time(bench, monkeypatch):

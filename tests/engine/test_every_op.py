@@ -1,6 +1,7 @@
 """PyTorch's own samples of its ops, each between two cheap ops under `budget="min"`."""
 
 import os
+from unittest import mock
 import warnings
 
 import pytest
@@ -11,7 +12,9 @@ from torch.utils._pytree import tree_leaves
 import abnkit
 
 pytest.importorskip("expecttest")  # PyTorch's test library needs it
-from torch.testing._internal.common_methods_invocations import op_db
+# That library would forbid every later test in this process to set the backends' flags.
+with mock.patch("torch.backends.disable_global_flags"):
+    from torch.testing._internal.common_methods_invocations import op_db
 
 SAMPLES = int(os.environ.get("ABNKIT_TEST_EXAMPLES", "4"))
 OPS = [op for op in op_db if torch.float64 in op.supported_backward_dtypes("cpu")]
