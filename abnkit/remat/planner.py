@@ -173,7 +173,9 @@ def _on(plan: StepPlan, graph: Graph, limit: float) -> StepPlan:
 def _suits(plan: StepPlan, slack: float) -> bool:
     peak = plan.solution.peak
     if peak <= _CLOSE * plan.limit:
-        return not plan.solution.seconds or plan.limit <= slack * peak
+        # A schedule that was chosen for the least peak is seldom the quickest one that fits.
+        is_too_thrifty = plan.limit > slack * peak or (plan.excess and peak <= plan.limit)
+        return not (plan.solution.seconds and is_too_thrifty)
     least = plan.graph.floor * (plan.excess or 0)  # what a search can be expected to find
     return plan.limit < least and peak <= min(slack, 1.1) * least
 

@@ -104,7 +104,7 @@ def test_steps_within_a_budget(best, bench, monkeypatch):
     assert least["peak_share"] < share["peak_share"] < 1.1 * 0.45 < exact["peak_share"]
 
 
-def test_a_budget_beside_a_librarys_checkpointing(best, bench, monkeypatch):
+def test_a_budget_beside_a_librarys_checkpointing(bench, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(steps, "BUDGETS", {})
     monkeypatch.setattr(libraries, "MODELS", {"BERT": libraries.narrow_bert})

@@ -1,8 +1,8 @@
 """PyTorch's own samples of its ops, each between two cheap ops under `budget="min"`."""
 
 import os
-from unittest import mock
 import warnings
+from unittest import mock
 
 import pytest
 import torch

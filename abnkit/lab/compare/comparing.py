@@ -1,5 +1,6 @@
 """Measures training steps of one model with each way of saving memory."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -67,7 +68,10 @@ def compare(
             progress(f"{dtypes[index]}, {doing}", (index + share) / len(dtypes))
 
         trials = [_Trial(Measurement(method, dtype, budget)) for method, budget in cases]
-        _run_trials(trials, workload, steps, limit, within)
+        with warnings.catch_warnings():
+            # A budget's first step may go over while it is planned. The table has the peaks.
+            warnings.filterwarnings("ignore", "This step took")
+            _run_trials(trials, workload, steps, limit, within)
         rows += (trial.row for trial in trials)
     return Comparison(
         description,

@@ -77,11 +77,12 @@ def _gradients(step: Step, mode: TorchFunctionMode, scale: float = 1.0) -> dict[
     with replace(step, optimizer=None).on_copies() as step:
         for module in filter(_is_random, step.model.modules()):
             module.eval()
-        with mode, warnings.catch_warnings():
-            # The branches that the mode holds would count against a model's budget.
+        with warnings.catch_warnings():
+            # The branches that the mode holds count against a model's budget.
             warnings.filterwarnings("ignore", "abnkit cannot meet budget")
-            loss = step.forward()
-        step.backward(loss * scale)
+            with mode:
+                loss = step.forward()
+            step.backward(loss * scale)
         return {
             name: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() / scale
             for name, p in step.model.named_parameters()
