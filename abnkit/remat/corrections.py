@@ -5,6 +5,7 @@ differs from it, the difference is added at that moment of the step, whatever ha
 workspace, the loss, a checkpoint's segment, or a gradient that waits for a tied weight's other use.
 """
 
+from collections import Counter
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ def after_forward(graph: Graph, readings: Readings, like: Graph | None) -> Graph
         known = graph.overheads[0][1] + sum(
             graph.sizes[v] for v in {*readings.held} - graph.escaped
         )
-        backward = {row[0]: (max(0, readings.end - known), 0) for row in graph.overheads}
+        left, added = max(0, readings.end - known), _unforeseen_workspaces(graph)
+        backward = {step: (left, added[step]) for step, *_ in graph.overheads}
     else:
         return graph
     return graph.corrected(graph.corrections._replace(backward=backward))
@@ -62,6 +64,14 @@ def after_backward(graph: Graph, schedule: Schedule, readings: Readings, only_up
         backward[step] = most, max(held + added, sum(backward[step])) - most
     forward = {v: max(size, old.forward.get(v, size)) for v, size in new.forward.items()}
     return graph.corrected(new._replace(forward=forward, backward=backward))
+
+
+def _unforeseen_workspaces(graph: Graph) -> Counter[int]:
+    """Guesses that an op which took more than its estimate in forward will do so in backward."""
+    added, measured = Counter[int](), graph.corrections.workspaces
+    for entry, estimate, workspace in zip(graph.entries, graph.estimates, measured, strict=True):
+        added[entry.step] = max(added[entry.step], workspace - estimate.workspace)
+    return added
 
 
 def _scaled(size: int, growth: float) -> int:

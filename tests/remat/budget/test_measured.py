@@ -108,6 +108,14 @@ def test_a_size_holds_from_the_third_step(name):
     assert found[-1][0] > 8 * MIB  # so it replays no more than it has to
 
 
+def test_a_workspace_that_forward_has_shown_holds_from_the_first_step():
+    # On a CPU, so small a 3-D convolution unfolds its input to 27 times the size, both ways.
+    model = Stages(lambda m, x: m.c(m.conv(m.b(m.a(x)).view(1, 32, 16, 16, 16)).view(ROWS, 64)))
+    model.conv = nn.Conv3d(32, 32, 3, padding=1)
+    abnkit.convert(model, budget="18MiB")
+    assert_holds(peaks_and_warnings(model, [torch.randn(ROWS, 64)] * 2), 18 * MIB, since=1)
+
+
 @pytest.mark.parametrize("name", SURPRISES)
 def test_surprises_are_exact(name):
     assert_steps_agree(*twins(Stages(SURPRISES[name])), shapes=[(300, 64)] * 3)
