@@ -49,7 +49,7 @@ def quickest(
 
 def frontier(graph: Graph, points: int = 12) -> list[Solution]:
     """Returns schedules from the highest peak to the least, each slower than the one before."""
-    most, least = quickest(graph, math.inf), quickest(graph, 0)
+    most, least = quickest(graph, graph.stock_peak), quickest(graph, 0)
     tried = [most, least]
     for point in range(1, points):
         limit = most.peak * (least.peak / max(most.peak, 1)) ** (point / points)

@@ -63,7 +63,8 @@ def assert_same(meta, real):
 @pytest.mark.parametrize("method", ["stock", "checkpoint", "planned"])
 @pytest.mark.parametrize("padding", [0, 9])
 @pytest.mark.filterwarnings("ignore:abnkit cannot meet")
-def test_real_inputs_give_the_real_path(method, padding):
+def test_real_inputs_give_the_real_path(method, padding, threads):
+    threads(1)  # Attention takes a workspace for each thread, which would change the CPU's plan.
     models = Transformer(), Transformer().to("meta")
     real, meta = (
         profile_memory(apply_method(model, method, budget="min"), *tokens(padding))

@@ -19,7 +19,7 @@ def test_each_point_is_a_budget_that_convert_meets():
     frontier = abnkit.plan_memory(model, x)
     assert frontier.stock_peak_bytes == pytest.approx(peak_bytes(model, x, step), rel=0.1)
     rows = frontier.rows()
-    assert len(rows) > 5 and rows[0]["extra_seconds"] == 0 and rows[-1]["share"] < 0.3
+    assert len(rows) > 5 and 0.9 < rows[0]["share"] <= 1 and rows[-1]["share"] < 0.3
     for more, less in pairwise(rows):
         assert more["peak_bytes"] > less["peak_bytes"]
         assert more["extra_seconds"] < less["extra_seconds"]
@@ -56,7 +56,7 @@ def test_a_batch_too_large_to_run_is_planned_on_the_meta_device(precision, gib):
         x = torch.empty(4096, 3, 224, 224).contiguous(memory_format=torch.channels_last)
     frontier = abnkit.plan_memory(model, x, precision=precision)
     assert frontier.stock_peak_bytes == pytest.approx(gib * 2**30, rel=0.1)
-    assert frontier.points[-1].share < 0.25
+    assert frontier.points[-1].share < 0.25 and frontier.points[0].share <= 1
 
 
 def test_a_loss_that_holds_much_raises_the_peak():

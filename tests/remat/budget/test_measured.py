@@ -112,8 +112,8 @@ def test_a_workspace_that_forward_has_shown_holds_from_the_first_step():
     # On a CPU, so small a 3-D convolution unfolds its input to 27 times the size, both ways.
     model = Stages(lambda m, x: m.c(m.conv(m.b(m.a(x)).view(1, 32, 16, 16, 16)).view(ROWS, 64)))
     model.conv = nn.Conv3d(32, 32, 3, padding=1)
-    abnkit.convert(model, budget="18MiB")
-    assert_holds(peaks_and_warnings(model, [torch.randn(ROWS, 64)] * 2), 18 * MIB, since=1)
+    abnkit.convert(model, budget="17MiB")
+    assert_holds(peaks_and_warnings(model, [torch.randn(ROWS, 64)] * 2), 17 * MIB, since=1)
 
 
 @pytest.mark.parametrize("name", SURPRISES)
