@@ -1,6 +1,7 @@
 """A transformer on the meta device has the figures of its real step."""
 
 import copy
+from collections import Counter
 import json
 
 import pytest
@@ -63,8 +64,11 @@ def assert_same(meta, real):
 @pytest.mark.parametrize("method", ["stock", "checkpoint", "planned"])
 @pytest.mark.parametrize("padding", [0, 9])
 @pytest.mark.filterwarnings("ignore:abnkit cannot meet")
-def test_real_inputs_give_the_real_path(method, padding, threads):
-    threads(1)  # Attention takes a workspace for each thread, which would change the CPU's plan.
+def test_real_inputs_give_the_real_path(method, padding, threads, monkeypatch):
+    # Attention takes a workspace for each thread. The meta device has none to measure, so for both
+    # to make the same plan, the CPU's must not leave room for it in backward.
+    threads(1)
+    monkeypatch.setattr("abnkit.remat.corrections._unforeseen_workspaces", lambda _: Counter())
     models = Transformer(), Transformer().to("meta")
     real, meta = (
         profile_memory(apply_method(model, method, budget="min"), *tokens(padding))
