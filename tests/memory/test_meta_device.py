@@ -1,8 +1,8 @@
 """A transformer on the meta device has the figures of its real step."""
 
 import copy
-from collections import Counter
 import json
+from collections import Counter
 
 import pytest
 import torch
