@@ -9,10 +9,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from abnkit import ABN, ABNSync, DataParallel, recompute
-from abnkit.memory.saved import bytes_held
 from tests.conftest import CARDS, GPU, backend_fixture
 from tests.oracle import LAYOUTS, Oracle, assert_close, check_layer, randomise, sample
 from tests.remat.networks import Stage, stock_gradients
+from tests.saved import bytes_held
 
 card = backend_fixture(*CARDS, *GPU)
 SHAPE = (4, 6, 7, 7)

@@ -17,12 +17,12 @@ from abnkit import profile_memory
 from abnkit.lab.compare.comparing import DEFAULT_METHODS
 from abnkit.lab.models import build_model
 from abnkit.lab.workload.methods import apply_method
-from abnkit.memory.saved import bytes_held
 from abnkit.precision import Policy
 from abnkit.remat.sizes import parse_size
 from abnkit.reports.figures import png_bytes
 from tests.conftest import BEST, use_backend
 from tests.memory.models import unit
+from tests.saved import bytes_held
 
 
 def network(method="stock", device="cpu"):

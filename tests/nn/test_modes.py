@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from abnkit import ABN
-from abnkit.memory.saved import bytes_held
 from tests.oracle import (
     LAYOUTS,
     Oracle,
@@ -19,6 +18,7 @@ from tests.oracle import (
     randomise,
     sample,
 )
+from tests.saved import bytes_held
 
 both = pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 SHAPE = (4, 5, 6, 7)

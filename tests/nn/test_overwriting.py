@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from abnkit import ABN, InPlaceABN, InPlaceABNSync
 from abnkit.functional import inplace_abn
-from abnkit.memory.saved import bytes_held
 from abnkit.ops.backends import backend_for
 from tests.emulation.card import CARDS
 from tests.oracle import (
@@ -25,6 +24,7 @@ from tests.oracle import (
     randomise,
     sample,
 )
+from tests.saved import bytes_held
 
 SHAPE = (4, 6, 10, 10)
 every_kind = pytest.mark.parametrize("kind", [ABN, InPlaceABN, OverwritingABN])

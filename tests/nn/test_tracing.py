@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from abnkit import ABN
-from abnkit.memory.saved import bytes_held
 from tests.oracle import Oracle, OverwritingABN, assert_close, check_layer, randomise, sample
+from tests.saved import bytes_held
 
 both = pytest.mark.parametrize("kind", [ABN, OverwritingABN])
 SHAPE = (4, 6, 5, 5)

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit import ABN, ABNSync, DataParallel, convert, recompute
-from abnkit.memory.saved import bytes_held
 from tests.oracle import (
     ACTIVATIONS,
     HALVES,
@@ -24,6 +23,7 @@ from tests.oracle import (
     sample,
 )
 from tests.remat.networks import Stage, rebuilt, saved_dtypes, stock_gradients
+from tests.saved import bytes_held
 
 # The largest of 8 normal values is 1.8 deviations, so 63 steps to it are off by 0.009 (rms).
 # A weight's gradient is a sum over few channels here, so it scatters around that.

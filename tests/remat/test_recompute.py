@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 import abnkit
 from abnkit import ABN, ABNSync, DataParallel, InPlaceABN, recompute
-from abnkit.memory.saved import bytes_held
 from tests.oracle import ACTIVATIONS, DTYPES, LAYOUTS, assert_close, check_layer, randomise, sample
 from tests.remat.networks import Census, Stage, rebuilt, stock_gradients
+from tests.saved import bytes_held
 from tests.sync.ranks import Ranks
 
 SHAPE = (4, 6, 8, 8)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import abnkit
-from abnkit.memory.saved import bytes_held
+from tests.saved import bytes_held
 
 STRATEGIES = ("recompute", "inplace")
 
